@@ -1,0 +1,3 @@
+from fewlabel.cli.main import main
+
+main()

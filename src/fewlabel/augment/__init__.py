@@ -1,0 +1,1 @@
+"""Random views and masks, made for whole batches on the training device."""

@@ -1,0 +1,120 @@
+"""The saved model: an encoder, its preprocessing and, after `fit`, a classifier."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fewlabel.config import Settings
+from fewlabel.errors import InputError
+from fewlabel.files import atomic, read_json, write_json
+from fewlabel.losses.numerics import unit
+from fewlabel.models.architectures import EncoderSpec, load_encoder
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.models.public import load_public, read_tensors
+from fewlabel.rundir import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Logistic regression on centred, unit-length features."""
+
+    classes: tuple[str, ...]
+    mean: Tensor  # [D]
+    weight: Tensor  # [classes, D]
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        return (unit(features - self.mean) @ self.weight.T).softmax(dim=1)
+
+    def predict(self, features: Tensor) -> list[str]:
+        return [self.classes[index] for index in self.probabilities(features).argmax(1).tolist()]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    spec: EncoderSpec
+    encoder: Encoder
+    preprocessing: Preprocessing
+    classifier: Classifier | None = None
+    size_is_settled: bool = True  # false for public weights, whose best size depends on the images
+
+    @property
+    def image_size(self) -> int:
+        return self.preprocessing.image_size
+
+    def at_size(self, image_size: int | None) -> "Bundle":
+        """The same weights for another image size, if one is given."""
+        if image_size is None:
+            return self
+        require_image_size(image_size, self.encoder.patch_size)
+        preprocessing = self.preprocessing.model_copy(update={"image_size": image_size})
+        return replace(self, preprocessing=preprocessing, size_is_settled=True)
+
+
+class _Description(Settings):
+    encoder: EncoderSpec
+    preprocessing: Preprocessing
+    classes: tuple[str, ...] | None
+
+
+def require_image_size(size: int, patch_size: int, *, option: str = "--image-size") -> None:
+    if size < patch_size or size % patch_size:
+        below = max(size // patch_size, 1) * patch_size
+        raise InputError(
+            f"{option} is {size}, but this encoder needs a multiple of its patch size, "
+            f"{patch_size}. Use {below} or {below + patch_size}."
+        )
+
+
+def save_bundle(bundle: Bundle, folder: Path) -> None:
+    tensors = bundle.encoder.state_dict(prefix="encoder.")
+    classifier = bundle.classifier
+    if classifier:
+        tensors |= {"classifier.mean": classifier.mean, "classifier.weight": classifier.weight}
+    with atomic(folder / MODEL_WEIGHTS) as scratch:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch)
+    description = _Description(
+        encoder=bundle.spec,
+        preprocessing=bundle.preprocessing,
+        classes=classifier.classes if classifier else None,
+    )
+    # Written last: a folder with a description has its weights.
+    write_json(folder / MODEL_DESCRIPTION, description.model_dump(), version=FORMAT_VERSION)
+
+
+def load_bundle(model: str | Path) -> Bundle:
+    """Open a run folder, or anything that `load_public` reads."""
+    path = Path(model).expanduser()
+    folder = path.parent if path.name in (MODEL_WEIGHTS, MODEL_DESCRIPTION) else path
+    if (folder / MODEL_DESCRIPTION).is_file():
+        return _load_saved(folder)
+    if (folder / RUN_RECORD).is_file():
+        raise InputError(f"The run in {folder} is unfinished. Run its command again to resume it.")
+    public = load_public(str(model))
+    encoder = load_encoder(public.spec, public.weights, source=model)
+    return Bundle(public.spec, encoder, public.preprocessing, size_is_settled=False)
+
+
+def _load_saved(folder: Path) -> Bundle:
+    damaged = InputError(f"The model in {folder} is damaged. Copy it again, or repeat the run.")
+    try:
+        content = read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION)
+        description = _Description(**content)
+    except ValidationError as error:
+        raise damaged from error
+    tensors = read_tensors(folder / MODEL_WEIGHTS)
+    classifier = None
+    if description.classes:
+        mean, weight = (tensors.pop(f"classifier.{n}", torch.empty(0)) for n in ("mean", "weight"))
+        if weight.shape != (len(description.classes), len(mean)):
+            raise damaged
+        classifier = Classifier(description.classes, mean, weight)
+    weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
+    encoder = load_encoder(description.encoder, weights, source=folder)
+    return Bundle(description.encoder, encoder, description.preprocessing, classifier)

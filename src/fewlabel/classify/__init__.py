@@ -1,0 +1,1 @@
+"""Work on embeddings: the few-label classifier, neighbours, accuracy estimates."""

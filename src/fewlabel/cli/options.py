@@ -1,0 +1,66 @@
+"""The options that commands share, and the parsing of their values."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fewlabel.errors import InputError
+
+Images = Annotated[Path, Argument(metavar="IMAGES", help="A folder, searched at any depth.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A run folder, hub id, timm name or weights file.")
+]
+RunOut = Annotated[
+    Path, Option(metavar="RUN", help="Folder for the run. The same command again resumes it.")
+]
+Test = Annotated[
+    Path | None, Option(metavar="DIR", help="Class folders to measure on; never trained on.")
+]
+Budget = Annotated[
+    str | None, Option(metavar="TIME", help="Time for the whole command: 90s, 10m (default), 2h.")
+]
+Steps = Annotated[
+    int | None, Option(metavar="N", help="Steps to train for. 0 keeps the frozen start.")
+]
+Init = Annotated[str, Option(metavar="MODEL", help="Weights to start from, or none.")]
+Method = Annotated[str | None, Option(metavar="NAME", help="msn (default) or nnclr.")]
+ImageSize = Annotated[int | None, Option(metavar="PX", help="Side of the encoder's input.")]
+Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="A built-in or TOML recipe.")]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE ...", help="Change recipe keys.")
+]
+Seed = Annotated[int, Option(metavar="N", help="Seed for everything random.")]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
+Precision = Annotated[str, Option(metavar="NAME", help="auto, float32 or bfloat16.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+
+
+def parse_settings(assignments: Sequence[str] | None) -> dict[str, Any]:
+    """Read each value as TOML, or as text if it is not; `none` unsets a key."""
+    settings = {}
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment} has no value. Write --set {assignment}=VALUE.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = None if text.lower() == "none" else text
+        settings[key.strip()] = value
+    return settings
+
+
+def repeat_list_options(arguments: Sequence[str]) -> list[str]:
+    """Rewrite `--shots 1 2` as `--shots 1 --shots 2`, the only form that Typer reads."""
+    continues = {"--shots": str.isdigit, "--set": lambda word: "=" in word and word[0] != "-"}
+    rewritten: list[str] = []
+    for word in arguments:
+        option = rewritten[-2] if len(rewritten) > 1 else ""
+        if option in continues and continues[option](word):
+            rewritten.append(option)
+        rewritten.append(word)
+    return rewritten

@@ -1,0 +1,1 @@
+"""Files to tensors: finding images, reading labels, decoding once."""

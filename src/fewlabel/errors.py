@@ -1,0 +1,27 @@
+"""The failures that fewlabel explains to its user."""
+
+from collections.abc import Iterable
+
+
+class FewlabelError(Exception):
+    """A failure whose message names its cause and its remedy."""
+
+
+class InputError(FewlabelError, ValueError):
+    """The files or options given are wrong. The command line exits with status 2."""
+
+
+class TrainingError(FewlabelError):
+    """Training cannot go on. The command line exits with status 1."""
+
+
+def some_of(names: Iterable[object], *, limit: int = 5) -> str:
+    """List the first few names for a message, and count the rest."""
+    every = [repr(str(name)) for name in names]
+    rest = f" and {len(every) - limit:,} more" if len(every) > limit else ""
+    return ", ".join(every[:limit]) + rest
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, for use inside one of our messages."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

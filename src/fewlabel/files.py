@@ -1,0 +1,58 @@
+"""Writing files whole or not at all, and reading our versioned JSON."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fewlabel.errors import InputError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any], *, version: int) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps({"format_version": version, **content}, indent=2) + "\n")
+
+
+def read_json(path: Path, *, version: int) -> dict[str, Any]:
+    """Read what `write_json` wrote, refusing a format newer than `version`."""
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content.pop("format_version") > version
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is damaged or was not written by fewlabel. Restore it, or use another folder."
+        ) from error
+    if newer:
+        raise InputError(f"{path} was written by a newer fewlabel. Upgrade fewlabel to open it.")
+    return content
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a place that we could not write to, before the work rather than after it."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write in {folder}: it is not a writable folder. Change --out.")
+
+
+def require_new_file(path: Path, *, overwrite: bool) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out the name of a file.")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} already exists. Add --overwrite, or choose another --out.")
+    require_writable(path)

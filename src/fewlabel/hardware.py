@@ -1,0 +1,63 @@
+"""The device to compute on, and the precision that is fastest on it."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from fewlabel.errors import InputError, some_of
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bfloat16: bool
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+    def synchronize(self) -> None:
+        """Wait for queued work, so that a timing measures it."""
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def __str__(self) -> str:
+        threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
+        return f"{self.device}{threads} in {'bfloat16' if self.bfloat16 else 'float32'}"
+
+
+def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
+    available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    name = {"auto": available[0], "cuda": "cuda:0"}.get(device, device)
+    if name not in available:
+        raise InputError(
+            f"This machine has no device {device!r}. Give --device one of {some_of(available)}."
+        )
+    if precision not in ("auto", "float32", "bfloat16"):
+        raise InputError(f"Unknown --precision {precision!r}. Use auto, float32 or bfloat16.")
+    chosen = torch.device(name)
+    if chosen.type == "cpu":
+        _reuse_freed_memory()
+    bfloat16 = _has_bfloat16(chosen) if precision == "auto" else precision == "bfloat16"
+    return Hardware(chosen, bfloat16)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Native support only: emulated bfloat16 is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        capabilities = torch.cpu.get_capabilities()
+        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return False
+
+
+def _reuse_freed_memory() -> None:
+    """Stop glibc returning each step's temporaries, which the next step would fault back in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)

@@ -1,0 +1,1 @@
+"""Using a finished model: embeddings and predictions."""

@@ -1,0 +1,79 @@
+"""Features of image files: the one path that fitting, evaluation and prediction all take."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewlabel.bundle import Bundle
+from fewlabel.data.decode import decode_centre, decode_each, none_readable
+from fewlabel.data.scan import Images
+from fewlabel.hardware import Hardware
+from fewlabel.models.preprocessing import to_unit_range
+from fewlabel.progress import track
+
+# On a CPU a batch's activations should stay near the cache; a GPU wants to be filled.
+_CPU_BATCH_PIXELS = 6 * 224**2
+_GPU_BATCH_PIXELS = 128 * 224**2
+
+
+@dataclass(frozen=True)
+class Embedded:
+    names: list[str]
+    features: Tensor  # [N, D], float32 on the CPU
+
+
+@torch.no_grad()
+def embed_images(
+    bundle: Bundle,
+    images: Images,
+    hardware: Hardware,
+    skipped: dict[str, str],
+    *,
+    deadline: float = float("inf"),
+) -> Embedded:
+    """Embed the readable images in order, ending early once the monotonic `deadline` passes."""
+    preprocessing, size = bundle.preprocessing, bundle.image_size
+    encoder = bundle.encoder.to(hardware.device).eval()
+    batch_size = _batch_size(size, hardware)
+    decode = partial(decode_centre, side=size, crop_fraction=preprocessing.crop_fraction)
+    stream = decode_each(images, decode, skipped)
+    names: list[str] = []
+    features = torch.empty(len(images), encoder.width)
+    with track("Embedding") as update:
+        while batch := dict(islice(stream, batch_size)):
+            pixels = torch.from_numpy(np.stack([decoded.pixels for decoded in batch.values()]))
+            inputs = preprocessing.normalise(to_unit_range(pixels, hardware.device))
+            with hardware.autocast():
+                features[len(names) : len(names) + len(batch)] = encoder(inputs)
+            names += batch
+            update(len(names), len(images))
+            if time.monotonic() > deadline:
+                break
+    if not names:
+        raise none_readable(images, skipped)
+    return Embedded(names, features[: len(names)])
+
+
+@torch.no_grad()
+def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
+    """Time the encoder alone: the quickest of three batches, the first of which warms it up."""
+    encoder, size = bundle.encoder.to(hardware.device).eval(), bundle.image_size
+    inputs = torch.ones(_batch_size(size, hardware), 3, size, size, device=hardware.device)
+    timings = []
+    for _ in range(3):
+        began = time.monotonic()
+        with hardware.autocast():
+            encoder(inputs)
+        hardware.synchronize()
+        timings.append(time.monotonic() - began)
+    return min(timings) / len(inputs)
+
+
+def _batch_size(image_size: int, hardware: Hardware) -> int:
+    pixels = _CPU_BATCH_PIXELS if hardware.device.type == "cpu" else _GPU_BATCH_PIXELS
+    return min(max(1, pixels // image_size**2), 256)

@@ -1,0 +1,145 @@
+"""The unlabelled part of a run: plan, decode, train, save. Each stage resumes."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from fewlabel.bundle import Bundle, load_bundle, save_bundle
+from fewlabel.data.cache import decode_once
+from fewlabel.data.decode import decode_each, decode_whole
+from fewlabel.data.scan import first
+from fewlabel.data.survey import decode_sample
+from fewlabel.jobs.run import Run
+from fewlabel.progress import say, track
+from fewlabel.recipes.build import build_trainer
+from fewlabel.recipes.plan import Plan, Planner
+from fewlabel.recipes.recipe import recipe_from
+from fewlabel.recipes.sizes import cached_side
+from fewlabel.rundir import CHECKPOINT
+from fewlabel.train.checkpoint import Position, load_checkpoint
+from fewlabel.train.loop import train
+
+_SAVING_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Training:
+    """What the unlabelled part did."""
+
+    steps: int
+    images_seen: int
+    images_per_second: float
+    loss: float | None
+    resumed_from_step: int
+    skipped: dict[str, str]
+
+
+def model_size(run: Run, trained_size: int) -> int:
+    """The size to use a model at. Pretrained weights gain from one step above the training's."""
+    if run.recipe.image_size or not run.pretrained:
+        return trained_size
+    return next((size for size in run.ladder if size > trained_size), trained_size)
+
+
+def learn(
+    run: Run, destination: Path, *, sizes: Sequence[int], time_to_score: Callable[[int], float]
+) -> tuple[Bundle, Training]:
+    """Train at one of `sizes`, leaving the time to score a model of a given size afterwards."""
+
+    def time_after(size: int) -> float:
+        return _SAVING_SECONDS + time_to_score(model_size(run, size))
+
+    training = run.recall("training", Training)
+    if training is None:
+        saved = run.folder.recorded("plan")
+        plan, outlook = (Plan(**saved), "") if saved else _make_plan(run, sizes, time_after)
+        training = _train(run, plan, destination, outlook, time_after(plan.image_size))
+        run.remember("training", training)
+    (run.folder.path / CHECKPOINT).unlink(missing_ok=True)
+    run.inputs.skipped.update(training.skipped)
+    return load_bundle(destination), training
+
+
+def check_unused_images(run: Run) -> None:
+    """Without training nothing needs the unlabelled images, but name the broken ones if quick."""
+    images = run.inputs.images
+    if not run.survey.is_quick(len(images)):
+        return
+    deadline = time.monotonic() + 0.1 * run.length.budget.seconds
+    with track("Checking images") as update:
+        stream = decode_each(images, partial(decode_whole, side=8), run.inputs.skipped)
+        for done, _ in enumerate(stream, start=1):
+            update(done, len(images))
+            if time.monotonic() > deadline:
+                break
+
+
+def _make_plan(
+    run: Run, sizes: Sequence[int], time_after: Callable[[int], float]
+) -> tuple[Plan, str]:
+    def time_step(size: int, batch_size: int) -> float:
+        side = cached_side(size, run.survey.short_edge)
+        trial = build_trainer(
+            run.recipe,
+            run.start_at(size),
+            decode_sample(run.inputs.images, side=side, count=batch_size),
+            batch_size=batch_size,
+            hardware=run.hardware,
+            seed=run.seed,
+        )
+        return trial.seconds_per_step(patience=min(5.0, 0.003 * run.length.budget.seconds))
+
+    available = len(run.inputs.images)
+    run.require_pair(available)
+    planner = Planner(run.recipe, sizes, available, run.survey, run.hardware, time_step, time_after)
+    plan = planner.plan(run.length)
+    return plan, planner.outlook(plan, run.length) if run.length.timed else ""
+
+
+def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: float) -> Training:
+    saved_recipe = run.folder.recorded("recipe")
+    recipe = recipe_from(saved_recipe) if saved_recipe else run.recipe
+    available = len(run.inputs.images)
+    if plan.image_count < available:
+        say(f"Learning from a sample of {plan.image_count:,} of the {available:,} images.")
+    if outlook:
+        say(outlook)
+    skipped: dict[str, str] = {}
+    chosen = first(run.inputs.images, plan.image_count)
+    images = decode_once(chosen, side=plan.cached_side, skipped=skipped)
+    run.require_pair(len(images))
+    batch_size = min(plan.batch_size, len(images))
+    start = run.start_at(plan.image_size)
+    trainer = build_trainer(
+        recipe, start, images, batch_size=batch_size, hardware=run.hardware, seed=run.seed
+    )
+    # Only now, so that settings which were refused do not claim the folder.
+    run.folder.record("recipe", recipe.flat())
+    run.folder.record("plan", plan.model_dump())
+
+    checkpoint = run.folder.path / CHECKPOINT
+    position = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else Position(plan.steps)
+    resumed_from = position.step
+    say(
+        f"Training {recipe.method.upper()} on {len(images):,} images: {plan.image_size} px, "
+        f"batch {batch_size}, {trainer.method.describe()}, {position.steps:,} steps, "
+        f"on {run.hardware}."
+    )
+    if resumed_from:
+        say(f"Resuming after step {resumed_from:,}.")
+    keeps_time = run.length.timed and not resumed_from
+    train(
+        trainer,
+        position,
+        run.folder.path,
+        deadline=run.length.budget.at(1) - time_after if keeps_time else None,
+        max_steps=recipe.max_epochs * (len(images) // batch_size),
+    )
+    learnt = replace(start, encoder=trainer.method.learnt_encoder(), classifier=None)
+    save_bundle(learnt.at_size(model_size(run, plan.image_size)), destination)
+    seen = position.step * batch_size
+    return Training(
+        position.step, seen, seen / position.seconds, position.loss, resumed_from, skipped
+    )

@@ -1,0 +1,170 @@
+"""Judging encoders by a run's labels and test set, within its budget."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fewlabel.bundle import Bundle
+from fewlabel.classify.estimate import class_separation, cross_validate, measure
+from fewlabel.classify.probe import fit_probe
+from fewlabel.data.labels import Labelled, require_two_classes
+from fewlabel.data.scan import first
+from fewlabel.inference.embed import Embedded, embed_images, seconds_per_image
+from fewlabel.inference.predict import label_embedded, write_predictions
+from fewlabel.jobs.run import Run
+from fewlabel.progress import say
+from fewlabel.results import Estimate, Predictions, Scores
+from fewlabel.rundir import TEST_PREDICTIONS
+
+# Shares of the budget.
+_LABELS_SHARE = 0.25  # for one encoder's pass over the labelled images, in a run that trains
+_FROZEN_LABELS_SHARE = 0.7  # the same when nothing is trained
+_TEST_SHARE = 0.25  # the most that training gives up for the test set
+_RUNNER_UP_SHARE = 0.06  # for testing the encoder that is not kept
+_LAST_MOMENT = 1.05
+
+_RUNNER_UP_SECONDS = 60.0  # when there is no budget
+_LABELS_BEFORE_SHRINKING = 20  # a class; beyond this, short time drops labels rather than pixels
+_ENOUGH_SEPARATION = 0.8  # of the start's at its full size, for a size to be worth training at
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What the budget lets the starting encoder do."""
+
+    image_size: int
+    labels: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    bundle: Bundle  # with a classifier
+    estimate: Estimate | None
+    separation: float | None
+
+
+class Judge:
+    def __init__(self, run: Run, labelled: Labelled) -> None:
+        self.run = run
+        self.labelled = labelled
+        self._fitting_seconds = 0.0
+        self.allowance = self._allow()
+        if self.allowance.labels < len(labelled):
+            self.labelled = labelled.only(first(labelled.images, self.allowance.labels))
+            run.inputs.notes.append(
+                f"The budget covers {len(self.labelled):,} of the {len(labelled):,} labels, taken "
+                "evenly from the classes. A longer --budget uses more."
+            )
+
+    def candidate(self, bundle: Bundle) -> Candidate:
+        """Fit a classifier on this encoder. Every encoder meets the same labels and folds."""
+        embedded = self._embed(bundle, self.labelled)
+        self.labelled = self.labelled.only(embedded.names)
+        require_two_classes(self.labelled, self.run.request.labels or "--labels")
+        features, labels = embedded.features, self.labelled.of(embedded.names)
+        began = time.monotonic()
+        candidate = Candidate(
+            replace(bundle, classifier=fit_probe(features, labels)),
+            cross_validate(features, labels, seed=self.run.seed),
+            class_separation(features, labels),
+        )
+        self._fitting_seconds = time.monotonic() - began
+        return candidate
+
+    def useful_sizes(self, start: Candidate) -> list[int]:
+        """The ladder, from the first size at which the start still tells the classes apart."""
+        if len(self.run.sizes) == 1 or not self.run.pretrained:
+            return self.run.sizes
+        ladder = [size for size in self.run.sizes if size <= start.bundle.image_size]
+        if start.separation is None:
+            return ladder[-2:]  # with no evidence, stay near the size that the weights know
+        count = max(100, 3 * len(self.labelled.counts()))
+        sample = self.labelled.only(first(self.labelled.images, count))
+
+        def separation(size: int) -> float:
+            embedded = self._embed(start.bundle.at_size(size), sample)
+            return class_separation(embedded.features, sample.of(embedded.names)) or 0.0
+
+        full = start.separation if len(sample) == len(self.labelled) else separation(ladder[-1])
+        while len(ladder) > 1 and separation(ladder[0]) < _ENOUGH_SEPARATION * full:
+            ladder.pop(0)
+        return ladder
+
+    def time_to_score(self, image_size: int) -> float:
+        """Seconds to keep back from training, for a learnt model of this size."""
+        budget, test = self.run.length.budget, self.run.inputs.test
+        if not budget.limited:
+            return 0.0
+        seconds = len(self.labelled) * self._cost(image_size) + self._fitting_seconds
+        if test:
+            runner_up = len(test) * self._cost(self.allowance.image_size)
+            both = len(test) * self._cost(image_size) + min(runner_up, self._runner_up_seconds)
+            seconds += min(both, _TEST_SHARE * budget.seconds)
+        return seconds
+
+    def test_kept(self, candidate: Candidate, *, leave_time: bool) -> Scores:
+        """Measure the model that the user gets. Test labels are read only after every choice."""
+        inputs = self.run.inputs
+        deadline = self.run.length.budget.at(_LAST_MOMENT) - leave_time * self._runner_up_seconds
+        scores, predictions = self._test(candidate, deadline)
+        if predictions and inputs.test:
+            write_predictions(self.run.folder.path / TEST_PREDICTIONS, predictions)
+            readable = len(inputs.test.images.keys() - inputs.skipped.keys())
+            if len(predictions.paths) < readable:
+                inputs.notes.append(
+                    f"The budget covers an even sample of {len(predictions.paths):,} of the "
+                    f"{readable:,} test images. `fewlabel predict` labels them all."
+                )
+        return scores
+
+    def test_other(self, candidate: Candidate) -> Scores:
+        """Measure the other encoder, on as many images as there is time for."""
+        budget = self.run.length.budget
+        seconds = max(self._runner_up_seconds, budget.left() if budget.limited else 0.0)
+        return self._test(candidate, time.monotonic() + seconds)[0]
+
+    @property
+    def _runner_up_seconds(self) -> float:
+        budget = self.run.length.budget
+        return _RUNNER_UP_SHARE * budget.seconds if budget.limited else _RUNNER_UP_SECONDS
+
+    def _test(self, candidate: Candidate, deadline: float) -> tuple[Scores, Predictions | None]:
+        bundle, test = candidate.bundle, self.run.inputs.test
+        if not test or not bundle.classifier:
+            return Scores(bundle.image_size, candidate.estimate, None), None
+        say(f"Testing at {bundle.image_size} px.")
+        predictions = label_embedded(bundle.classifier, self._embed(bundle, test, deadline), {})
+        measured = measure(predictions.labels, test.of(predictions.paths))
+        return Scores(bundle.image_size, candidate.estimate, measured), predictions
+
+    def _embed(self, bundle: Bundle, images: Labelled, deadline: float = float("inf")) -> Embedded:
+        run = self.run
+        return embed_images(
+            bundle, images.images, run.hardware, run.inputs.skipped, deadline=deadline
+        )
+
+    def _allow(self) -> Allowance:
+        run, total = self.run, len(self.labelled)
+        sizes = run.ladder if run.pretrained else run.ladder[:1]
+        if run.recipe.image_size and not (run.trains and run.pretrained):
+            sizes = [run.recipe.image_size]
+        elif run.pretrained and run.pretrained.size_is_settled:
+            sizes = sizes[-1:]
+        if not run.length.budget.limited:
+            return Allowance(sizes[-1], total)
+        seconds = run.length.budget.seconds * (
+            _LABELS_SHARE if run.trains else _FROZEN_LABELS_SHARE
+        )
+        needed = min(total, _LABELS_BEFORE_SHRINKING * len(self.labelled.counts()))
+        size = max((s for s in sizes if needed * self._cost(s) <= seconds), default=sizes[0])
+        return Allowance(size, max(needed, min(total, int(seconds / self._cost(size)))))
+
+    def _cost(self, image_size: int) -> float:
+        """Seconds to embed one image."""
+        timed_size, seconds = self._timing
+        return self.run.survey.decode_seconds + seconds * (image_size / timed_size) ** 2
+
+    @cached_property
+    def _timing(self) -> tuple[int, float]:
+        size = self.run.ladder[len(self.run.ladder) // 2]
+        return size, seconds_per_image(self.run.start_at(size), self.run.hardware)

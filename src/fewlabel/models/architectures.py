@@ -1,0 +1,70 @@
+"""From an architecture's name to its description, and from that to a network."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from fewlabel.errors import InputError, some_of
+from fewlabel.models.convnet import ConvNet, ConvNetSpec, TimmBackbone, TimmSpec
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.vit import ViT, ViTSpec
+
+EncoderSpec = Annotated[ViTSpec | ConvNetSpec | TimmSpec, Field(discriminator="kind")]
+
+# Width, depth and heads.
+_VIT_SIZES = {
+    "mini": (128, 4, 4),
+    "tiny": (192, 12, 3),
+    "small": (384, 12, 6),
+    "base": (768, 12, 12),
+    "large": (1024, 24, 16),
+}
+
+
+def named_spec(name: str, *, image_size: int) -> EncoderSpec:
+    """Describe `convnet`, `vit-SIZE/PATCH` or a timm model, for training from scratch."""
+    if name == "convnet":
+        return ConvNetSpec()
+    if match := re.fullmatch(rf"vit-({'|'.join(_VIT_SIZES)})/([1-9]\d*)", name):
+        width, depth, heads = _VIT_SIZES[match[1]]
+        patch_size = int(match[2])
+        return ViTSpec(
+            patch_size=patch_size,
+            width=width,
+            depth=depth,
+            heads=heads,
+            mlp_width=4 * width,
+            grid=max(1, image_size // patch_size),
+        )
+    import timm
+
+    if not timm.is_model(name):
+        raise InputError(
+            f"Unknown architecture {name!r}. Use convnet, a timm name such as resnet50, or "
+            f"vit-SIZE/PATCH such as vit-small/16, where SIZE is one of {some_of(_VIT_SIZES)}."
+        )
+    return TimmSpec(name=name)
+
+
+def build_encoder(spec: EncoderSpec) -> Encoder:
+    """A network with random weights."""
+    if isinstance(spec, ViTSpec):
+        return ViT(spec)
+    return ConvNet(spec) if isinstance(spec, ConvNetSpec) else TimmBackbone(spec)
+
+
+def load_encoder(spec: EncoderSpec, weights: Mapping[str, Tensor], *, source: object) -> Encoder:
+    """A network with exactly these weights: one missing, extra or misshapen is an error."""
+    encoder = build_encoder(spec)
+    wanted = {name: tensor.shape for name, tensor in encoder.state_dict().items()}
+    given = {name: tensor.shape for name, tensor in weights.items()}
+    if wrong := sorted({name for name, _ in wanted.items() ^ given.items()}):
+        raise InputError(
+            f"The weights in {source} do not fit their architecture: {some_of(wrong, limit=3)} "
+            "are missing, unexpected or of another shape. Use a complete, supported model."
+        )
+    encoder.load_state_dict(weights)
+    return encoder

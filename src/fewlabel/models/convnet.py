@@ -1,0 +1,70 @@
+"""Convolutional backbones: a small one for short runs from scratch, and any of timm's."""
+
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from fewlabel.config import Settings
+from fewlabel.models.encoder import PixelMaskedEncoder
+
+
+class ConvNetSpec(Settings):
+    kind: Literal["convnet"] = "convnet"
+    widths: tuple[PositiveInt, ...] = (32, 64, 128, 256)
+    channels: PositiveInt = 3
+
+
+class TimmSpec(Settings):
+    kind: Literal["timm"] = "timm"
+    name: str
+    arguments: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+class ConvNet(PixelMaskedEncoder):
+    """One 3x3 convolution at each scale: on a CPU, seeing more images beats being deeper."""
+
+    def __init__(self, spec: ConvNetSpec) -> None:
+        super().__init__()
+        self.width = spec.widths[-1]
+        self.blocks = nn.Sequential(
+            *(
+                nn.Sequential(
+                    nn.Conv2d(before, after, 3, stride=2 if depth else 1, padding=1, bias=False),
+                    nn.BatchNorm2d(after),
+                    nn.ReLU(inplace=True),
+                )
+                for depth, (before, after) in enumerate(pairwise((spec.channels, *spec.widths)))
+            )
+        )
+
+    def features(self, images: Tensor) -> Tensor:
+        return self.blocks(images).mean(dim=(2, 3), dtype=torch.float32)
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        return [list(block.parameters()) for block in self.blocks]
+
+
+class TimmBackbone(PixelMaskedEncoder):
+    def __init__(self, spec: TimmSpec) -> None:
+        import timm  # takes seconds, and the default path does not need it
+
+        super().__init__()
+        self.model = timm.create_model(spec.name, **(spec.arguments | {"num_classes": 0}))
+        # Some backbones (MobileNet, VGG) widen their features after pooling.
+        self.width = getattr(self.model, "head_hidden_size", None) or self.model.num_features
+        config = self.model.pretrained_cfg
+        self.only_size = config["input_size"][1:] if config.get("fixed_input_size") else None
+
+    def features(self, images: Tensor) -> Tensor:
+        if self.only_size:
+            images = nn.functional.interpolate(images, self.only_size, mode="bilinear")
+        return self.model(images)
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        from timm.models import group_parameters
+
+        groups = group_parameters(self.model, self.model.group_matcher(), return_values=True)
+        return [groups[depth] for depth in sorted(groups)]

@@ -1,0 +1,53 @@
+"""What the rest of fewlabel needs from a backbone."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+
+class Encoder(nn.Module, ABC):
+    """Maps normalised images [B, C, H, W] to features [B, D]."""
+
+    width: int
+    patch_size: int  # image sizes are multiples of this; 1 for a convnet
+
+    @abstractmethod
+    def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        """Encode, seeing only the cells `keep` [B, n] (row-major) of the mask grid, if given."""
+
+    @abstractmethod
+    def mask_cells(self, image_size: int) -> int:
+        """How many cells the mask grid of a square image has."""
+
+    @abstractmethod
+    def stages(self) -> list[list[nn.Parameter]]:
+        """Parameters from the input on: the stem, then each block."""
+
+    def freeze(self, fraction: float) -> None:
+        """Stop training the stem and this share of the blocks; 0 trains everything."""
+        if fraction:
+            stages = self.stages()
+            for stage in stages[: 1 + round(fraction * (len(stages) - 1))]:
+                for parameter in stage:
+                    parameter.requires_grad_(False)
+
+
+class PixelMaskedEncoder(Encoder):
+    """A backbone that cannot drop patches: masked cells take the mean colour instead."""
+
+    patch_size = 1
+    _GRID = 8
+
+    @abstractmethod
+    def features(self, images: Tensor) -> Tensor: ...
+
+    def mask_cells(self, image_size: int) -> int:
+        return self._GRID**2
+
+    def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        if keep is not None:
+            visible = images.new_zeros(len(images), self._GRID**2).scatter_(1, keep, 1.0)
+            grid = visible.view(-1, 1, self._GRID, self._GRID)
+            images = images * nn.functional.interpolate(grid, size=images.shape[-2:])
+        return self.features(images.contiguous(memory_format=torch.channels_last))

@@ -1,0 +1,27 @@
+"""How pixels are prepared for an encoder."""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from fewlabel.config import Settings
+
+
+class Preprocessing(Settings):
+    """The defaults are the ImageNet conventions that both papers follow."""
+
+    image_size: PositiveInt = 224
+    crop_fraction: float = 224 / 256  # of the shorter edge, when not training
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        """Standardise `images` [B, C, H, W] in 0..1."""
+        statistics = torch.tensor([self.mean, self.std]).to(images.device, non_blocking=True)
+        mean, std = statistics[..., None, None]
+        return (images - mean).div_(std)
+
+
+def to_unit_range(pixels: Tensor, device: torch.device) -> Tensor:
+    """Move bytes [B, H, W, C] to `device`, as floats [B, C, H, W] in 0..1."""
+    return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).contiguous().float().div_(255)

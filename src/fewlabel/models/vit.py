@@ -1,0 +1,161 @@
+"""A Vision Transformer with timm's parameter names that never computes a dropped patch.
+
+B images, N tokens, D width, C H W image.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from fewlabel.config import Settings
+from fewlabel.models.encoder import Encoder
+
+
+class ViTSpec(Settings):
+    kind: Literal["vit"] = "vit"
+    patch_size: PositiveInt
+    width: PositiveInt
+    depth: PositiveInt
+    heads: PositiveInt
+    mlp_width: PositiveInt
+    grid: PositiveInt  # patches along a side of the stored position embeddings
+    channels: PositiveInt = 3
+    layer_scale: bool = False
+    registers: int = 0
+    norm_eps: float = 1e-6
+    antialias_positions: bool = False
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, *, class_only: bool) -> Tensor:
+        B, N, D = tokens.shape
+        if class_only:
+            weight, bias = self.qkv.weight, self.qkv.bias
+            q = F.linear(tokens[:, 0], weight[:D], bias[:D]).view(B, self.heads, 1, -1)
+            kv = F.linear(tokens, weight[D:], bias[D:])
+            k, v = kv.view(B, N, 2, self.heads, -1).permute(2, 0, 3, 1, 4)
+        else:
+            q, k, v = self.qkv(tokens).view(B, N, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        if q.device.type == "cpu" and q.dtype == torch.bfloat16:
+            # The fused CPU kernel is the slower one in bfloat16, most of all backwards.
+            mixed = (q @ k.mT).mul_(q.shape[-1] ** -0.5).softmax(dim=-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        return self.proj(mixed.transpose(1, 2).reshape(B, -1, D))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.fc2(F.gelu(self.fc1(tokens)))
+
+
+class Residual(nn.Module):
+    """Adds a branch to the stream, through LayerScale if the model has it."""
+
+    def __init__(self, spec: ViTSpec) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(spec.width)) if spec.layer_scale else None
+
+    def forward(self, stream: Tensor, branch: Tensor) -> Tensor:
+        return stream + branch if self.gamma is None else stream.addcmul(branch, self.gamma)
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ViTSpec) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(spec.width, eps=spec.norm_eps)
+        self.attn = Attention(spec.width, spec.heads)
+        self.ls1 = Residual(spec)
+        self.norm2 = nn.LayerNorm(spec.width, eps=spec.norm_eps)
+        self.mlp = Mlp(spec.width, spec.mlp_width)
+        self.ls2 = Residual(spec)
+
+    def forward(self, tokens: Tensor, *, class_only: bool = False) -> Tensor:
+        attended = self.attn(self.norm1(tokens), class_only=class_only)
+        tokens = self.ls1(tokens[:, :1] if class_only else tokens, attended)
+        return self.ls2(tokens, self.mlp(self.norm2(tokens)))
+
+
+class PatchEmbed(nn.Module):
+    def __init__(self, spec: ViTSpec) -> None:
+        super().__init__()
+        # Stored as a convolution, as in public weights, but applied to the kept patches alone.
+        self.proj = nn.Conv2d(spec.channels, spec.width, spec.patch_size, spec.patch_size)
+
+    def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
+        size = self.proj.kernel_size[0]
+        patches = images.unfold(2, size, size).unfold(3, size, size)  # [B, C, rows, columns, p, p]
+        patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
+        if keep is not None:
+            patches = patches.take_along_dim(keep[..., None], dim=1)
+        return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
+
+
+class ViT(Encoder):
+    def __init__(self, spec: ViTSpec) -> None:
+        super().__init__()
+        self.spec, self.width, self.patch_size = spec, spec.width, spec.patch_size
+
+        def tokens(count: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(1, count, spec.width).normal_(std=0.02))
+
+        self.patch_embed = PatchEmbed(spec)
+        self.cls_token = tokens(1)
+        self.reg_token = tokens(spec.registers) if spec.registers else None
+        self.pos_embed = tokens(1 + spec.grid**2)
+        self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.depth))
+        self.norm = nn.LayerNorm(spec.width, eps=spec.norm_eps)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
+
+    def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        B, _, H, W = images.shape
+        positions = self._positions(H // self.patch_size, W // self.patch_size)
+        if keep is not None:
+            positions = F.embedding(keep, positions)
+        prefix = [self.cls_token + self.pos_embed[:, :1]]
+        if self.reg_token is not None:
+            prefix.append(self.reg_token)
+        patches = self.patch_embed(images, keep) + positions
+        tokens = torch.cat([*(token.expand(B, -1, -1) for token in prefix), patches], dim=1)
+        *early, last = self.blocks
+        for block in early:
+            tokens = block(tokens)
+        # Only the class token is read, so the last block needs no other query or MLP row.
+        return self.norm(last(tokens, class_only=True)[:, 0])
+
+    def _positions(self, rows: int, columns: int) -> Tensor:
+        """The patches' position embeddings [rows * columns, D], resized bicubically."""
+        stored, grid = self.pos_embed[0, 1:], self.spec.grid
+        if (rows, columns) == (grid, grid):
+            return stored
+        resized = F.interpolate(
+            stored.view(1, grid, grid, -1).permute(0, 3, 1, 2),
+            size=(rows, columns),
+            mode="bicubic",
+            antialias=self.spec.antialias_positions,
+        )
+        return resized[0].flatten(1).T
+
+    def mask_cells(self, image_size: int) -> int:
+        return (image_size // self.patch_size) ** 2
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        stem = [*self.parameters(recurse=False), *self.patch_embed.parameters()]
+        return [stem, *(list(block.parameters()) for block in self.blocks)]

@@ -1,0 +1,63 @@
+"""Other libraries' ViT weights, rearranged for ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewlabel.models.vit import ViTSpec
+
+Weights = dict[str, Tensor]
+
+# DINOv2's names, in transformers' files and in its authors', to timm's.
+_RENAMES = {
+    r"^dinov2(_with_registers)?\.": "",
+    r"^embeddings\.": "",
+    r"^patch_embeddings\.projection": "patch_embed.proj",
+    r"^position_embeddings": "pos_embed",
+    r"^register_tokens": "reg_token",
+    r"^encoder\.layer": "blocks",
+    r"^layernorm": "norm",
+    r"attention\.output\.dense": "attn.proj",
+    r"attention\.attention": "attn",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+}
+_UNUSED = ("mask_token", "head.", "classifier.")
+
+
+def convert_vit(weights: Mapping[str, Tensor], **known: Any) -> tuple[ViTSpec, Weights]:
+    """Rename `weights` and read the architecture off their shapes; KeyError if they are no ViT's.
+
+    `known` gives the fields of the spec that shapes cannot tell, where a config does.
+    """
+    ours = {}
+    for name, tensor in weights.items():
+        for theirs, replacement in _RENAMES.items():
+            name = re.sub(theirs, replacement, name)
+        if not name.startswith(_UNUSED):
+            ours[name] = tensor
+    for query in [name for name in ours if ".attn.query." in name]:
+        parts = [ours.pop(query.replace("query", part)) for part in ("query", "key", "value")]
+        ours[query.replace("query", "qkv")] = torch.cat(parts)
+
+    width, channels, patch_size, _ = ours["patch_embed.proj.weight"].shape
+    grid = math.isqrt(ours["pos_embed"].shape[1])
+    if ours["pos_embed"].shape[1] == grid**2:  # the class token has no position of its own
+        ours["pos_embed"] = torch.nn.functional.pad(ours["pos_embed"], (0, 0, 1, 0))
+    registers = ours["reg_token"].shape[1] if "reg_token" in ours else 0
+    usual: dict[str, Any] = {"heads": max(1, width // 64), "antialias_positions": registers > 0}
+    spec = ViTSpec(
+        patch_size=patch_size,
+        width=width,
+        depth=sum(name.endswith(".attn.qkv.weight") for name in ours),
+        mlp_width=len(ours["blocks.0.mlp.fc1.weight"]),
+        grid=grid,
+        channels=channels,
+        layer_scale="blocks.0.ls1.gamma" in ours,
+        registers=registers,
+        **(usual | known),
+    )
+    return spec, ours

@@ -1,0 +1,58 @@
+"""Messages and progress on standard error: a bar on a terminal, plain lines in a log."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+LOG_EVERY_SECONDS = 20
+
+
+class Update(Protocol):
+    def __call__(self, done: int, total: int, note: str = "") -> None: ...
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    if seconds < 100 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+@contextmanager
+def track(title: str, *, start: int = 0) -> Iterator[Update]:
+    """Yield a function to call as work gets done; `start` is what was done before."""
+    began = logged = time.monotonic()
+
+    def status(done: int, total: int, note: str) -> str:
+        left = (time.monotonic() - began) / max(done - start, 1) * (total - done)
+        return ", ".join(filter(None, [f"{done:,}/{total:,}", f"{duration(left)} left", note]))
+
+    def log(done: int, total: int, note: str = "") -> None:
+        nonlocal logged
+        if time.monotonic() - logged >= LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            say(f"{title}: {status(done, total, note)}")
+
+    if not sys.stderr.isatty():
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = (TextColumn(title), BarColumn(bar_width=20), TextColumn("{task.description}"))
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task("", total=None)
+
+        def draw(done: int, total: int, note: str = "") -> None:
+            bar.update(task, completed=done, total=total, description=status(done, total, note))
+
+        yield draw

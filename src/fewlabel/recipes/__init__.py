@@ -1,0 +1,1 @@
+"""Recipes, and the choice of one from the data and the machine."""

@@ -1,0 +1,119 @@
+"""A recipe: every setting of a training run, from TOML and `--set`."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt, SerializeAsAny, ValidationError
+
+from fewlabel.augment.views import Augmentation
+from fewlabel.config import Fraction, Settings
+from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.methods import METHODS
+from fewlabel.methods.base import MethodSettings
+from fewlabel.train.optimizer import OptimizerSettings
+
+DEFAULT_METHOD = "msn"
+_BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+
+# Settings by dotted key, such as {"optimizer.learning_rate": 0.001}.
+Flat = dict[str, Any]
+
+
+class Recipe(Settings):
+    method: str
+    architecture: str = "convnet"  # only with --init none
+    image_size: Annotated[int, Field(ge=8, le=4096)] | None = None  # None: chosen for the run
+    batch_size: Annotated[int, Field(ge=2)] | None = None  # None: chosen for the run
+    max_epochs: PositiveInt = 800  # a time budget is not spent beyond this
+    enough_images: PositiveInt = 1_000_000  # images grow only if the budget still covers this many
+    frozen_fraction: Fraction = 0.0
+    augment: Augmentation = Augmentation()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    method_settings: SerializeAsAny[MethodSettings]  # the table that is named after the method
+
+    def flat(self) -> Flat:
+        tables = self.model_dump(mode="json")
+        tables[self.method] = tables.pop("method_settings")
+        return flatten(tables)
+
+
+def flatten(tables: Mapping[str, Any]) -> Flat:
+    flat: Flat = {}
+    for key, value in tables.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": entry for inner, entry in flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def stated_settings(name: str | None, overrides: Mapping[str, Any]) -> Flat:
+    """What the user wrote: the named recipe, with `overrides` laid over it."""
+    return (_read(name) if name else {}) | flatten(overrides)
+
+
+def complete_recipe(
+    stated: Flat, *, method: str | None, from_scratch: bool, on_usual: bool
+) -> Recipe:
+    """Fill in the rest: if `on_usual`, from the method's usual recipe for this kind of start."""
+    chosen = method or stated.get("method", DEFAULT_METHOD)
+    if not isinstance(chosen, str) or chosen not in METHODS:
+        raise InputError(f"Unknown method {chosen!r}. Use one of {some_of(METHODS)}.")
+    if stated.get("method", chosen) != chosen:
+        raise InputError(
+            f"The recipe is for {stated['method']!r}, but --method is {chosen!r}. Drop one of them."
+        )
+    if "architecture" in stated and not from_scratch:
+        raise InputError(
+            "The recipe sets an architecture, but starting weights bring their own. "
+            "Add --init none, or remove that key."
+        )
+    usual = _read(f"{chosen}-{'scratch' if from_scratch else 'adapt'}") if on_usual else {}
+    return recipe_from(usual | stated | {"method": chosen})
+
+
+def recipe_from(flat: Flat) -> Recipe:
+    method = flat["method"]
+    known = Recipe(method=method, method_settings=METHODS[method]()).flat()
+    tables: dict[str, Any] = {}
+    for key, value in flat.items():
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Use {some_of(known, limit=99)}."
+            raise InputError(f"Unknown recipe key {key!r} for method {method!r}. {hint}")
+        table, _, field = key.rpartition(".")
+        (tables.setdefault(table, {}) if table else tables)[field] = value
+    settings = _validated(METHODS[method], tables.pop(method, {}), prefix=(method,))
+    return _validated(Recipe, tables | {"method_settings": settings}, prefix=())
+
+
+def _validated(model: type[Settings], values: dict[str, Any], *, prefix: tuple[str, ...]) -> Any:
+    try:
+        return model(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join([*prefix, *(part for part in problem["loc"] if isinstance(part, str))])
+        raise InputError(
+            f"Recipe key {key} cannot be {problem['input']!r}. {problem['msg']}."
+        ) from error
+
+
+def _read(name: str, *, beside: Path = Path(), above: tuple[Path, ...] = ()) -> Flat:
+    path = _BUILT_IN.get(name) or (beside / name).resolve()
+    if not path.is_file():
+        raise InputError(
+            f"There is no recipe {name!r}. Give a TOML file, or one of "
+            f"{some_of(_BUILT_IN, limit=99)}."
+        )
+    if path in above:
+        raise InputError(f"The recipe {name} extends itself. Remove its 'extends' line.")
+    try:
+        flat = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct it.") from error
+    if parent := flat.pop("extends", None):
+        return _read(str(parent), beside=path.parent, above=(*above, path)) | flat
+    return flat

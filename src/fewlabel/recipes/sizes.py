@@ -1,0 +1,59 @@
+"""Rules for image and batch sizes. They look at pixels and hardware, never at a data set's name."""
+
+import math
+
+from fewlabel.bundle import Bundle
+from fewlabel.hardware import Hardware
+
+_DETAIL_PIXELS = 112  # photos lose what tells their classes apart below this
+_SCRATCH_DETAIL_PIXELS = 64  # a network trained in minutes does not get as far as finer detail
+_SCRATCH_LARGEST = 224
+_FEWEST_PATCHES = 4  # along a side
+_CONVNET_STRIDE = 16  # stands in for the patch size of a backbone that has none
+_GROWTH = 1.4  # between one size and the next: twice the cost
+_ENOUGH_STEPS = 150
+_CPU_BATCH_PIXELS = 16 * 224**2  # keeps a training step near 1 GB
+
+
+def size_ladder(start: Bundle, short_edge: int) -> list[int]:
+    """Sizes worth using with pretrained weights: from the least that keeps detail to their own."""
+    patch = start.encoder.patch_size if start.encoder.patch_size > 1 else _CONVNET_STRIDE
+    visible = short_edge * start.preprocessing.crop_fraction
+    smallest = max(_FEWEST_PATCHES * patch, min(visible, _DETAIL_PIXELS))
+    return _ladder(smallest, start.image_size, patch)
+
+
+def scratch_ladder(patch_size: int, short_edge: int) -> list[int]:
+    """Sizes worth training new weights at. A random crop spans about half an image's edge."""
+    patch = patch_size if patch_size > 1 else 8
+    least = _FEWEST_PATCHES * patch_size if patch_size > 1 else 16
+    smallest = max(least, min(max(short_edge / 2, 32), short_edge, _SCRATCH_DETAIL_PIXELS))
+    largest = max(smallest, min(short_edge, _SCRATCH_LARGEST))
+    return _ladder(smallest, round(largest / patch) * patch, patch)
+
+
+def _ladder(smallest: float, largest: int, patch: int) -> list[int]:
+    """Multiples of `patch` from about `smallest`, then `largest` itself."""
+    sizes, size = [], round(smallest / patch) * patch
+    while size * math.sqrt(_GROWTH) < largest:
+        sizes.append(size)
+        size = max(size + patch, round(size * _GROWTH / patch) * patch)
+    return [*sizes, largest]
+
+
+def cached_side(image_size: int, short_edge: int) -> int:
+    """Side of the decoded images: room for a typical crop to keep its detail, but no upscaling."""
+    return max(8, min(short_edge, round(image_size * 1.5)))
+
+
+def choose_batch_size(
+    hardware: Hardware, *, image_size: int, image_count: int, images_to_see: float
+) -> int:
+    """The device's usual batch, halved while it would leave too few steps or batches an epoch."""
+    size = 256 if hardware.device.type == "cuda" else 64
+    limit = min(image_count / 4, images_to_see / _ENOUGH_STEPS)
+    if hardware.device.type != "cuda":
+        limit = min(limit, _CPU_BATCH_PIXELS / image_size**2)
+    while size > max(limit, 16):
+        size //= 2
+    return size

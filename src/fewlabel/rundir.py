@@ -1,0 +1,69 @@
+"""A run folder: what was asked, what was planned and, once finished, the result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fewlabel.errors import InputError
+from fewlabel.files import read_json, require_writable, write_json
+
+FORMAT_VERSION = 1
+RUN_RECORD = "run.json"
+MODEL_DESCRIPTION = "model.json"
+MODEL_WEIGHTS = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+TEST_PREDICTIONS = "test_predictions.csv"
+LEARNT_MODEL = "learnt"
+_OURS = (MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, METRICS, TEST_PREDICTIONS, LEARNT_MODEL)
+
+
+class RunDir:
+    """Opens `path` for one request, and refuses it if it holds another's work.
+
+    `data` maps each input's name to its fingerprint. Nothing is written before `record`.
+    """
+
+    def __init__(self, path: Path, *, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        self.path = path
+        self._entries: dict[str, Any] = {"data": dict(data), "options": dict(options)}
+        require_writable(path / RUN_RECORD)
+        if (path / RUN_RECORD).exists():
+            self._entries = read_json(path / RUN_RECORD, version=FORMAT_VERSION)
+            self._require_same(data, options)
+        elif taken := [name for name in _OURS if (path / name).exists()]:
+            raise InputError(
+                f"{path} is not a fewlabel run, and its {taken[0]} would be overwritten. "
+                "Choose another --out."
+            )
+
+    def recorded(self, name: str) -> Any:
+        """What `record` saved under this name, in this process or an earlier one; else None."""
+        return self._entries.get(name)
+
+    def record(self, name: str, value: Any) -> None:
+        self._entries[name] = value
+        write_json(self.path / RUN_RECORD, self._entries, version=FORMAT_VERSION)
+
+    def _require_same(self, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        saved = self._entries.get("options", {})
+        changes = [
+            f"{name} was {_shown(saved.get(name))} and is now {_shown(options.get(name))}"
+            for name in {**saved, **options}
+            if saved.get(name) != options.get(name)
+        ]
+        other = [name for name in data if self._entries.get("data", {}).get(name) != data[name]]
+        if other and saved.get("command") == options.get("command"):
+            raise InputError(
+                f"{self.path} belongs to a run on other data: the {' and the '.join(other)} "
+                f"differ. Choose another --out; add --init {self.path} to start from its model."
+            )
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with other settings: {'; '.join(changes[:4])}. "
+                "Repeat its settings to resume it, or choose another --out."
+            )
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else repr(value)

@@ -1,0 +1,61 @@
+"""The optimiser, its parameter groups and its schedules."""
+
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from fewlabel.config import Settings
+from fewlabel.methods.base import Method
+from fewlabel.schedules import cosine, warmup_cosine
+from fewlabel.train.lars import LARS
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "lars"] = "adamw"
+    learning_rate: PositiveFloat = 1e-3
+    start_learning_rate: NonNegativeFloat = 0.0
+    final_learning_rate: NonNegativeFloat = 0.0
+    reference_batch_size: PositiveInt | None = None  # if set, rates scale by batch size over this
+    encoder_rate_factor: NonNegativeFloat = 1.0
+    warmup_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    weight_decay: NonNegativeFloat = 0.05
+    final_weight_decay: NonNegativeFloat | None = None
+    clip_gradient_norm: PositiveFloat | None = None
+    schedule_length: Annotated[float, Field(ge=1)] = 1.0  # in runs; MSN stops before its end
+
+
+def build_optimizer(
+    method: Method, settings: OptimizerSettings, *, batch_size: int
+) -> torch.optim.Optimizer:
+    scale = batch_size / (settings.reference_batch_size or batch_size)
+    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    for name, weight in method.named_parameters():
+        if weight.requires_grad:
+            factor = scale * (settings.encoder_rate_factor if name.startswith("encoder.") else 1)
+            decays = weight.ndim > 1 and name not in method.no_weight_decay
+            empty = {"params": [], "rate_factor": factor, "decays": decays}
+            groups.setdefault((factor, decays), empty)["params"].append(weight)
+    if settings.name == "lars":
+        return LARS(list(groups.values()))
+    return torch.optim.AdamW(list(groups.values()), fused=True)
+
+
+def apply_schedules(
+    optimizer: torch.optim.Optimizer, settings: OptimizerSettings, progress: float
+) -> float:
+    """Set the rates and weight decay for `progress` through the schedules; return the rate."""
+    rate = warmup_cosine(
+        settings.start_learning_rate,
+        settings.learning_rate,
+        settings.final_learning_rate,
+        progress,
+        warmup=settings.warmup_fraction / settings.schedule_length,
+    )
+    decay = settings.weight_decay
+    if settings.final_weight_decay is not None:
+        decay = cosine(decay, settings.final_weight_decay, progress)
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["rate_factor"]
+        group["weight_decay"] = decay * group["decays"]
+    return rate
