@@ -7,7 +7,7 @@ from fewlabel.bundle import save_bundle
 from fewlabel.errors import some_of
 from fewlabel.jobs.learning import check_unused_images, learn
 from fewlabel.jobs.run import Run
-from fewlabel.jobs.scoring import Candidate, Judge
+from fewlabel.jobs.scoring import Judge
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import FitResult, skipped_list
@@ -38,7 +38,7 @@ def fit(request: Request) -> FitResult:
         learnt, steps = judge.candidate(bundle), training.steps
     else:
         check_unused_images(run)
-    kept = learnt if learnt and _is_better(learnt, start) else start
+    kept = learnt if learnt and learning_helped(learnt.separation, start.separation) else start
     run.folder.record("kept", "start" if kept is start else "learnt")
     save_bundle(kept.bundle, out)
 
@@ -69,10 +69,9 @@ def fit(request: Request) -> FitResult:
     return result
 
 
-def _is_better(learnt: Candidate, start: Candidate) -> bool:
-    if learnt.separation is None or start.separation is None:
-        return True
-    return learnt.separation > start.separation
+def learning_helped(separation: float | None, start_separation: float | None) -> bool:
+    """A tie goes to the start. Labels too few to compare by give learning the benefit."""
+    return separation is None or start_separation is None or separation > start_separation
 
 
 def _class_notes(asked: dict[str, int], counts: dict[str, int]) -> list[str]:

@@ -1,0 +1,69 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported
+
+import json
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from samples import write_classes
+
+from fewlabel.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["FEWLABEL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """train/ and test/ with three classes of stripes, and labels.csv with four labels of each."""
+    root = tmp_path_factory.mktemp("data")
+    names = write_classes(root / "train", count=16, seed=0)
+    write_classes(root / "test", count=6, seed=1)
+    rows = [f"{name},{name.split('/')[0]}" for name in names if int(name[-6:-4]) < 4]
+    (root / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    return root
+
+
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """A tiny DINOv2 with random weights, saved by transformers as the hub lays it out."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    config = Dinov2Config(
+        hidden_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=4, image_size=32
+    )
+    folder = tmp_path_factory.mktemp("dinov2")
+    Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main([str(word) for word in words])
+        return Outcome(ending.value.code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,25 @@
+"""Small generated images."""
+
+import numpy as np
+from PIL import Image
+
+CLASSES = ("across", "checks", "down")
+
+
+def stripes(kind, random, side=24):
+    """A pattern of random phase and period, under random colours that say nothing of its class."""
+    y, x = np.mgrid[:side, :side] * random.uniform(0.9, 1.3) + random.uniform(0, 6, (2, 1, 1))
+    pattern = {"across": np.sin(y), "down": np.sin(x), "checks": np.sin(x) * np.sin(y)}[kind]
+    pixels = random.uniform(90, 160, 3) + 70 * pattern[..., None]
+    return (pixels + random.normal(0, 8, pixels.shape)).clip(0, 255).astype(np.uint8)
+
+
+def write_classes(folder, *, count, seed):
+    random = np.random.default_rng(seed)
+    names = []
+    for kind in CLASSES:
+        (folder / kind).mkdir(parents=True)
+        for number in range(count):
+            names.append(f"{kind}/{kind}{number:02}.png")
+            Image.fromarray(stripes(kind, random)).save(folder / names[-1])
+    return names

@@ -1,0 +1,181 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from samples import CLASSES
+
+import fewlabel
+from fewlabel.jobs import scoring
+from fewlabel.methods.msn import MSN
+
+
+@pytest.fixture
+def fit(data, dinov2, tmp_path):
+    def run(name="run", **options):
+        usual = {
+            "images": data / "train",
+            "labels": data / "labels.csv",
+            "steps": 3,
+            "init": dinov2,
+        }
+        return fewlabel.fit(out=tmp_path / name, **(usual | options))
+
+    return run
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_the_main_job_and_prediction_in_a_fresh_process(cli, data, tmp_path):
+    run = tmp_path / "run"
+    words = ["fit", data / "train", "--labels", data / "labels.csv", "--test", data / "test"]
+    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 80, "--json")
+    result = outcome.json
+    assert (result["classes"], result["images"], result["labelled"]) == (list(CLASSES), 48, 12)
+    assert result["estimate"]["low"] < result["estimate"]["accuracy"] <= result["estimate"]["high"]
+    assert result["test"]["count"] == 18 and result["test"]["accuracy"] > 0.8
+    for phrase in ("across (4)", "95% interval", "Starting encoder", "batch 16", f"Model: {run}"):
+        assert phrase in outcome.err
+
+    moved, out = run.rename(tmp_path / "moved"), tmp_path / "out.csv"
+    command = [sys.executable, "-m", "fewlabel", "predict", moved, data / "test", "--out", out]
+    subprocess.run(command, check=True, env=os.environ | {"HF_HOME": str(tmp_path / "empty")})
+    assert list(rows(out)[0]) == ["path", "label", "confidence"]
+    assert rows(out) == rows(moved / "test_predictions.csv")
+    right = [row["path"].startswith(row["label"]) for row in rows(out)]
+    assert np.mean(right) == result["test"]["accuracy"]
+
+
+def test_features_do_not_depend_on_the_other_images(dinov2, data):
+    model = fewlabel.load(dinov2)
+    together, apart = model.embed(data / "test"), model.embed(data / "test" / "down")
+    np.testing.assert_allclose(together.embeddings[-6:], apart.embeddings, atol=1e-5)
+
+
+def test_a_finished_run_answers_again_and_refuses_changes(fit, data, tmp_path):
+    result = fit()
+    written = (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns
+    assert fit() == result
+    assert (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns == written
+    with pytest.raises(fewlabel.InputError, match="--steps was 3 and is now 4"):
+        fit(steps=4)
+    with pytest.raises(fewlabel.InputError, match=r"msn\.prototypes was not set and is now 9"):
+        fit(set={"msn.prototypes": 9})
+    with pytest.raises(fewlabel.InputError, match="other data: the labels"):
+        fit(labels=data / "train")
+    with pytest.raises(fewlabel.InputError, match="other data: the images"):
+        fit(images=data / "test", labels=data / "test")
+
+
+def test_a_run_stopped_while_scoring_does_not_train_again(fit, data, monkeypatch):
+    def stop(*_, **__):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(scoring.Judge, "test_kept", stop)
+        fit(test=data / "test")
+    monkeypatch.setattr(MSN, "loss", None)
+    assert fit(test=data / "test").steps == 3
+
+
+def test_harmful_learning_leaves_the_frozen_start(fit, cli, data, tmp_path, monkeypatch):
+    def ruined(self):
+        self.encoder.blocks[0][0].weight.data.zero_()
+        return self.encoder
+
+    fewlabel.pretrain(data / "train", tmp_path / "start", steps=80, init=None)
+    frozen = fit("frozen", init=tmp_path / "start", steps=0)
+    monkeypatch.setattr(MSN, "learnt_encoder", ruined)
+    words = ["fit", data / "train", "--labels", data / "labels.csv", "--out", tmp_path / "run"]
+    outcome = cli(*words, "--init", tmp_path / "start", "--steps", 2, "--image-size", 16, "--json")
+    assert outcome.json["kept"] == "start" and "model is the starting encoder" in outcome.err
+    assert outcome.json["estimate"] == asdict(frozen.estimate)
+    assert fewlabel.load(tmp_path / "run").image_size == frozen.start.image_size > 16
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("frozen", "run")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert fewlabel.load(tmp_path / "run" / "learnt").classes is None
+
+
+def test_test_labels_change_no_weight(fit, data, tmp_path):
+    shuffled = tmp_path / "shuffled"
+    for old, new in zip(CLASSES, np.roll(CLASSES, 1), strict=True):
+        shutil.copytree(data / "test" / old, shuffled / new)
+    honest, wrong = fit("a", test=data / "test", init=None), fit("b", test=shuffled, init=None)
+    assert honest.test.accuracy > wrong.test.accuracy
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in "ab"]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+def test_test_images_are_kept_out_of_training(fit, data):
+    inside = fit("inside", images=data, labels=data / "train", test=data / "test")
+    assert (inside.images, inside.test.count) == (48, 18)
+    same = fit("same", test=data / "train")
+    assert same.test.count == 48 - 12
+    assert "not scored" in same.notes[0] and "are the test images" in same.notes[1]
+
+
+def test_one_label_a_class(cli, data, dinov2, tmp_path):
+    labels = tmp_path / "labels.csv"
+    labels.write_text("path,label\nacross/across00.png,a\ndown/down00.png,d")
+    words = ["fit", data / "train", "--labels", labels, "--init", dinov2, "--steps", 2, "--json"]
+    outcome = cli(*words, "--out", tmp_path / "run")
+    assert outcome.json["estimate"] is None and outcome.json["test"] is None
+    assert "no estimate is possible" in outcome.err
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_unreadable_images_are_skipped_named_and_counted(steps, cli, data, dinov2, tmp_path):
+    images, labels = shutil.copytree(data / "train", tmp_path / "images"), data / "labels.csv"
+    (images / "down" / "down00.png").write_text("labelled, and not an image")
+    (images / "empty.jpg").touch()
+    (images / "gone.png").symlink_to(tmp_path / "nowhere")
+    words = ["fit", images, "--labels", labels, "--init", dinov2, "--steps", steps, "--json"]
+    outcome = cli(*words, "--out", tmp_path / "run")
+    skipped = [entry["path"] for entry in outcome.json["skipped"]]
+    assert skipped == ["down/down00.png", "empty.jpg", "gone.png"]
+    assert (outcome.json["images"], outcome.json["labelled"]) == (47, 11)
+    assert "Skipped 3 unreadable images" in outcome.err and "empty.jpg" in outcome.err
+
+
+def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
+    result = fit(steps=None, budget="1h", method="nnclr", set={"max_epochs": 2})
+    plan = json.loads((tmp_path / "run" / "run.json").read_text())["plan"]
+    assert result.steps == plan["steps"] == 2 * 48 // plan["batch_size"]
+    printed = capsys.readouterr().err
+    assert "A longer budget" in printed and "queue of 16" in printed
+
+
+def test_short_time_samples_labels_and_test_images_and_says_so(fit, data, monkeypatch):
+    monkeypatch.setattr(scoring, "_LABELS_BEFORE_SHRINKING", 2)
+    monkeypatch.setattr("fewlabel.inference.embed._batch_size", lambda *_: 4)
+    result = fit(labels=data / "train", test=data / "test", steps=0, budget=1e-6)
+    assert result.counts == dict.fromkeys(CLASSES, 2) and result.test.count == 4
+    assert "6 of the 48 labels" in result.notes[0] and "4 of the 18 test" in result.notes[1]
+
+
+def test_pretraining_can_be_measured_and_then_given_labels(fit, data, dinov2, tmp_path):
+    result = fewlabel.pretrain(
+        data / "train",
+        tmp_path / "encoder",
+        labels=data / "labels.csv",
+        test=data / "test",
+        epochs=2,
+        init=dinov2,
+    )
+    assert (result.steps, result.images_seen, result.start.test.count) == (6, 96, 18)
+    assert fit(init=tmp_path / "encoder", steps=0, test=data / "test").start == result.learnt
+
+
+def test_the_demo_learns(cli, tmp_path):
+    result = cli("demo", "--out", tmp_path / "demo", "--steps", 150, "--json").json
+    assert (len(result["classes"]), result["labelled"], result["test"]["count"]) == (10, 50, 450)
+    assert result["learnt"]["test"]["accuracy"] > result["start"]["test"]["accuracy"] + 0.05
