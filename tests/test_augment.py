@@ -1,3 +1,5 @@
+import colorsys
+
 import pytest
 import torch
 import torchvision.transforms.v2 as T
@@ -78,14 +80,23 @@ def test_colour_equals_torchvision_where_nothing_clips():
     torch.testing.assert_close(grey, TF.rgb_to_grayscale(expected, 3), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("turn", "tolerance"), [(1 / 3, 1e-5), (0.1, 0.5), (-0.1, 0.5)])
-def test_hue_turns_the_same_way_as_torchvision(turn, tolerance):
+def turned(image, turn):
+    maps = colour_maps(torch.tensor([[1, 1, 1, turn]]), torch.tensor([False]))
+    return recolour(image[None], maps)[0]
+
+
+def test_a_third_of_a_turn_of_hue_equals_torchvision():
     image = photo("flower.jpg")
-    ours = recolour(
-        image[None], colour_maps(torch.tensor([[1, 1, 1, turn]]), torch.tensor([False]))
-    )
-    theirs = TF.adjust_hue(image, turn)
-    assert (ours[0] - theirs).norm() < tolerance * (image - theirs).norm()
+    torch.testing.assert_close(turned(image, 1 / 3), TF.adjust_hue(image, 1 / 3), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("turn", [-0.1, 0.05, 0.1])
+def test_smaller_turns_move_hsv_hue_by_as_much(turn):
+    hues = torch.arange(60) / 60
+    wheel = torch.tensor([colorsys.hsv_to_rgb(hue, 0.5, 0.7) for hue in hues.tolist()])
+    pixels = turned(wheel.T[..., None], turn)[..., 0].T.tolist()
+    moved = torch.tensor([colorsys.rgb_to_hsv(*pixel)[0] for pixel in pixels]) - hues
+    assert ((moved - turn + 0.5) % 1 - 0.5).abs().max() < 0.007
 
 
 @pytest.mark.parametrize("name", ["china.jpg", "flower.jpg"])

@@ -28,6 +28,13 @@ def test_the_probe_minimises_the_protocols_objective(classes):
     assert weight.grad.abs().max() < 1.5e-4
 
 
+def test_uneven_labels_do_not_split_the_common_class():
+    (features, labels), (queries, truth) = blobs(45, 2, 0.25), blobs(200, 2, 0.25, seed=1)
+    rows = [row for row, label in enumerate(labels) if label == "c0" or row < 10]
+    classifier = fit_probe(features[rows], [labels[row] for row in rows])
+    assert measure(classifier.predict(queries[::2]), truth[::2]).accuracy > 0.97
+
+
 def test_the_probe_ignores_scale():
     (features, labels), (queries, _) = blobs(5), blobs(50, seed=1)
     plain = fit_probe(features, labels).predict(queries)

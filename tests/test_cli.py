@@ -34,6 +34,9 @@ def command(cli, data, dinov2, tmp_path):
         (FIT + " --labels {data}/train/down", ["class folders"]),
         (FIT + " --labels {data}/train --test {data}/train", ["also in --labels"]),
         (FIT + " --test {data}", ["match none of the labels"]),
+        (FIT + " --test {tmp}/broken", ["None of the 1 images"]),
+        (FIT + " --init resnet18.a1", ["timm model with weights"]),
+        (SCRATCH + " --set architecture=densenet121 image_size=16", ["cannot take", "larger"]),
         (FIT + " --bugdet 5m", ["--bugdet", "--budget"]),
         (FIT + " --budget 5", ["90s"]),
         (FIT + " --budget 5m --steps 9", ["only one"]),
@@ -69,9 +72,9 @@ def command(cli, data, dinov2, tmp_path):
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(line, phrases, command, tmp_path):
-    for folder in ("empty", "broken"):
-        (tmp_path / folder).mkdir()
-    (tmp_path / "broken" / "a.png").touch()
+    for folder in ("empty", "broken/down"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "broken" / "down" / "a.png").touch()
     (tmp_path / "missing.csv").write_text("path,label\ngone.png,a")
     (tmp_path / "single.csv").write_text("path,label\ndown/down00.png,a\ndown/down01.png,a")
     outcome = command(line + " --json")
@@ -121,7 +124,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_list_options():
-    words = ["--shots", "1", "2", "MODEL", "--set", "a=1", "b=2", "--out=x"]
+    words = ["--shots=1", "2", "MODEL", "--set", "a=1", "b=2", "--out=x"]
     assert " ".join(repeat_list_options(words)) == (
         "--shots 1 --shots 2 MODEL --set a=1 --set b=2 --out=x"
     )

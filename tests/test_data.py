@@ -123,6 +123,7 @@ def labels_from(tmp_path):
         "path,label\na.png,007\nsub/b c.png,NA\n=1+1.png,\n",
         "\ufeffPath;Label\r\na.png;007\r\n;\r\nsub\\b c.png;NA\r\n",
         'My labels\n\n,label,path\n0,"007",./a.png\n1, NA ,sub/b c.png\n2,007,a.png\n',
+        "a.png,007\npath,label\nsub/b c.png,NA\n",
         "path\tlabel\tnote\na.png\t007\tx, y\nsub/b c.png\tNA\n",
     ],
 )
@@ -138,6 +139,7 @@ def test_accents_match_however_they_are_stored(labels_from):
     ("content", "message"),
     [
         ("a.png,cat\n", "no header"),
+        ('path,label\na.png,"cat\nsub/b c.png,dog\n', "Close the quote"),
         ("path,label\na.png,cat\na.png,dog\n", "line 3.*'dog' here and 'cat' above"),
         ("path,label\na.png,cat\ngone.png,dog\n", "line 3: 'gone.png' is not an image"),
         ("path,label\na.png,cat,tabby\n", "line 2 has more cells"),

@@ -76,6 +76,12 @@ def test_a_finished_run_answers_again_and_refuses_changes(fit, data, tmp_path):
         fit(images=data / "test", labels=data / "test")
 
 
+def test_a_run_is_recognised_however_its_paths_are_spelt(fit, data, dinov2, monkeypatch):
+    result = fit(labels=data / "test")
+    monkeypatch.chdir(data)
+    assert fit(images="train", labels="test", init=os.path.relpath(dinov2)) == result
+
+
 def test_a_run_stopped_while_scoring_does_not_train_again(fit, data, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt

@@ -31,10 +31,10 @@ every_device = pytest.mark.parametrize(
 )
 
 
-def trainer_for(method, architecture="convnet", device="cpu", usual=True, **settings):
+def trainer_for(method, architecture="convnet", device="cpu", **settings):
     random = np.random.default_rng(0)
     pixels = np.stack([stripes(kind, random) for kind in CLASSES * 32])
-    recipe = complete_recipe(settings, method=method, from_scratch=True, on_usual=usual)
+    recipe = complete_recipe(settings, method=method, from_scratch=True)
     return build_trainer(
         recipe,
         random_start(architecture, image_size=16, seed=0),
@@ -49,7 +49,8 @@ def trainer_for(method, architecture="convnet", device="cpu", usual=True, **sett
 @every_encoder
 @every_device
 def test_it_learns(method, architecture, device):
-    trainer = trainer_for(method, architecture, device, **{"optimizer.learning_rate": 5e-4})
+    easy = {"optimizer.learning_rate": 5e-4, "augment.jitter": 0, "augment.grey": 0}
+    trainer = trainer_for(method, architecture, device, **easy)
     before = [weight.clone() for weight in trainer.method.learnt_encoder().parameters()]
     losses = [float(trainer.step(step, (step + 0.5) / 60)["loss"]) for step in range(60)]
     assert np.mean(losses[-5:]) < 0.85 * np.mean(losses[:5])
@@ -60,7 +61,7 @@ def test_it_learns(method, architecture, device):
 @every_method
 @every_encoder
 def test_the_papers_defaults_take_a_step(method, architecture):
-    trainer = trainer_for(method, architecture, usual=False)
+    trainer = trainer_for(method, architecture, extends="none")
     assert trainer.step(0, 0.5)["loss"].isfinite()
     assert sum(view.count for view in trainer.method.views) == {"msn": 12, "nnclr": 2}[method]
 

@@ -24,7 +24,7 @@ def ladder(short_edge):
 def planned(survey, images, seconds, speed=100):
     """Plan for a machine that trains on `speed` images a second at 56 px."""
     planner = Planner(
-        complete_recipe({}, method=None, from_scratch=False, on_usual=True),
+        complete_recipe({}, method=None, from_scratch=False),
         ladder(survey.short_edge),
         images,
         survey,
@@ -84,8 +84,8 @@ def test_a_recipe_file_extends_another_and_yields_to_overrides(tmp_path):
     path = tmp_path / "mine.toml"
     path.write_text('extends = "nnclr-adapt"\nbatch_size = 8\n[nnclr]\ntemperature = 0.7')
     stated = stated_settings(str(path), {"batch_size": 4})
-    recipe = complete_recipe(stated, method=None, from_scratch=False, on_usual=False)
-    assert (recipe.method, recipe.batch_size, recipe.frozen_fraction) == ("nnclr", 4, 0.5)
+    recipe = complete_recipe(stated, method=None, from_scratch=False)
+    assert (recipe.method, recipe.batch_size, recipe.frozen_fraction) == ("nnclr", 4, 0.25)
     assert recipe.method_settings.temperature == 0.7
     assert recipe_from(recipe.flat()) == recipe
 
@@ -96,3 +96,13 @@ def test_bfloat16_only_where_the_cpu_has_it(native, monkeypatch):
     monkeypatch.setattr(hardware.torch.backends.mkldnn, "is_available", lambda: True)
     assert select_hardware("cpu").bfloat16 == native
     assert not select_hardware("cpu", "float32").bfloat16
+
+
+@pytest.mark.parametrize(("first_line", "focal_views"), [("", 0), ('extends = "none"', 10)])
+def test_a_recipe_file_changes_the_usual_recipe_unless_it_opts_out(
+    first_line, focal_views, tmp_path
+):
+    (tmp_path / "mine.toml").write_text(f"{first_line}\nbatch_size = 8")
+    stated = stated_settings(str(tmp_path / "mine.toml"), {})
+    recipe = complete_recipe(stated, method=None, from_scratch=False)
+    assert (recipe.batch_size, recipe.method_settings.focal_views) == (8, focal_views)

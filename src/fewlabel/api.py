@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fewlabel.budget import Length
+from fewlabel.data.scan import require_folder
 from fewlabel.errors import InputError, some_of
 from fewlabel.files import require_new_file
 from fewlabel.request import Request
@@ -180,6 +181,8 @@ def predict(
     """Label every image in a folder, and write a CSV file if `out` is given."""
     if not _path(run).exists():
         raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
+    require_folder(_path(images))
+    _new_file(out, overwrite)
     return load(run, device=device, precision=precision).predict(images, out, overwrite=overwrite)
 
 
@@ -194,6 +197,8 @@ def embed(
     precision: str = "auto",
 ) -> Embeddings:
     """Compute every image's features, and write an .npz file if `out` is given."""
+    require_folder(_path(images))
+    _new_file(out, overwrite)
     loaded = load(model, device=device, precision=precision)
     return loaded.embed(images, out, image_size=image_size, overwrite=overwrite)
 

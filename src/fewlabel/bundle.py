@@ -1,5 +1,6 @@
 """The saved model: an encoder, its preprocessing and, after `fit`, a classifier."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,7 +53,7 @@ class Bundle:
         """The same weights for another image size, if one is given."""
         if image_size is None:
             return self
-        require_image_size(image_size, self.encoder.patch_size)
+        self.encoder.require_size(image_size)
         preprocessing = self.preprocessing.model_copy(update={"image_size": image_size})
         return replace(self, preprocessing=preprocessing, size_is_settled=True)
 
@@ -61,15 +62,6 @@ class _Description(Settings):
     encoder: EncoderSpec
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None
-
-
-def require_image_size(size: int, patch_size: int, *, option: str = "--image-size") -> None:
-    if size < patch_size or size % patch_size:
-        below = max(size // patch_size, 1) * patch_size
-        raise InputError(
-            f"{option} is {size}, but this encoder needs a multiple of its patch size, "
-            f"{patch_size}. Use {below} or {below + patch_size}."
-        )
 
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
@@ -99,6 +91,16 @@ def load_bundle(model: str | Path) -> Bundle:
     public = load_public(str(model))
     encoder = load_encoder(public.spec, public.weights, source=model)
     return Bundle(public.spec, encoder, public.preprocessing, size_is_settled=False)
+
+
+def identify(model: str) -> str:
+    """A hub id as it is; local weights by their contents, however their path is spelt."""
+    path = Path(model).expanduser()
+    weights = path / MODEL_WEIGHTS if path.is_dir() else path
+    if not weights.is_file():
+        return model
+    with weights.open("rb") as file:
+        return f"local weights {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
 
 
 def _load_saved(folder: Path) -> Bundle:

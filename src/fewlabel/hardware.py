@@ -27,6 +27,11 @@ class Hardware:
         return f"{self.device}{threads} in {'bfloat16' if self.bfloat16 else 'float32'}"
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the CPU. Only CUDA may skip the wait: elsewhere the source could be freed first."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]

@@ -21,7 +21,7 @@ _OURS = (MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, METRICS, TEST_PREDICTIONS
 class RunDir:
     """Opens `path` for one request, and refuses it if it holds another's work.
 
-    `data` maps each input's name to its fingerprint. Nothing is written before `record`.
+    `data` maps each input's name to its fingerprint. Nothing is written until it is claimed.
     """
 
     def __init__(self, path: Path, *, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -43,6 +43,10 @@ class RunDir:
 
     def record(self, name: str, value: Any) -> None:
         self._entries[name] = value
+        self.claim()
+
+    def claim(self) -> None:
+        """Mark the folder as this request's. Do so before putting any other file in it."""
         write_json(self.path / RUN_RECORD, self._entries, version=FORMAT_VERSION)
 
     def _require_same(self, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fewlabel.augment.colour import colour_maps, recolour
 from fewlabel.augment.geometry import blur_matrices, random_boxes, resize_matrices
 from fewlabel.config import AreaRange, Fraction, PositiveRange, Settings
+from fewlabel.hardware import send
 
 
 class Augmentation(Settings):
@@ -61,7 +62,7 @@ def _one_view(images: Tensor, shapes: Tensor, spec: ViewSpec, generator: torch.G
         return uniform(0, 1) < probability
 
     def on_device(tensor: Tensor) -> Tensor:
-        return tensor.to(images.device, non_blocking=True)
+        return send(tensor, images.device)
 
     boxes = on_device(random_boxes(shapes, settings.crop_area, generator))
     rows, columns = (

@@ -17,11 +17,14 @@ def fit_probe(features: Tensor, labels: Sequence[str]) -> Classifier:
     """Fit `features` [N, D]. Centring and unit length make the result independent of scale."""
     classes = tuple(sorted(set(labels)))
     index = {name: number for number, name in enumerate(classes)}
-    mean = features.mean(dim=0)
+    numbers = torch.tensor([index[label] for label in labels])
+    # Each class counts once. With no intercept every boundary passes through this centre, and
+    # the plain mean of uneven labels lies inside the largest class.
+    mean = (features / numbers.bincount()[numbers, None]).sum(dim=0) / len(classes)
     # With two classes scikit-learn fits one row, the difference of ours, which doubles the
     # penalty for the same classifier.
     binary = len(classes) == 2
     solver = LogisticRegression(C=(1 + binary) / PENALTY, fit_intercept=False, max_iter=1000)
-    solver.fit(unit(features - mean).double().numpy(), [index[label] for label in labels])
+    solver.fit(unit(features - mean).double().numpy(), numbers.numpy())
     weight = np.concatenate([-solver.coef_, solver.coef_]) / 2 if binary else solver.coef_
     return Classifier(classes, mean, torch.from_numpy(weight).float())

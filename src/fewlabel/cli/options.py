@@ -59,6 +59,10 @@ def repeat_list_options(arguments: Sequence[str]) -> list[str]:
     continues = {"--shots": str.isdigit, "--set": lambda word: "=" in word and word[0] != "-"}
     rewritten: list[str] = []
     for word in arguments:
+        name, equals, value = word.partition("=")
+        if equals and name in continues:
+            rewritten += [name, value]
+            continue
         option = rewritten[-2] if len(rewritten) > 1 else ""
         if option in continues and continues[option](word):
             rewritten.append(option)

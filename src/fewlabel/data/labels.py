@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from fewlabel.data.scan import Images, fingerprint, scan, spread
+from fewlabel.data.scan import EXTENSIONS, Images, fingerprint, scan, spread
 from fewlabel.data.tables import unprotect
 from fewlabel.errors import InputError, first_line, some_of
 
@@ -27,12 +27,11 @@ class Labelled:
         images = {name: self.images[name] for name in names}
         return Labelled(images, {name: self.labels[name] for name in images})
 
-    def under(self, folder: Path) -> "Labelled":
-        """The same images, with `folder` at the start of their names."""
-        prefix = folder.as_posix()
+    def under(self, prefix: str) -> "Labelled":
+        """The same images, with `prefix` at the start of their names."""
         return Labelled(
-            {f"{prefix}/{name}": path for name, path in self.images.items()},
-            {f"{prefix}/{name}": label for name, label in self.labels.items()},
+            {prefix + name: path for name, path in self.images.items()},
+            {prefix + name: label for name, label in self.labels.items()},
         )
 
     def by_turns(self) -> "Labelled":
@@ -77,10 +76,11 @@ def read_labels(source: Path, images: Images, folder: Path) -> Labelled:
         labels = _read_table(source, images, folder)
         return Labelled({name: images[name] for name in labels}, labels)
     found = read_class_folders(source)
+    outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
     paths, labels = {}, {}
     for inner, path in found.images.items():
-        name = known.get(path, f"{source.as_posix()}/{inner}")
+        name = known.get(path, f"{outside}/{inner}")
         if labels.setdefault(name, found.labels[inner]) != found.labels[inner]:
             raise InputError(f"{name!r} is in two class folders of {source}. Remove one link.")
         paths[name] = path
@@ -96,12 +96,15 @@ def require_two_classes(labelled: Labelled, source: Path | str) -> None:
         )
 
 
-def require_known_classes(test: Labelled, train: Labelled, source: Path) -> None:
+def unknown_class_notes(test: Labelled, train: Labelled, source: Path) -> list[str]:
+    """A note on test classes that have no label, if any; an error if none has one."""
     if not test.counts().keys() & train.counts().keys():
         raise InputError(
             f"The class folders of {source} ({some_of(test.counts())}) match none of the labels "
             f"({some_of(train.counts())}). Rename them, or give --test another folder."
         )
+    unknown = sorted(test.counts().keys() - train.counts().keys())
+    return [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
 
 
 def _composed(text: str) -> str:
@@ -134,26 +137,37 @@ def _read_table(source: Path, images: Images, folder: Path) -> dict[str, str]:
 
 
 def _rows(source: Path) -> Iterator[tuple[int, str, str]]:
-    """The line number, path and label of each row below the header that has a label."""
+    """The line number, path and label of each row that has a label."""
     try:
         text = source.read_text(encoding="utf-8-sig")
         for delimiter in ",;\t":
             reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            lowered = ([cell.strip().lower() for cell in row] for row in reader)
+            rows = [(reader.line_num, row) for row in reader]
+            lowered = [[cell.strip().lower() for cell in row] for _, row in rows]
             if header := next((row for row in lowered if {"path", "label"} <= set(row)), None):
                 break
         else:
             raise InputError(f"{source} has no header row. Start it with the line path,label.")
-        for row in reader:
-            if any(row[len(header) :]):
-                raise InputError(
-                    f"{source}, line {reader.line_num} has more cells than the header. "
-                    f"Put quotes around a path or label that holds {delimiter!r}."
-                )
-            cells = dict(zip(header, map(unprotect, row), strict=False))
-            if label := cells.get("label", "").strip():
-                yield reader.line_num, cells.get("path", ""), _composed(label)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(
             f"{source} is not a UTF-8 CSV file ({first_line(error)}). Save it as 'CSV UTF-8'."
         ) from error
+    header_line = rows[lowered.index(header)][0]
+    for line, row in rows:
+        cells = dict(zip(header, map(unprotect, row), strict=False))
+        path, label = cells.get("path", ""), cells.get("label", "").strip()
+        # Above the header there may be a title; or rows, if the file was sorted with it.
+        if line <= header_line and not path.strip().lower().endswith(EXTENSIONS):
+            continue
+        if any(row[len(header) :]):
+            raise InputError(
+                f"{source}, line {line} has more cells than the header. "
+                f"Put quotes around a path or label that holds {delimiter!r}."
+            )
+        if "\n" in path + label:
+            raise InputError(
+                f"{source}: a quote in the row for {path[:60]!r} swallows the "
+                "lines after it. Close the quote, or remove it."
+            )
+        if label:
+            yield line, path, _composed(label)

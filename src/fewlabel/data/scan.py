@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from fewlabel.errors import InputError
+from fewlabel.progress import say
 
 # HEIC is listed so that such files are reported as unreadable, not passed over in silence.
 EXTENSIONS = (
@@ -19,14 +20,21 @@ EXTENSIONS = (
 Images = Mapping[str, Path]
 
 
-def scan(folder: Path) -> dict[str, Path]:
-    """Every image at any depth, sorted by name, with symbolic links resolved."""
+def require_folder(folder: Path) -> None:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}. Give the folder that holds the images.")
+
+
+def scan(folder: Path) -> dict[str, Path]:
+    """Every image at any depth, sorted by name, with symbolic links resolved."""
+    require_folder(folder)
     found: dict[str, Path] = {}
 
     def visit(here: Path, prefix: str, above: frozenset[Path]) -> None:
+        if not os.access(here, os.R_OK | os.X_OK):
+            say(f"Leaving out {here}: no permission to read it.")
+            return
         for entry in list(os.scandir(here)):
             if entry.name.startswith(".") or entry.name == "__MACOSX":
                 continue

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fewlabel.bundle import Bundle, load_bundle
-from fewlabel.data.labels import read_class_folders, require_known_classes, require_two_classes
+from fewlabel.data.labels import read_class_folders, require_two_classes, unknown_class_notes
 from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.evaluation import protocols
@@ -57,10 +57,11 @@ def evaluate(
     precision: str,
 ) -> EvaluateResult:
     hardware = select_hardware(device, precision)
-    train = read_class_folders(train_folder).under(train_folder)
-    test = read_class_folders(test_folder).under(test_folder)
+    train = read_class_folders(train_folder).under(f"{train_folder.as_posix()}/")
+    test = read_class_folders(test_folder).under(f"{test_folder.as_posix()}/")
     require_two_classes(train, train_folder)
-    require_known_classes(test, train, test_folder)
+    for note in unknown_class_notes(test, train, test_folder):
+        say(note)
     if shared := len(set(train.images.values()) & set(test.images.values())):
         say(f"Warning: {shared:,} test images are also in --train, so these scores are too high.")
     if protocol == "lowshot":

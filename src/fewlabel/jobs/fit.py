@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fewlabel.bundle import save_bundle
 from fewlabel.errors import some_of
-from fewlabel.jobs.learning import check_unused_images, learn
+from fewlabel.jobs.learning import check_recipe, check_unused_images, learn
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Judge
 from fewlabel.progress import say
@@ -25,6 +25,7 @@ def fit(request: Request) -> FitResult:
         f"Found {len(inputs.images):,} images, and {len(inputs.labelled):,} labels "
         f"in {len(asked):,} classes."
     )
+    check_recipe(run)
     judge = Judge(run, inputs.labelled)
     start = judge.candidate(run.start_at(judge.allowance.image_size))
     learnt, steps = None, 0
@@ -39,7 +40,7 @@ def fit(request: Request) -> FitResult:
     else:
         check_unused_images(run)
     kept = learnt if learnt and learning_helped(learnt.separation, start.separation) else start
-    run.folder.record("kept", "start" if kept is start else "learnt")
+    run.folder.claim()
     save_bundle(kept.bundle, out)
 
     kept_scores = judge.test_kept(kept, leave_time=learnt is not None)
@@ -56,7 +57,7 @@ def fit(request: Request) -> FitResult:
         test=kept_scores.test,
         skipped=skipped_list(inputs.skipped),
         counts=counts,
-        kept=run.folder.recorded("kept"),
+        kept="start" if kept is start else "learnt",
         start=start_scores,
         learnt=learnt_scores,
         steps=steps,

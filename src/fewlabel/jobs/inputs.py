@@ -7,10 +7,11 @@ from fewlabel.data.labels import (
     Labelled,
     read_class_folders,
     read_labels,
-    require_known_classes,
     require_two_classes,
+    unknown_class_notes,
 )
 from fewlabel.data.scan import fingerprint, scan, spread
+from fewlabel.data.survey import decode_sample
 from fewlabel.errors import InputError
 
 
@@ -21,6 +22,7 @@ class Inputs:
     images: dict[str, Path]
     labelled: Labelled | None
     test: Labelled | None
+    test_prefix: str  # starts the test names, so that none is taken for a training image
     fingerprints: dict[str, str | None]
     notes: list[str]  # what the user should know about the result
     skipped: dict[str, str] = field(default_factory=dict)  # unreadable files, with the reason
@@ -44,16 +46,20 @@ def gather(folder: Path, labels: Path | None, test: Path | None, *, seed: int) -
         "labels": labelled.fingerprint() if labelled else None,
         "test images": held_out.fingerprint() if held_out else None,
     }
-    if held_out and test:
-        # Full names, so that a skipped test image cannot be taken for a training image.
-        held_out = held_out.only(spread(held_out.images, seed)).under(test)
+    prefix = f"{test.as_posix()}/" if test else ""
     return Inputs(
-        spread(images, seed), labelled and labelled.by_turns(), held_out, fingerprints, notes
+        spread(images, seed),
+        labelled and labelled.by_turns(),
+        held_out and held_out.only(spread(held_out.images, seed)).under(prefix),
+        prefix,
+        fingerprints,
+        notes,
     )
 
 
 def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str]) -> Labelled:
-    require_known_classes(found, labelled, folder)
+    notes += unknown_class_notes(found, labelled, folder)
+    decode_sample(found.images, side=8, count=1)  # refuse an unreadable set now, not at the end
     used = set(labelled.images.values())
     test = found.only(name for name, path in found.images.items() if path not in used)
     if not test:
@@ -63,8 +69,6 @@ def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str
         )
     if shared := len(found) - len(test):
         notes.append(f"{shared:,} test images are also labelled for training, and are not scored.")
-    if unknown := sorted(test.counts().keys() - labelled.counts().keys()):
-        notes.append(f"Test classes with no label count as errors: {', '.join(unknown)}.")
     return test
 
 

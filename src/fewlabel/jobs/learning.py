@@ -20,6 +20,7 @@ from fewlabel.recipes.sizes import cached_side
 from fewlabel.rundir import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.loop import train
+from fewlabel.train.trainer import Trainer
 
 _SAVING_SECONDS = 1.0
 
@@ -76,19 +77,30 @@ def check_unused_images(run: Run) -> None:
                 break
 
 
+def check_recipe(run: Run) -> None:
+    """Build the method once, so that settings it cannot use are refused before any long work."""
+    if run.trains:
+        _trial(run, run.sizes[0], min(run.recipe.batch_size or 2, len(run.inputs.images)))
+
+
+def _trial(run: Run, size: int, batch_size: int) -> Trainer:
+    """A trainer to throw away, on one batch of the images."""
+    side = cached_side(size, run.survey.short_edge)
+    return build_trainer(
+        run.recipe,
+        run.start_at(size),
+        decode_sample(run.inputs.images, side=side, count=batch_size),
+        batch_size=batch_size,
+        hardware=run.hardware,
+        seed=run.seed,
+    )
+
+
 def _make_plan(
     run: Run, sizes: Sequence[int], time_after: Callable[[int], float]
 ) -> tuple[Plan, str]:
     def time_step(size: int, batch_size: int) -> float:
-        side = cached_side(size, run.survey.short_edge)
-        trial = build_trainer(
-            run.recipe,
-            run.start_at(size),
-            decode_sample(run.inputs.images, side=side, count=batch_size),
-            batch_size=batch_size,
-            hardware=run.hardware,
-            seed=run.seed,
-        )
+        trial = _trial(run, size, batch_size)
         return trial.seconds_per_step(patience=min(5.0, 0.003 * run.length.budget.seconds))
 
     available = len(run.inputs.images)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from fewlabel.bundle import save_bundle
-from fewlabel.jobs.learning import Training, learn
+from fewlabel.jobs.learning import Training, check_recipe, learn
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Judge
 from fewlabel.progress import say
@@ -17,6 +17,7 @@ def pretrain(request: Request) -> PretrainResult:
     if finished := run.recall_result(PretrainResult):
         return replace(finished, model=str(out))
     say(f"Found {len(inputs.images):,} images.")
+    check_recipe(run)
     judge = inputs.labelled and Judge(run, inputs.labelled)
     start = judge and judge.candidate(run.start_at(judge.allowance.image_size))
     if run.trains:
@@ -25,11 +26,12 @@ def pretrain(request: Request) -> PretrainResult:
     else:
         bundle = replace(run.start_at(run.sizes[-1]), classifier=None)
         training = Training(0, 0, 0.0, None, 0, {})
-        run.remember("training", training)
+        run.folder.claim()
         save_bundle(bundle, out)
     start_scores = learnt_scores = None
     if judge and start:
-        learnt_scores = judge.test_kept(judge.candidate(bundle), leave_time=True)
+        if run.trains:
+            learnt_scores = judge.test_kept(judge.candidate(bundle), leave_time=True)
         start_scores = judge.test_other(start)
     result = PretrainResult(
         steps=training.steps,

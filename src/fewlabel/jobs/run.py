@@ -2,19 +2,18 @@
 
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from fewlabel.bundle import Bundle, load_bundle, require_image_size
+from fewlabel.bundle import Bundle, identify, load_bundle
 from fewlabel.data.survey import Survey, survey
 from fewlabel.errors import InputError
 from fewlabel.hardware import select_hardware
 from fewlabel.jobs.inputs import gather
 from fewlabel.progress import say
 from fewlabel.recipes.build import random_start
-from fewlabel.recipes.recipe import complete_recipe, stated_settings
+from fewlabel.recipes.recipe import BUILT_IN, complete_recipe, flatten, stated_settings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.request import Request
 from fewlabel.rundir import RunDir
@@ -30,17 +29,19 @@ class Run:
             stated,
             method=request.method,
             from_scratch=request.init is None,
-            on_usual=request.recipe is None,
         )
         self.hardware = select_hardware(request.device, request.precision)
         self.inputs = gather(request.images, request.labels, request.test, seed=request.seed)
-        init = request.init
+        # A built-in recipe goes by its name, so that a run outlives a change to its values.
+        built_in = request.recipe if request.recipe in BUILT_IN else None
+        own = flatten(request.overrides) if built_in else stated
         options = {
             "command": request.command,
             **request.length.options(),
-            "--init": str(Path(init).resolve()) if init and Path(init).exists() else init or "none",
+            "--init": identify(request.init) if request.init else "none",
+            "--recipe": built_in,
             "--seed": request.seed,
-            **{key: self.recipe.flat()[key] for key in ("method", *stated)},
+            **{key: value for key, value in self.recipe.flat().items() if key in ("method", *own)},
         }
         self.folder = RunDir(request.out, data=self.inputs.fingerprints, options=options)
 
@@ -81,7 +82,7 @@ class Run:
         short_edge = self.survey.short_edge
         start = self.pretrained or random_start(self.recipe.architecture, image_size=1, seed=0)
         if self.recipe.image_size:
-            require_image_size(self.recipe.image_size, start.encoder.patch_size)
+            start.encoder.require_size(self.recipe.image_size)
         if self.pretrained:
             return size_ladder(self.pretrained, short_edge)
         return scratch_ladder(start.encoder.patch_size, short_edge)

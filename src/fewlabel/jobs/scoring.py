@@ -108,7 +108,9 @@ class Judge:
         deadline = self.run.length.budget.at(_LAST_MOMENT) - leave_time * self._runner_up_seconds
         scores, predictions = self._test(candidate, deadline)
         if predictions and inputs.test:
-            write_predictions(self.run.folder.path / TEST_PREDICTIONS, predictions)
+            paths = [name.removeprefix(inputs.test_prefix) for name in predictions.paths]
+            table = self.run.folder.path / TEST_PREDICTIONS
+            write_predictions(table, replace(predictions, paths=paths))
             readable = len(inputs.test.images.keys() - inputs.skipped.keys())
             if len(predictions.paths) < readable:
                 inputs.notes.append(

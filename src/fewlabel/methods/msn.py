@@ -1,7 +1,7 @@
 """Masked Siamese Networks (Assran et al. 2022, arXiv 2204.07141).
 
 Masked anchor views must predict the prototypes that a moving-average network assigns to an
-unmasked view of the same image. The defaults are those of the published ViT-S/16 recipe.
+unmasked view of the same image. Its settings default to those of the published ViT-S/16.
 
 Departures: each image gets its own mask, where the authors share one across the batch; and a
 convnet, which cannot drop patches, has the masked pixels set to the mean colour.
@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from fewlabel.augment.masks import kept_count, random_keep
 from fewlabel.augment.views import ViewSpec
-from fewlabel.bundle import require_image_size
 from fewlabel.config import AreaRange, Fraction
 from fewlabel.errors import InputError
+from fewlabel.hardware import send
 from fewlabel.losses.msn import msn_loss, target_probabilities
 from fewlabel.methods.base import Loss, Method, MethodSettings, Setup
 from fewlabel.models.encoder import Encoder
@@ -80,7 +80,7 @@ class MSN(Method):
         if settings.random_views:
             full = anchor_views.pop(0)
             keep = random_keep(len(full), self.cells, settings.mask_ratio, generator)
-            features.append(self.encoder(full, keep.to(full.device, non_blocking=True)))
+            features.append(self.encoder(full, send(keep, full.device)))
         features += [self.encoder(focal) for focal in anchor_views]
         anchors = self.head(torch.cat(features))
         terms = msn_loss(anchors, targets, self.prototypes, temperature=settings.temperature)
@@ -117,7 +117,7 @@ def _views(settings: MSNSettings, encoder: Encoder, setup: Setup) -> list[ViewSp
         views.append(ViewSpec(size, setup.augmentation, settings.random_views))
     if settings.focal_views:
         focal_size = settings.focal_size or max(1, round(size * 96 / 224 / patch_size)) * patch_size
-        require_image_size(focal_size, patch_size, option="msn.focal_size")
+        encoder.require_size(focal_size, option="msn.focal_size")
         focal = setup.augmentation.model_copy(update={"crop_area": settings.focal_area})
         views.append(ViewSpec(focal_size, focal, settings.focal_views))
     if len(views) == 1:

@@ -1,7 +1,8 @@
 """Nearest-Neighbour Contrastive Learning (Dwibedi et al. 2021, arXiv 2104.14548).
 
 Each view's nearest neighbour among earlier projections is the positive for the other view's
-prediction. The defaults are the paper's.
+prediction. The defaults of its settings are the paper's; crops, colour and the optimiser are the
+recipe's.
 
 Departures: the support set shrinks with the collection unless its size is given; and the
 loss's terms are averaged, not summed.

@@ -41,7 +41,7 @@ def named_spec(name: str, *, image_size: int) -> EncoderSpec:
         )
     import timm
 
-    if not timm.is_model(name):
+    if name not in timm.list_models():
         raise InputError(
             f"Unknown architecture {name!r}. Use convnet, a timm name such as resnet50, or "
             f"vit-SIZE/PATCH such as vit-small/16, where SIZE is one of {some_of(_VIT_SIZES)}."

@@ -8,6 +8,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.config import Settings
+from fewlabel.errors import InputError, first_line
 from fewlabel.models.encoder import PixelMaskedEncoder
 
 
@@ -62,6 +63,20 @@ class TimmBackbone(PixelMaskedEncoder):
         if self.only_size:
             images = nn.functional.interpolate(images, self.only_size, mode="bilinear")
         return self.model(images)
+
+    @torch.no_grad()
+    def require_size(self, size: int, *, option: str = "--image-size") -> None:
+        super().require_size(size, option=option)
+        was_training = self.training
+        try:
+            self.eval()(next(self.parameters()).new_zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"This backbone cannot take images of {size} px ({first_line(error)}). "
+                f"Set {option} to a larger size, such as 224."
+            ) from error
+        finally:
+            self.train(was_training)
 
     def stages(self) -> list[list[nn.Parameter]]:
         from timm.models import group_parameters

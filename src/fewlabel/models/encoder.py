@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from fewlabel.errors import InputError
+
 
 class Encoder(nn.Module, ABC):
     """Maps normalised images [B, C, H, W] to features [B, D]."""
@@ -23,6 +25,16 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def stages(self) -> list[list[nn.Parameter]]:
         """Parameters from the input on: the stem, then each block."""
+
+    def require_size(self, size: int, *, option: str = "--image-size") -> None:
+        """Refuse an image size that this encoder cannot take."""
+        patch = self.patch_size
+        if size < patch or size % patch:
+            below = max(size // patch, 1) * patch
+            raise InputError(
+                f"{option} is {size}, but this encoder needs a multiple of its patch size, "
+                f"{patch}. Use {below} or {below + patch}."
+            )
 
     def freeze(self, fraction: float) -> None:
         """Stop training the stem and this share of the blocks; 0 trains everything."""

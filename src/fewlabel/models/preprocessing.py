@@ -5,6 +5,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from fewlabel.config import Settings
+from fewlabel.hardware import send
 
 
 class Preprocessing(Settings):
@@ -17,11 +18,11 @@ class Preprocessing(Settings):
 
     def normalise(self, images: Tensor) -> Tensor:
         """Standardise `images` [B, C, H, W] in 0..1."""
-        statistics = torch.tensor([self.mean, self.std]).to(images.device, non_blocking=True)
+        statistics = send(torch.tensor([self.mean, self.std]), images.device)
         mean, std = statistics[..., None, None]
         return (images - mean).div_(std)
 
 
 def to_unit_range(pixels: Tensor, device: torch.device) -> Tensor:
     """Move bytes [B, H, W, C] to `device`, as floats [B, C, H, W] in 0..1."""
-    return pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).contiguous().float().div_(255)
+    return send(pixels, device).permute(0, 3, 1, 2).contiguous().float().div_(255)

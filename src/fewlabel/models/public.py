@@ -1,13 +1,12 @@
 """Public weights: from the Hugging Face hub, from timm, or from a copy on disk."""
 
 import json
-import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -49,7 +48,7 @@ def read_tensors(path: Path) -> Weights:
         if path.suffix == ".safetensors":
             return load_file(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, EOFError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+    except Exception as error:  # unpickling raises all sorts on a file of another kind
         raise InputError(
             f"Cannot read weights from {path}: it is missing, damaged or holds more than tensors. "
             "Copy it again, or give another model."
@@ -61,19 +60,18 @@ def read_tensors(path: Path) -> Weights:
 
 def _repository(name: str) -> str:
     path = Path(name)
-    if len(path.parts) == 2 and not (path.is_absolute() or path.parent.is_dir()):
+    is_file_name = path.suffix in (".safetensors", ".pth", ".pt", ".bin", ".tar")
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file_name:
         return name
     if len(path.parts) == 1:
         import timm
 
-        if config := timm.is_model(name) and timm.get_pretrained_cfg(name):
-            if not config.hf_hub_id:
-                raise InputError(
-                    f"timm has no weights for {name!r}. Choose another model, or train it from "
-                    f"scratch with --init none --set architecture={name}."
-                )
-            return str(config.hf_hub_id)
-    raise InputError(f"{name!r} is not a file, a folder, a hub id or a timm model. {_SUPPORTED}")
+        tagged = timm.list_pretrained()
+        if name in tagged or name in {each.partition(".")[0] for each in tagged}:
+            return timm.get_pretrained_cfg(name).hf_hub_id or f"timm/{name}"
+    raise InputError(
+        f"{name!r} is not a file, a folder, a hub id or a timm model with weights. {_SUPPORTED}"
+    )
 
 
 def _download(repository: str, filename: str) -> Path:
@@ -85,9 +83,9 @@ def _download(repository: str, filename: str) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(repository, filename))
     except Exception as error:  # the hub client passes on its HTTP library's errors
         raise InputError(
-            f"Could not fetch {repository!r} from huggingface.co: check the name and the network "
-            f"({type(error).__name__}). Or give a local file, as in --init path/to/{_WEIGHTS}, "
-            "or train from scratch with --init none."
+            f"Could not fetch {repository!r} from huggingface.co ({type(error).__name__}), and "
+            "there is no such folder here. Check the name and the network; or give a local file, "
+            f"as in --init path/to/{_WEIGHTS}; or train from scratch with --init none."
         ) from error
 
 

@@ -16,7 +16,7 @@ from fewlabel.methods.base import MethodSettings
 from fewlabel.train.optimizer import OptimizerSettings
 
 DEFAULT_METHOD = "msn"
-_BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 
 # Settings by dotted key, such as {"optimizer.learning_rate": 0.001}.
 Flat = dict[str, Any]
@@ -55,10 +55,8 @@ def stated_settings(name: str | None, overrides: Mapping[str, Any]) -> Flat:
     return (_read(name) if name else {}) | flatten(overrides)
 
 
-def complete_recipe(
-    stated: Flat, *, method: str | None, from_scratch: bool, on_usual: bool
-) -> Recipe:
-    """Fill in the rest: if `on_usual`, from the method's usual recipe for this kind of start."""
+def complete_recipe(stated: Flat, *, method: str | None, from_scratch: bool) -> Recipe:
+    """Fill in the rest from the usual recipe for this method and start, unless it extends none."""
     chosen = method or stated.get("method", DEFAULT_METHOD)
     if not isinstance(chosen, str) or chosen not in METHODS:
         raise InputError(f"Unknown method {chosen!r}. Use one of {some_of(METHODS)}.")
@@ -71,8 +69,11 @@ def complete_recipe(
             "The recipe sets an architecture, but starting weights bring their own. "
             "Add --init none, or remove that key."
         )
-    usual = _read(f"{chosen}-{'scratch' if from_scratch else 'adapt'}") if on_usual else {}
-    return recipe_from(usual | stated | {"method": chosen})
+    usual = f"{chosen}-{'scratch' if from_scratch else 'adapt'}"
+    flat = ({} if stated.get("extends") == "none" else _read(usual)) | stated | {"method": chosen}
+    if flat.pop("extends") != "none":
+        raise InputError("'extends' belongs in a recipe file. Name the recipe with --recipe.")
+    return recipe_from(flat)
 
 
 def recipe_from(flat: Flat) -> Recipe:
@@ -102,11 +103,11 @@ def _validated(model: type[Settings], values: dict[str, Any], *, prefix: tuple[s
 
 
 def _read(name: str, *, beside: Path = Path(), above: tuple[Path, ...] = ()) -> Flat:
-    path = _BUILT_IN.get(name) or (beside / name).resolve()
+    path = BUILT_IN.get(name) or (beside / name).resolve()
     if not path.is_file():
         raise InputError(
             f"There is no recipe {name!r}. Give a TOML file, or one of "
-            f"{some_of(_BUILT_IN, limit=99)}."
+            f"{some_of(BUILT_IN, limit=99)}."
         )
     if path in above:
         raise InputError(f"The recipe {name} extends itself. Remove its 'extends' line.")
@@ -114,6 +115,6 @@ def _read(name: str, *, beside: Path = Path(), above: tuple[Path, ...] = ()) -> 
         flat = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct it.") from error
-    if parent := flat.pop("extends", None):
-        return _read(str(parent), beside=path.parent, above=(*above, path)) | flat
-    return flat
+    if flat.get("extends", "none") == "none":
+        return flat
+    return _read(str(flat.pop("extends")), beside=path.parent, above=(*above, path)) | flat

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from fewlabel.bundle import Bundle
 from fewlabel.hardware import Hardware
 
@@ -12,7 +14,7 @@ _FEWEST_PATCHES = 4  # along a side
 _CONVNET_STRIDE = 16  # stands in for the patch size of a backbone that has none
 _GROWTH = 1.4  # between one size and the next: twice the cost
 _ENOUGH_STEPS = 150
-_CPU_BATCH_PIXELS = 16 * 224**2  # keeps a training step near 1 GB
+_BATCH_PIXELS = 16 * 224**2  # with a small ViT, a training step of this many fits in 2 GB
 
 
 def size_ladder(start: Bundle, short_edge: int) -> list[int]:
@@ -50,10 +52,11 @@ def choose_batch_size(
     hardware: Hardware, *, image_size: int, image_count: int, images_to_see: float
 ) -> int:
     """The device's usual batch, halved while it would leave too few steps or batches an epoch."""
-    size = 256 if hardware.device.type == "cuda" else 64
-    limit = min(image_count / 4, images_to_see / _ENOUGH_STEPS)
-    if hardware.device.type != "cuda":
-        limit = min(limit, _CPU_BATCH_PIXELS / image_size**2)
+    size, pixels = 64, _BATCH_PIXELS
+    if hardware.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(hardware.device).total_memory
+        size, pixels = 256, _BATCH_PIXELS * memory // (2 << 30)
+    limit = min(image_count / 4, images_to_see / _ENOUGH_STEPS, pixels / image_size**2)
     while size > max(limit, 16):
         size //= 2
     return size

@@ -52,7 +52,7 @@ class Trainer:
             loss = self.method.loss(views, generator)
         loss.total.backward()
         if limit := self.settings.clip_gradient_norm:
-            torch.nn.utils.clip_grad_norm_(self.method.parameters(), limit, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self.method.parameters(), limit)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.method.after_step(progress)

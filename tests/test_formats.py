@@ -1,0 +1,49 @@
+"""What users stored with a release must open in every later one."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import fewlabel
+
+OPTIONS = {"init": "start.safetensors", "steps": 12, "recipe": "recipe.toml", "device": "cpu"}
+
+
+@pytest.fixture(autouse=True)
+def version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats" / "v1", tmp_path / "v1"))
+
+
+def test_a_saved_model_predicts_as_it_did():
+    expected = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
+    predictions = fewlabel.predict("finished", "images", precision="float32")
+    assert predictions.labels == [row["label"] for row in expected]
+    confidences = [float(row["confidence"]) for row in expected]
+    assert predictions.confidences == pytest.approx(confidences, abs=1e-3)
+
+
+def test_a_finished_run_gives_its_result():
+    saved = json.loads(Path("finished/run.json").read_text())["result"]
+    result = fewlabel.fit("images", "labels.csv", "finished", **OPTIONS)
+    assert (result.counts, vars(result.estimate)) == (saved["counts"], saved["estimate"])
+
+
+def test_a_checkpoint_resumes():
+    saved = json.loads(Path("finished/run.json").read_text())["training"]
+    fewlabel.fit("images", "labels.csv", "unfinished", precision="float32", **OPTIONS)
+    training = json.loads(Path("unfinished/run.json").read_text())["training"]
+    assert (training["resumed_from_step"], training["steps"]) == (10, 12)
+    assert training["loss"] == pytest.approx(saved["loss"], rel=1e-3)
+
+
+def test_a_newer_or_damaged_model_is_refused():
+    description = Path("finished/model.json")
+    description.write_text(json.dumps(json.loads(description.read_text()) | {"format_version": 99}))
+    with pytest.raises(fewlabel.InputError, match="newer fewlabel"):
+        fewlabel.load("finished")
+    description.write_text("{")
+    with pytest.raises(fewlabel.InputError, match="damaged"):
+        fewlabel.load("finished")
