@@ -21,7 +21,7 @@ _LABELS_SHARE = 0.25  # for one encoder's pass over the labelled images, in a ru
 _FROZEN_LABELS_SHARE = 0.7  # the same when nothing is trained
 _TEST_SHARE = 0.25  # the most that training gives up for the test set
 _RUNNER_UP_SHARE = 0.06  # for testing the encoder that is not kept
-_LAST_MOMENT = 1.05
+_OVERTIME_SHARE = 0.04  # that the test of the kept encoder may add
 
 _RUNNER_UP_SECONDS = 60.0  # when there is no budget
 _LABELS_BEFORE_SHRINKING = 20  # a class; beyond this, short time drops labels rather than pixels
@@ -97,16 +97,18 @@ class Judge:
             return 0.0
         seconds = len(self.labelled) * self._cost(image_size) + self._fitting_seconds
         if test:
-            runner_up = len(test) * self._cost(self.allowance.image_size)
-            both = len(test) * self._cost(image_size) + min(runner_up, self._runner_up_seconds)
+            both = len(test) * self._cost(image_size) + self._runner_up_seconds
             seconds += min(both, _TEST_SHARE * budget.seconds)
         return seconds
 
     def test_kept(self, candidate: Candidate, *, leave_time: bool) -> Scores:
         """Measure the model that the user gets. Test labels are read only after every choice."""
-        inputs = self.run.inputs
-        deadline = self.run.length.budget.at(_LAST_MOMENT) - leave_time * self._runner_up_seconds
-        scores, predictions = self._test(candidate, deadline)
+        inputs, budget = self.run.inputs, self.run.length.budget
+        deadline = max(
+            budget.at(1 + _OVERTIME_SHARE) - leave_time * self._runner_up_seconds,
+            time.monotonic() + _OVERTIME_SHARE * budget.seconds,  # even if training ended late
+        )
+        scores, predictions = self._test(candidate, deadline, "the saved model")
         if predictions and inputs.test:
             paths = [name.removeprefix(inputs.test_prefix) for name in predictions.paths]
             table = self.run.folder.path / TEST_PREDICTIONS
@@ -123,18 +125,20 @@ class Judge:
         """Measure the other encoder, on as many images as there is time for."""
         budget = self.run.length.budget
         seconds = max(self._runner_up_seconds, budget.left() if budget.limited else 0.0)
-        return self._test(candidate, time.monotonic() + seconds)[0]
+        return self._test(candidate, time.monotonic() + seconds, "the other encoder")[0]
 
     @property
     def _runner_up_seconds(self) -> float:
         budget = self.run.length.budget
         return _RUNNER_UP_SHARE * budget.seconds if budget.limited else _RUNNER_UP_SECONDS
 
-    def _test(self, candidate: Candidate, deadline: float) -> tuple[Scores, Predictions | None]:
+    def _test(
+        self, candidate: Candidate, deadline: float, title: str
+    ) -> tuple[Scores, Predictions | None]:
         bundle, test = candidate.bundle, self.run.inputs.test
         if not test or not bundle.classifier:
             return Scores(bundle.image_size, candidate.estimate, None), None
-        say(f"Testing at {bundle.image_size} px.")
+        say(f"Testing {title} at {bundle.image_size} px.")
         predictions = label_embedded(bundle.classifier, self._embed(bundle, test, deadline), {})
         measured = measure(predictions.labels, test.of(predictions.paths))
         return Scores(bundle.image_size, candidate.estimate, measured), predictions
