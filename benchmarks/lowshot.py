@@ -12,12 +12,12 @@ from common import fewlabel, report
 
 from fewlabel.api import DEFAULT_START
 
-FORTY_THOUSAND_IMAGES = ["--steps", 625, "--set", "batch_size=64"]
+CONTINUED = ["--steps", 300, "--set", "batch_size=64"]  # 19,200 images
 FIVE_MINUTES = ["--init", "none", "--budget", "5m"]
 CASES = {
     "frozen": None,
-    "msn": ["--method", "msn", *FORTY_THOUSAND_IMAGES],
-    "nnclr": ["--method", "nnclr", *FORTY_THOUSAND_IMAGES],
+    "msn": ["--method", "msn", *CONTINUED],
+    "nnclr": ["--method", "nnclr", *CONTINUED],
     "msn-scratch": ["--method", "msn", *FIVE_MINUTES],
     "nnclr-scratch": ["--method", "nnclr", *FIVE_MINUTES],
 }

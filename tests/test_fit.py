@@ -46,6 +46,8 @@ def test_the_main_job_and_prediction_in_a_fresh_process(cli, data, tmp_path):
     for phrase in ("across (4)", "95% interval", "Starting encoder", "batch 16", f"Model: {run}"):
         assert phrase in outcome.err
 
+    assert (run / "model.safetensors").stat().st_mode == (run / "model.json").stat().st_mode
+
     moved, out = run.rename(tmp_path / "moved"), tmp_path / "out.csv"
     command = [sys.executable, "-m", "fewlabel", "predict", moved, data / "test", "--out", out]
     subprocess.run(command, check=True, env=os.environ | {"HF_HOME": str(tmp_path / "empty")})
@@ -185,3 +187,9 @@ def test_the_demo_learns(cli, tmp_path):
     result = cli("demo", "--out", tmp_path / "demo", "--steps", 150, "--json").json
     assert (len(result["classes"]), result["labelled"], result["test"]["count"]) == (10, 50, 450)
     assert result["learnt"]["test"]["accuracy"] > result["start"]["test"]["accuracy"] + 0.05
+
+
+def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):
+    monkeypatch.setattr("fewlabel.budget.Budget.at", lambda self, share: self.began)
+    monkeypatch.setattr("fewlabel.inference.embed._batch_size", lambda *_: 4)
+    assert fit(steps=None, budget="1h", test=data / "test").test.count == 18

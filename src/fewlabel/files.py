@@ -16,7 +16,10 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{os.getpid()}.{path.name}")
     try:
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(usual_mode)  # safetensors replaces the file with one only its owner can read
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)

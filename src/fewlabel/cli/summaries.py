@@ -25,8 +25,9 @@ def fit_summary(result: FitResult) -> Iterator[str]:
         yield "Nothing was learnt from the unlabelled images: the model is the frozen start."
     elif result.kept == "start":
         yield (
-            "Learning from the unlabelled images did not separate your classes better, so the "
-            f"model is the starting encoder. The other is in {result.model}/{LEARNT_MODEL}."
+            "Learning from the unlabelled images did not help, so the model is the starting "
+            "encoder.\nThat is judged on all pairs of labelled images, which is steadier than the "
+            f"estimates.\nThe learnt encoder is in {result.model}/{LEARNT_MODEL}."
         )
     elif result.estimate is None:
         yield "The model is the learnt encoder; the labels are too few to check that it is better."

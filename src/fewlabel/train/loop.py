@@ -15,7 +15,7 @@ from fewlabel.train.trainer import Trainer
 
 LOG_EVERY_STEPS = 10  # also how often the host waits for the device
 CHECKPOINT_EVERY_SECONDS = 60.0
-_PACE_STEPS = 30  # the pace is a moving average over about this many
+_PACE_STEPS = 30  # the pace is a moving average over at least this many
 
 
 def train(
@@ -39,7 +39,8 @@ def train(
             position.progress += stride
             before, now = now, time.monotonic()
             if deadline is not None:
-                pace += (now - before - pace) / min(position.step - first_step, _PACE_STEPS)
+                window = max(_PACE_STEPS, position.steps // 20)
+                pace += (now - before - pace) / min(position.step - first_step, window)
                 position.steps = _revised_steps(position, pace, deadline - now, max_steps)
             if position.step % LOG_EVERY_STEPS == 0 or position.step == position.steps:
                 position.loss = _log(recent, position.step, folder / METRICS)
