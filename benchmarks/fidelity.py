@@ -12,8 +12,8 @@ import torch
 from common import report
 from transformers import AutoModel
 
-from fewlabel.api import DEFAULT_START
 from fewlabel.bundle import load_bundle
+from fewlabel.request import DEFAULT_START
 
 
 @torch.no_grad()

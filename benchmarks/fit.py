@@ -16,17 +16,17 @@ from pathlib import Path
 import torch
 from common import fewlabel, report
 
-from fewlabel.api import DEFAULT_START
 from fewlabel.bundle import load_bundle
 from fewlabel.classify.estimate import class_separation, measure
 from fewlabel.classify.probe import fit_probe
 from fewlabel.data.labels import read_class_folders
 from fewlabel.data.scan import first, spread
 from fewlabel.data.tables import write_table
-from fewlabel.evaluation.protocols import draw_shots
+from fewlabel.evaluation.subsets import draw_shots
 from fewlabel.hardware import select_hardware
 from fewlabel.inference.embed import embed_images
 from fewlabel.jobs.fit import learning_helped
+from fewlabel.request import DEFAULT_START
 
 
 def split(data: Path, work: Path) -> Path:
@@ -68,7 +68,7 @@ def main() -> None:
     data = split(args.data, args.work)
     train, test = (read_class_folders(data / part) for part in ("train", "test"))
     shots = 50 // len(train.counts())
-    draws = [draw_shots(train, shots, seed=0, draw=draw) for draw in range(args.draws)]
+    draws = [list(draw_shots(train, shots, seed=0, draw=d).images) for d in range(args.draws)]
     labels = args.work / "labels.csv"
     write_table(labels, ("path", "label"), zip(draws[0], train.of(draws[0]), strict=True))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from common import fewlabel, report
 
-from fewlabel.api import DEFAULT_START
+from fewlabel.request import DEFAULT_START
 
 CONTINUED = ["--steps", 300, "--set", "batch_size=64"]  # 19,200 images
 FIVE_MINUTES = ["--init", "none", "--budget", "5m"]

@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # older releases would go online
 
 import json
 from dataclasses import dataclass

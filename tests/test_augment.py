@@ -30,7 +30,7 @@ def photo(name="china.jpg"):
 def views_of(image, count, size, **settings):
     spec = ViewSpec(size, Augmentation(**settings))
     shapes = torch.tensor([image.shape[1:]] * count)
-    return make_views(image.expand(count, -1, -1, -1), shapes, spec, seeded())
+    return make_views(image.expand(count, -1, -1, -1), shapes, [spec], seeded())[0]
 
 
 def distance(ours, theirs):
@@ -144,7 +144,7 @@ def test_switched_off_changes_nothing_and_each_switch_acts():
 def test_several_views_are_view_major():
     images = torch.tensor([0.2, 0.8]).view(2, 1, 1, 1).expand(2, 3, 8, 8)
     spec = ViewSpec(4, Augmentation(**NOTHING), count=3)
-    views = make_views(images, torch.full((2, 2), 8), spec, seeded())
+    views = make_views(images, torch.full((2, 2), 8), [spec], seeded())[0]
     torch.testing.assert_close(views.mean((1, 2, 3)), torch.tensor([0.2, 0.8] * 3))
 
 
@@ -152,7 +152,7 @@ def test_several_views_are_view_major():
 def test_any_shape_gives_views_of_the_image(height, width, source):
     images = torch.full((4, 3, source, source), 0.25)
     spec = ViewSpec(8, Augmentation(crop_area=(0.05, 1), jitter=0))
-    views = make_views(images, torch.tensor([[height, width]] * 4), spec, seeded())
+    views = make_views(images, torch.tensor([[height, width]] * 4), [spec], seeded())[0]
     torch.testing.assert_close(views, torch.full_like(views, 0.25))
 
 

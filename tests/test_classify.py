@@ -2,11 +2,17 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binomtest
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from fewlabel.classify.estimate import class_separation, cross_validate, measure
-from fewlabel.classify.neighbours import knn_predict
+from fewlabel.classify.estimate import (
+    class_separation,
+    cross_validate,
+    measure,
+    top5_accuracy,
+    top_classes,
+)
+from fewlabel.classify.neighbours import knn_votes
 from fewlabel.classify.probe import PENALTY, fit_probe
 from fewlabel.losses.numerics import unit
 from fewlabel.results import wilson
@@ -46,7 +52,23 @@ def test_knn_matches_scikit_learn_at_any_chunk_size(chunk):
     (known, labels), (queries, _) = blobs(30), blobs(20, seed=1)
     theirs = KNeighborsClassifier(20, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.07))
     expected = theirs.fit(known - 3, labels).predict(queries - 3).tolist()
-    assert knn_predict(known - 3, labels, queries - 3, chunk_similarities=chunk) == expected
+    votes = knn_votes(known - 3, labels, queries - 3, chunk_similarities=chunk)
+    assert top_classes(votes, sorted(set(labels))) == expected
+
+
+def test_an_image_can_be_kept_from_voting_for_itself():
+    features, labels = torch.tensor([[1.0, 0], [1, 0.1], [0, 1]]), ["a", "b", "c"]
+    votes = knn_votes(features, labels, features, leave_own_out=True, chunk_similarities=3)
+    assert top_classes(votes, labels) == ["b", "a", "b"]
+
+
+def test_top5_matches_scikit_learn():
+    scores = torch.randn(200, 9, generator=torch.Generator().manual_seed(0))
+    classes = list("abcdefghi")
+    truth = (classes * 23)[:200]
+    assert top5_accuracy(scores, classes, truth) == pytest.approx(
+        top_k_accuracy_score(truth, scores.numpy(), k=5)
+    )
 
 
 @pytest.mark.parametrize("right", [0, 37, 50])

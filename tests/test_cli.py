@@ -63,6 +63,23 @@ def command(cli, data, dinov2, tmp_path):
         (SCRATCH + " --set architecture=nope", ["Unknown architecture"]),
         (SCRATCH + " --method nnclr --set nnclr.queue_size=3", ["one batch"]),
         (SCRATCH + " --test {data}/test", ["needs --labels"]),
+        (SCRATCH + " --method nnclr --set nnclr.top_k=17", ["nnclr.top_k=17", "16 entries"]),
+        (SCRATCH + " --method nnclr --set nnclr.positive=view nnclr.top_k=2", ["uses none"]),
+        (SCRATCH + " --method nnclr --set nnclr.top_k=2 nnclr.soft_temperature=1", ["Drop one"]),
+        (SCRATCH + " --method nnclr --set nnclr.positive=oracle", ["Add --labels"]),
+        (FIT + " --method nnclr --set nnclr.positive=oracle", ["trains on the labels"]),
+        (SCRATCH + " --set msn.focal_views=1 msn.views_share=geometry", ["msn.focal_mode=block"]),
+        (FIT + " --set msn.focal_views=1 msn.focal_size=6", ["msn.focal_size is 6", "4 or 8"]),
+        (SCRATCH + " --method mae --set architecture=convnet", ["needs a plain ViT"]),
+        (SCRATCH + " --method mae --set mae.mask_ratio=0", ["mae.mask_ratio"]),
+        (SCRATCH + " --eval-every 5", ["needs --labels"]),
+        (SCRATCH + " --recipe msn-vit-s16 --image-size 100 --dry-run", ["Use 96 or 112"]),
+        ("pretrain {data}/train", ["--out", "--dry-run"]),
+        (EVALUATE + " --percent 0", ["--percent"]),
+        (EVALUATE + " --epochs 3", ["no use for --epochs"]),
+        (EVALUATE + " --protocol transfer --shots 1", ["validation split"]),
+        (EVALUATE + " --subset {tmp}/missing.csv", ["line 1", "is not an image"]),
+        (EVALUATE + " --subset {tmp}/nowhere.txt", ["Cannot read"]),
         (EVALUATE + " --shots 17", ["--shots 16"]),
         (EVALUATE + " --shots 0", ["1 or more"]),
         (EVALUATE + " --protocol magic", ["'lowshot', 'knn'"]),
@@ -127,6 +144,10 @@ def test_list_options():
     words = ["--shots=1", "2", "MODEL", "--set", "a=1", "b=2", "--out=x"]
     assert " ".join(repeat_list_options(words)) == (
         "--shots 1 --shots 2 MODEL --set a=1 --set b=2 --out=x"
+    )
+    words = ["--percent", "0.5", "10", "--subset", "a.txt", "b c.txt", "MODEL"]
+    assert " ".join(repeat_list_options(words)) == (
+        "--percent 0.5 --percent 10 --subset a.txt --subset b c.txt MODEL"
     )
     parsed = parse_settings(["a=1e-3", "b=[1, 2]", "c=vit-tiny/4", "d=none", "e=false"])
     assert parsed == {"a": 0.001, "b": [1, 2], "c": "vit-tiny/4", "d": None, "e": False}

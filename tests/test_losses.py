@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from fewlabel.losses.msn import msn_loss, target_probabilities
-from fewlabel.losses.nnclr import nearest, neighbour_loss
+from fewlabel.losses.nnclr import neighbour_loss, similarities
 from fewlabel.losses.numerics import unit
 
 MSN, NNCLR = (
@@ -46,7 +46,7 @@ def test_msn_matches_the_authors_values(case):
 def test_nnclr_matches_the_reference_values():
     z1, z2, p1, p2 = (leaf(NNCLR[key]) for key in ("z1", "z2", "p1", "p2"))
     support = unit(leaf(NNCLR["support"]))
-    n1, n2 = nearest(z1, support), nearest(z2, support)
+    n1, n2 = (similarities(z, support).argmax(dim=1) for z in (z1, z2))
     assert (n1.tolist(), n2.tolist()) == (NNCLR["neighbour_of_z1"], NNCLR["neighbour_of_z2"])
     options = {"temperature": NNCLR["temperature"], "column_term": False}
     loss = neighbour_loss(support[n1], p2, **options) + neighbour_loss(support[n2], p1, **options)

@@ -1,112 +1,18 @@
-"""One contract for every method on every kind of encoder, then what is particular to each."""
+"""What is particular to MSN and to NNCLR."""
 
 import json
 
-import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
-from samples import CLASSES, stripes
+import torch.nn.functional as F
+from trainers import trainer_for
 
 import fewlabel
-from fewlabel.data.cache import DecodedImages
-from fewlabel.hardware import select_hardware
-from fewlabel.methods import METHODS
-from fewlabel.methods.nnclr import SupportSet
-from fewlabel.recipes.build import build_trainer, random_start
-from fewlabel.recipes.recipe import complete_recipe
-from fewlabel.train import loop
-from fewlabel.train.trainer import Trainer
-
-every_method = pytest.mark.parametrize("method", METHODS)
-every_encoder = pytest.mark.parametrize("architecture", ["convnet", "vit-mini/8"])
-ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-every_device = pytest.mark.parametrize(
-    "device",
-    ["cpu"]
-    + [
-        pytest.param(name, marks=pytest.mark.skipif(not found, reason=f"no {name} device"))
-        for name, found in ACCELERATORS.items()
-    ],
-)
+from fewlabel.methods.support import SupportSet
 
 
-def trainer_for(method, architecture="convnet", device="cpu", **settings):
-    random = np.random.default_rng(0)
-    pixels = np.stack([stripes(kind, random) for kind in CLASSES * 32])
-    recipe = complete_recipe(settings, method=method, from_scratch=True)
-    return build_trainer(
-        recipe,
-        random_start(architecture, image_size=16, seed=0),
-        DecodedImages(pixels, np.full((96, 2), 24)),
-        batch_size=32,
-        hardware=select_hardware(device),
-        seed=0,
-    )
-
-
-@every_method
-@every_encoder
-@every_device
-def test_it_learns(method, architecture, device):
-    easy = {"optimizer.learning_rate": 5e-4, "augment.jitter": 0, "augment.grey": 0}
-    trainer = trainer_for(method, architecture, device, **easy)
-    before = [weight.clone() for weight in trainer.method.learnt_encoder().parameters()]
-    losses = [float(trainer.step(step, (step + 0.5) / 60)["loss"]) for step in range(60)]
-    assert np.mean(losses[-5:]) < 0.85 * np.mean(losses[:5])
-    after = trainer.method.learnt_encoder().parameters()
-    assert not any(torch.equal(old, new) for old, new in zip(before, after, strict=True))
-
-
-@every_method
-@every_encoder
-def test_the_papers_defaults_take_a_step(method, architecture):
-    trainer = trainer_for(method, architecture, extends="none")
-    assert trainer.step(0, 0.5)["loss"].isfinite()
-    assert sum(view.count for view in trainer.method.views) == {"msn": 12, "nnclr": 2}[method]
-
-
-@pytest.mark.parametrize(
-    ("method", "settings"),
-    [
-        ("msn", {"architecture": "vit-mini/8", "frozen_fraction": 0.5, "msn.focal_views": 2}),
-        ("msn", {}),
-        ("nnclr", {"architecture": "vit-mini/8"}),
-        ("nnclr", {"optimizer.name": "lars", "optimizer.learning_rate": 0.3}),
-    ],
-)
-def test_a_resumed_run_equals_an_unbroken_one(method, settings, data, tmp_path, monkeypatch):
-    def run(name):
-        return fewlabel.pretrain(
-            data / "train",
-            tmp_path / name,
-            steps=25,
-            init=None,
-            method=method,
-            image_size=16,
-            set=settings,
-            device="cpu",
-        )
-
-    def interrupted(self, number, progress):
-        if number == 14:
-            raise KeyboardInterrupt
-        return step(self, number, progress)
-
-    step, whole = Trainer.step, run("whole")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_EVERY_SECONDS", 0)
-        patch.setattr(Trainer, "step", interrupted)
-        run("broken")
-    with pytest.raises(fewlabel.InputError, match="unfinished"):
-        fewlabel.load(tmp_path / "broken")
-    resumed = run("broken")
-    assert (whole.resumed_from_step, resumed.resumed_from_step) == (0, 10)
-    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
-    logs = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("whole", "broken")]
-    assert logs[0] == logs[1]
-    assert [json.loads(line)["step"] for line in logs[1].splitlines()] == [10, 20, 25]
+def seeded():
+    return torch.Generator().manual_seed(0)
 
 
 def test_msn_target_is_the_moving_average():
@@ -131,12 +37,56 @@ def test_msn_masks_the_anchor_and_never_the_target():
     assert seen == [(32, 1 + 16), (32, 1 + 4), (3 * 32, 1 + 4)]
 
 
+@pytest.mark.parametrize(
+    ("shares", "same"), [("everything", [1, 1]), ("geometry", [0, 1]), ("nothing", [0, 0])]
+)
+def test_what_an_anchor_shares_with_its_target(shares, same):
+    def views_are_equal(**colour):
+        trainer = trainer_for("msn", **{"msn.views_share": shares}, **colour)
+        return torch.equal(*trainer.batches.make([0, 1, 2], trainer.method.views, seeded()).views)
+
+    assert [views_are_equal(), views_are_equal(**{"augment.crops_only": True})] == same
+
+
+def test_a_focal_block_is_a_square_of_the_full_view():
+    block = {"msn.focal_mode": "block", "msn.focal_views": 2, "msn.random_views": 0}
+    trainer, seen = trainer_for("msn", "vit-mini/4", **block), []
+    trainer.method.encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    trainer.step(0, 0.5)
+    views, keep = seen
+    assert views.shape == (64, 3, 16, 16)
+    assert (keep - keep[:, :1]).unique(dim=0).tolist() == [[0, 1, 4, 5]]
+    assert keep[:, 0].unique().tolist() == [0, 1, 2, 4, 5, 6, 8, 9, 10]
+
+
 def test_the_support_set_is_first_in_first_out():
     support, vectors = SupportSet(5, 8), torch.eye(8)
-    for batch in (3 * vectors[:6]).split(3):
-        support.push(batch)
+    for rows in torch.arange(6).split(3):
+        support.push(3 * vectors[rows], labels=rows)
     assert torch.equal(support.entries, vectors[[5, 1, 2, 3, 4]])
-    assert torch.equal(support.neighbours(vectors[3:4] + 0.1), vectors[3:4])
+    found = support.neighbours(vectors[3:4] + 0.1, seeded())
+    assert torch.equal(found.vectors, vectors[3:4]) and found.labels.tolist() == [3]
+
+
+def test_the_ways_to_choose_a_neighbour():
+    support, query = SupportSet(4, 4), torch.tensor([[0.8, 0.4, 0.4, 0.2]])
+    support.push(torch.eye(4), labels=torch.tensor([0, 0, 1, 1]))
+    top = support.neighbours(query.repeat(60, 1), seeded(), top_k=3).vectors.argmax(dim=1)
+    assert top.unique().tolist() == [0, 1, 2]
+    soft = support.neighbours(query, seeded(), soft_temperature=0.5).vectors
+    torch.testing.assert_close(soft, F.normalize((query / 0.5).exp()))
+    # Of class 1; unlabelled; and of a class that no entry has.
+    oracle = support.neighbours(query.repeat(3, 1), seeded(), classes=torch.tensor([1, -1, 7]))
+    assert oracle.vectors.argmax(dim=1).tolist() == [2, 0, 0]
+
+
+@pytest.mark.parametrize(("kind", "changed"), [("random", 32), ("fresh", 80)])
+def test_other_ways_to_keep_the_support_set(kind, changed):
+    trainer = trainer_for("nnclr", **{"nnclr.queue_size": 80, "nnclr.support": kind})
+    before = trainer.method.support.entries.clone()
+    trainer.step(0, 0.5)
+    differs = (trainer.method.support.entries != before).any(dim=1)
+    assert differs.sum() == changed and differs[32:].any()
 
 
 def test_nnclr_searches_first_and_then_adds_only_the_first_view():
@@ -145,5 +95,25 @@ def test_nnclr_searches_first_and_then_adds_only_the_first_view():
     before = nnclr.support.entries.clone()
     nnclr.projector.register_forward_hook(lambda *call: projections.append(call[2].detach()))
     assert trainer.step(0, 0.5)["neighbour_similarity"] < 0.5  # it would be 1 with itself
-    expected = torch.cat([torch.nn.functional.normalize(projections[0].float()), before[32:]])
+    expected = torch.cat([F.normalize(projections[0].float()), before[32:]])
     torch.testing.assert_close(nnclr.support.entries, expected)
+
+
+def test_labels_and_monitoring_are_logged_and_only_the_oracle_learns_from_them(data, tmp_path):
+    def run(name, positive, **options):
+        settings = {"init": None, "method": "nnclr", "image_size": 16, "steps": 20}
+        result = fewlabel.pretrain(
+            data / "train", tmp_path / name, set={"nnclr.positive": positive}, **settings, **options
+        )
+        lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
+        weights = (tmp_path / name / "model.safetensors").read_bytes()
+        return result, [json.loads(line) for line in lines], weights
+
+    _, blind_log, blind = run("blind", "neighbour")
+    plain, log, watched = run("watched", "neighbour", labels=data / "train", eval_every=8)
+    oracle, oracle_log, guided = run("oracle", "oracle", labels=data / "train")
+    assert blind == watched != guided
+    assert [row["step"] for row in log if "knn_accuracy" in row] == [8, 16, 20]
+    assert "neighbour_same_class" not in blind_log[-1]
+    assert 0 < log[-1]["neighbour_same_class"] < oracle_log[-1]["neighbour_same_class"] == 1
+    assert (plain.uses_labels, oracle.uses_labels, oracle.learnt.estimate) == (False, True, None)

@@ -4,20 +4,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
+from trainers import scrambled
 
 from fewlabel.bundle import load_bundle, save_bundle
 from fewlabel.errors import InputError
 from fewlabel.models.architectures import build_encoder, named_spec
 from fewlabel.models.vit import ViT
-
-
-def scrambled(model):
-    """Fresh models have zero biases and unit gains, which would hide a mixed-up name."""
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight += 0.1 * torch.randn_like(weight)
-    return model.eval()
 
 
 def built(name):

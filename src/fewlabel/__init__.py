@@ -1,11 +1,23 @@
 """A folder of images and a few labels become a classifier, with MSN and NNCLR."""
 
-from fewlabel.api import Model, demo, embed, evaluate, fit, load, predict, pretrain
+from fewlabel.api.applying import Model, embed, load, predict
+from fewlabel.api.comparing import ablate, evaluate
+from fewlabel.api.learning import demo, dry_run, fit, pretrain
 from fewlabel.errors import FewlabelError, InputError, TrainingError
-from fewlabel.results import Embeddings, EvaluateResult, FitResult, Predictions, PretrainResult
+from fewlabel.results import (
+    AblateResult,
+    DryRunResult,
+    Embeddings,
+    EvaluateResult,
+    FitResult,
+    Predictions,
+    PretrainResult,
+)
 
 __version__ = "0.1.0"
 __all__ = [
+    "AblateResult",
+    "DryRunResult",
     "Embeddings",
     "EvaluateResult",
     "FewlabelError",
@@ -15,7 +27,9 @@ __all__ = [
     "Predictions",
     "PretrainResult",
     "TrainingError",
+    "ablate",
     "demo",
+    "dry_run",
     "embed",
     "evaluate",
     "fit",

@@ -50,6 +50,7 @@ class Length:
     budget: Budget
     steps: int | None = None
     epochs: int | None = None
+    stated: bool = True  # false for the default, which gives way to a recipe's own length
 
     @property
     def timed(self) -> bool:
@@ -69,7 +70,7 @@ class Length:
             seconds = parse_duration(budget)
         else:
             seconds = float("inf") if steps or epochs else DEFAULT_BUDGET_SECONDS
-        return cls(Budget(seconds, time.monotonic()), steps, epochs)
+        return cls(Budget(seconds, time.monotonic()), steps, epochs, stated=bool(given))
 
     def options(self) -> dict[str, float | None]:
         seconds = self.budget.seconds if self.budget.limited else None

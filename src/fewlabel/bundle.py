@@ -1,7 +1,7 @@
 """The saved model: an encoder, its preprocessing and, after `fit`, a classifier."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -16,7 +16,7 @@ from fewlabel.losses.numerics import unit
 from fewlabel.models.architectures import EncoderSpec, load_encoder
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.models.public import load_public, read_tensors
+from fewlabel.models.public import load_public, read_tensors, weights_file
 from fewlabel.rundir import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
 FORMAT_VERSION = 1
@@ -44,6 +44,7 @@ class Bundle:
     preprocessing: Preprocessing
     classifier: Classifier | None = None
     size_is_settled: bool = True  # false for public weights, whose best size depends on the images
+    heads: dict[str, Tensor] = field(default_factory=dict)  # to continue training with; not saved
 
     @property
     def image_size(self) -> int:
@@ -90,13 +91,15 @@ def load_bundle(model: str | Path) -> Bundle:
         raise InputError(f"The run in {folder} is unfinished. Run its command again to resume it.")
     public = load_public(str(model))
     encoder = load_encoder(public.spec, public.weights, source=model)
-    return Bundle(public.spec, encoder, public.preprocessing, size_is_settled=False)
+    return Bundle(
+        public.spec, encoder, public.preprocessing, size_is_settled=False, heads=public.heads
+    )
 
 
 def identify(model: str) -> str:
     """A hub id as it is; local weights by their contents, however their path is spelt."""
     path = Path(model).expanduser()
-    weights = path / MODEL_WEIGHTS if path.is_dir() else path
+    weights = weights_file(path) if path.is_dir() else path
     if not weights.is_file():
         return model
     with weights.open("rb") as file:

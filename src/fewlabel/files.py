@@ -2,12 +2,13 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, first_line
 
 
 @contextmanager
@@ -44,6 +45,13 @@ def read_json(path: Path, *, version: int) -> dict[str, Any]:
     if newer:
         raise InputError(f"{path} was written by a newer fewlabel. Upgrade fewlabel to open it.")
     return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct it.") from error
 
 
 def require_writable(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import time
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,18 @@ class Hardware:
         """Wait for queued work, so that a timing measures it."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
+
+    def flops_per_second(self) -> float:
+        """The best rate of a few large matrix products."""
+        side, timings = 1024 if self.device.type == "cpu" else 4096, []
+        matrix = torch.randn(side, side, device=self.device)
+        matrix = matrix.bfloat16() if self.bfloat16 else matrix
+        for _ in range(10):
+            began = time.perf_counter()
+            torch.mm(matrix, matrix)
+            self.synchronize()
+            timings.append(time.perf_counter() - began)
+        return 2 * side**3 / min(timings)
 
     def __str__(self) -> str:
         threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""

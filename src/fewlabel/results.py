@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import numpy as np
@@ -88,6 +88,23 @@ class PretrainResult:
     learnt: Scores | None
     notes: list[str]
     model: str
+    uses_labels: bool = False
+
+
+@dataclass(frozen=True)
+class DryRunResult:
+    recipe: dict[str, Any]
+    init: str | None
+    encoder_parameters: int
+    trained_parameters: int
+    flops_per_image: float
+    images: int
+    steps: int
+    memory_bytes: int
+    memory_bytes_per_image: int
+    seconds: float
+    timed: bool  # whether `seconds` comes from real steps, or else from FLOPs
+    hardware: str
 
 
 @dataclass(frozen=True)
@@ -96,6 +113,19 @@ class ProtocolScore:
     accuracy: float
     std: float
     draws: int
+    top5: float
+    balanced_accuracy: float
+    labels: int
+    percent: float | None
+    subsets: list[str]
+    chosen: list[dict[str, float]]  # for each draw, what the validation split chose
+
+    def describe_labels(self) -> str:
+        if self.subsets:
+            return f"{self.labels:,} listed labels"
+        if self.percent:
+            return f"{self.percent:g}% of the labels"
+        return f"{self.shots} a class" if self.shots else "all labels"
 
 
 @dataclass(frozen=True)
@@ -104,6 +134,36 @@ class EvaluateResult:
     results: list[ProtocolScore]
     test_images: int
     image_size: int
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class VariantScore:
+    """One variant of a study. Scores are means over its seeds."""
+
+    variant: str
+    accuracy: float
+    std: float | None
+    accuracies: list[float]
+    top5: float
+    balanced_accuracy: float
+    steps: int
+    images_seen: int
+    images_per_second: float
+    flops_per_image: float
+    memory_bytes: int
+    uses_labels: bool
+
+
+@dataclass(frozen=True)
+class AblateResult:
+    title: str
+    finding: str
+    measure: str
+    seeds: list[int]
+    variants: list[VariantScore]
+    table: str
+    plot: str
     skipped: list[Skipped]
 
 

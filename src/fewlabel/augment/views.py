@@ -1,7 +1,8 @@
 """Augmented views of a whole batch: three matrix products an image."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -11,6 +12,8 @@ from fewlabel.augment.colour import colour_maps, recolour
 from fewlabel.augment.geometry import blur_matrices, random_boxes, resize_matrices
 from fewlabel.config import AreaRange, Fraction, PositiveRange, Settings
 from fewlabel.hardware import send
+
+Sharing = Literal["nothing", "geometry", "everything"]
 
 
 class Augmentation(Settings):
@@ -28,59 +31,93 @@ class Augmentation(Settings):
     blur: Fraction = 0.5
     blur_sigma: PositiveRange = (0.1, 2.0)
     solarize: Fraction = 0.0
+    crops_only: bool = False  # crops and flips, whatever the other keys or the method ask for
 
 
 @dataclass(frozen=True)
 class ViewSpec:
-    """`count` independent views of each image, `size` pixels square."""
+    """`count` views of each image, `size` pixels square."""
 
     size: int
     augmentation: Augmentation
     count: int = 1
+    shares: Sharing = "nothing"  # with the batch's first view, which must be of the same size
 
 
 def make_views(
-    images: Tensor, shapes: Tensor, spec: ViewSpec, generator: torch.Generator
-) -> Tensor:
-    """Views [V * B, C, P, P], view-major, of `images` [B, C, S, S] in 0..1.
+    images: Tensor, shapes: Tensor, specs: Sequence[ViewSpec], generator: torch.Generator
+) -> list[Tensor]:
+    """For each spec, views [V * B, C, P, P], view-major, of `images` [B, C, S, S] in 0..1.
 
     `shapes` [B, 2] holds the heights and widths before the images were made square. The few
     random numbers are drawn on the CPU, so a seed gives the same views on every device.
     """
-    views = [_one_view(images, shapes, spec, generator) for _ in range(spec.count)]
-    return views[0] if spec.count == 1 else torch.cat(views)
+    draw = _Draws(len(images), generator, images.device)
+    first: list[tuple[tuple[Tensor, Tensor], Tensor]] = []
+
+    def one_view(spec: ViewSpec) -> Tensor:
+        if spec.shares == "everything":
+            return first[0][1]
+        crop = first[0][0] if spec.shares == "geometry" else _crop(images, shapes, spec, draw)
+        view = _render(images, *crop, spec.augmentation, draw)
+        if not first:
+            first.append((crop, view))
+        return view
+
+    made = [[one_view(spec) for _ in range(spec.count)] for spec in specs]
+    return [views[0] if len(views) == 1 else torch.cat(views) for views in made]
 
 
-def _one_view(images: Tensor, shapes: Tensor, spec: ViewSpec, generator: torch.Generator) -> Tensor:
-    B, C, S, _ = images.shape
-    size, settings = spec.size, spec.augmentation
+@dataclass(frozen=True)
+class _Draws:
+    """One random number for each image."""
 
-    def uniform(low: float, high: float) -> Tensor:
-        return low + (high - low) * torch.rand(B, generator=generator)
+    count: int
+    generator: torch.Generator
+    device: torch.device
 
-    def happens(probability: float) -> Tensor:
-        return uniform(0, 1) < probability
+    def uniform(self, low: float, high: float) -> Tensor:
+        return low + (high - low) * torch.rand(self.count, generator=self.generator)
 
-    def on_device(tensor: Tensor) -> Tensor:
-        return send(tensor, images.device)
+    def happens(self, probability: float) -> Tensor:
+        return self.uniform(0, 1) < probability
 
-    boxes = on_device(random_boxes(shapes, settings.crop_area, generator))
+    def on_device(self, tensor: Tensor) -> Tensor:
+        return send(tensor, self.device)
+
+
+def _crop(images: Tensor, shapes: Tensor, spec: ViewSpec, draw: _Draws) -> tuple[Tensor, Tensor]:
+    """The matrices [B, P, S] that crop, resize and flip the rows and the columns."""
+    settings, source = spec.augmentation, images.shape[-1]
+    boxes = draw.on_device(random_boxes(shapes, settings.crop_area, draw.generator))
     rows, columns = (
-        resize_matrices(boxes[:, axis], on_device(happens(flip)), source=S, size=size)
+        resize_matrices(
+            boxes[:, axis], draw.on_device(draw.happens(flip)), source=source, size=spec.size
+        )
         for axis, flip in enumerate([settings.vertical_flip, settings.horizontal_flip])
     )
-    if settings.blur:
-        sigmas = uniform(*settings.blur_sigma) * happens(settings.blur)
-        blur = blur_matrices(on_device(sigmas), size=size)
+    return rows, columns
+
+
+def _render(
+    images: Tensor, rows: Tensor, columns: Tensor, settings: Augmentation, draw: _Draws
+) -> Tensor:
+    B, C, S, _ = images.shape
+    size = rows.shape[1]
+    if settings.blur and not settings.crops_only:
+        sigmas = draw.uniform(*settings.blur_sigma) * draw.happens(settings.blur)
+        blur = blur_matrices(draw.on_device(sigmas), size=size)
         rows, columns = blur @ rows, blur @ columns
     narrowed = images.reshape(B, C * S, S) @ columns.mT
     view = rows[:, None] @ narrowed.view(B, C, S, size)
+    if settings.crops_only:
+        return view.clamp_(0, 1)
 
     strengths = [settings.brightness, settings.contrast, settings.saturation, settings.hue]
-    changes = torch.stack([uniform(-strength, strength) for strength in strengths], dim=1)
-    factors = torch.tensor([1.0, 1.0, 1.0, 0.0]) + changes * happens(settings.jitter)[:, None]
-    view = recolour(view, on_device(colour_maps(factors, happens(settings.grey))))
+    changes = torch.stack([draw.uniform(-strength, strength) for strength in strengths], dim=1)
+    factors = torch.tensor([1.0, 1.0, 1.0, 0.0]) + changes * draw.happens(settings.jitter)[:, None]
+    view = recolour(view, draw.on_device(colour_maps(factors, draw.happens(settings.grey))))
     if settings.solarize:
-        chosen = on_device(happens(settings.solarize)).view(B, 1, 1, 1)
+        chosen = draw.on_device(draw.happens(settings.solarize)).view(B, 1, 1, 1)
         view = torch.where(chosen & (view >= 0.5), 1 - view, view)
     return view

@@ -65,3 +65,15 @@ def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:
     right = Counter(label for guess, label in zip(predicted, truth, strict=True) if guess == label)
     balanced = statistics.fmean(right[name] / total for name, total in totals.items())
     return Measurement(right.total() / len(truth), balanced, len(truth))
+
+
+def top_classes(scores: Tensor, classes: Sequence[str]) -> list[str]:
+    return [classes[number] for number in scores.argmax(dim=1).tolist()]
+
+
+def top5_accuracy(scores: Tensor, classes: Sequence[str], truth: Sequence[str]) -> float:
+    """How often the true class is among the five best `scores` [M, classes]. Ties count against."""
+    index = {name: number for number, name in enumerate(classes)}
+    numbers = torch.tensor([index.get(label, -1) for label in truth])
+    own = scores.gather(1, numbers.clamp(min=0)[:, None])
+    return float((((scores >= own).sum(dim=1) <= 5) & (numbers >= 0)).double().mean())

@@ -13,7 +13,7 @@ from fewlabel.losses.numerics import unit
 PENALTY = 0.0025  # on half the squared weights, against the loss summed over the labels
 
 
-def fit_probe(features: Tensor, labels: Sequence[str]) -> Classifier:
+def fit_probe(features: Tensor, labels: Sequence[str], *, penalty: float = PENALTY) -> Classifier:
     """Fit `features` [N, D]. Centring and unit length make the result independent of scale."""
     classes = tuple(sorted(set(labels)))
     index = {name: number for number, name in enumerate(classes)}
@@ -24,7 +24,7 @@ def fit_probe(features: Tensor, labels: Sequence[str]) -> Classifier:
     # With two classes scikit-learn fits one row, the difference of ours, which doubles the
     # penalty for the same classifier.
     binary = len(classes) == 2
-    solver = LogisticRegression(C=(1 + binary) / PENALTY, fit_intercept=False, max_iter=1000)
+    solver = LogisticRegression(C=(1 + binary) / penalty, fit_intercept=False, max_iter=1000)
     solver.fit(unit(features - mean).double().numpy(), numbers.numpy())
     weight = np.concatenate([-solver.coef_, solver.coef_]) / 2 if binary else solver.coef_
     return Classifier(classes, mean, torch.from_numpy(weight).float())

@@ -1,5 +1,6 @@
 """The options that commands share, and the parsing of their values."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,14 +9,14 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fewlabel.errors import InputError
+from fewlabel.request import DEFAULT_START
 
 Images = Annotated[Path, Argument(metavar="IMAGES", help="A folder, searched at any depth.")]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, hub id, timm name or weights file.")
 ]
-RunOut = Annotated[
-    Path, Option(metavar="RUN", help="Folder for the run. The same command again resumes it.")
-]
+RUN_HELP = "Folder for the run. The same command again resumes it."
+RunOut = Annotated[Path, Option(metavar="RUN", help=RUN_HELP)]
 Test = Annotated[
     Path | None, Option(metavar="DIR", help="Class folders to measure on; never trained on.")
 ]
@@ -25,8 +26,19 @@ Budget = Annotated[
 Steps = Annotated[
     int | None, Option(metavar="N", help="Steps to train for. 0 keeps the frozen start.")
 ]
-Init = Annotated[str, Option(metavar="MODEL", help="Weights to start from, or none.")]
-Method = Annotated[str | None, Option(metavar="NAME", help="msn (default) or nnclr.")]
+Epochs = Annotated[int | None, Option(metavar="N", help="Passes over the images.")]
+Init = Annotated[
+    str,
+    Option(
+        metavar="MODEL",
+        help=f"Weights to start from, or none. auto is {DEFAULT_START}, or none if the recipe "
+        "has an architecture.",
+    ),
+]
+Method = Annotated[
+    str | None,
+    Option(metavar="NAME", help="msn (default), nnclr, simclr, moco, byol, swav, dino, mae, ibot."),
+]
 ImageSize = Annotated[int | None, Option(metavar="PX", help="Side of the encoder's input.")]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="A built-in or TOML recipe.")]
 Set = Annotated[
@@ -37,6 +49,13 @@ Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or 
 Precision = Annotated[str, Option(metavar="NAME", help="auto, float32 or bfloat16.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+
+# What a further value of each list option looks like; any other word is the next argument.
+_LIST_VALUES = {
+    **dict.fromkeys(("--shots", "--seeds", "--percent", "--learning-rate"), r"[\d.]+(e-?\d+)?"),
+    "--set": r"[^-].*=.*",
+    "--subset": r"[^-].*\.txt",
+}
 
 
 def parse_settings(assignments: Sequence[str] | None) -> dict[str, Any]:
@@ -56,15 +75,14 @@ def parse_settings(assignments: Sequence[str] | None) -> dict[str, Any]:
 
 def repeat_list_options(arguments: Sequence[str]) -> list[str]:
     """Rewrite `--shots 1 2` as `--shots 1 --shots 2`, the only form that Typer reads."""
-    continues = {"--shots": str.isdigit, "--set": lambda word: "=" in word and word[0] != "-"}
     rewritten: list[str] = []
     for word in arguments:
         name, equals, value = word.partition("=")
-        if equals and name in continues:
+        if equals and name in _LIST_VALUES:
             rewritten += [name, value]
             continue
         option = rewritten[-2] if len(rewritten) > 1 else ""
-        if option in continues and continues[option](word):
+        if option in _LIST_VALUES and re.fullmatch(_LIST_VALUES[option], word, re.DOTALL):
             rewritten.append(option)
         rewritten.append(word)
     return rewritten

@@ -1,8 +1,12 @@
 """Results in plain words."""
 
+import json
 from collections.abc import Iterator, Sequence
 
+from fewlabel.progress import duration
 from fewlabel.results import (
+    AblateResult,
+    DryRunResult,
     Estimate,
     EvaluateResult,
     FitResult,
@@ -44,23 +48,68 @@ def pretrain_summary(result: PretrainResult) -> Iterator[str]:
             f"{result.steps:,} steps on {result.images_seen:,} images, at "
             f"{result.images_per_second:,.0f} a second. Final loss {result.loss:.3f}."
         )
+    if result.uses_labels:
+        yield "This variant trained on the labels: it is an upper bound, not a method."
     if result.start:
-        yield from _comparison(result.start, result.learnt)
+        yield from _comparison(result.start, result.learnt, used_labels=result.uses_labels)
     yield from result.notes
     yield f"Model: {result.model}"
+
+
+def dry_run_summary(result: DryRunResult) -> Iterator[str]:
+    recipe = dict(result.recipe)
+    unsourced = recipe.pop("unsourced")
+    for key, value in recipe.items():
+        guessed = key in unsourced or key.partition(".")[0] in unsourced
+        setting = f"# {key} is not set" if value is None else f"{key} = {json.dumps(value)}"
+        yield setting + guessed * "  # unsourced: our choice, not a published value"
+    yield ""
+    yield f"Start: {result.init or 'random weights'}"
+    yield (
+        f"Parameters: {result.encoder_parameters:,} in the encoder; "
+        f"{result.trained_parameters:,} trained, heads included"
+    )
+    yield f"Compute: {result.flops_per_image / 1e9:,.2f} GFLOP an image, forward and back"
+    yield (
+        f"Memory: about {result.memory_bytes / 1e9:,.1f} GB of tensors, of which "
+        f"{result.memory_bytes_per_image / 1e6:,.1f} MB for each image in the batch"
+    )
+    source = "timed steps" if result.timed else "its matrix-multiply rate"
+    yield (
+        f"Time: about {duration(result.seconds)} for {result.steps:,} steps over "
+        f"{result.images:,} images on {result.hardware}, judging by {source}"
+    )
 
 
 def evaluate_summary(result: EvaluateResult) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     yield f"{result.protocol} at {result.image_size} px, on {result.test_images:,} test images:"
     for score in result.results:
-        if score.shots is None:
-            yield f"  all labels: {_interval(wilson(score.accuracy, result.test_images))}"
-        else:
-            yield (
-                f"  {score.shots} a class: {score.accuracy:.1%} "
-                f"(standard deviation {100 * score.std:.1f} over {score.draws} draws)"
-            )
+        spread = f"standard deviation {100 * score.std:.1f} over {score.draws} draws"
+        top1 = f"{score.accuracy:.1%} ({spread})"
+        if score.draws == 1:
+            top1 = _interval(wilson(score.accuracy, result.test_images))
+        yield (
+            f"  {score.describe_labels()}: {top1}, top-5 {score.top5:.1%}, "
+            f"balanced {score.balanced_accuracy:.1%}"
+        )
+        for name in score.chosen[0] if score.chosen else ():
+            values = ", ".join(f"{draw[name]:.3g}" for draw in score.chosen)
+            yield f"    {name.replace('_', ' ')} chosen on a validation split: {values}"
+
+
+def ablate_summary(result: AblateResult) -> Iterator[str]:
+    yield from skipped_summary(result.skipped)
+    yield f"{result.title}. Top-1 by {result.measure}, seeds {', '.join(map(str, result.seeds))}:"
+    width = max(len(score.variant) for score in result.variants)
+    for score in result.variants:
+        spread = "" if score.std is None else f" (standard deviation {100 * score.std:.1f})"
+        mark = score.uses_labels * ", trained with labels"
+        yield f"  {score.variant:{width}}  {score.accuracy:.1%}{spread}{mark}"
+    if result.finding:
+        yield f"Published finding: {result.finding}"
+    yield f"Table: {result.table}"
+    yield f"Plot: {result.plot}"
 
 
 def skipped_summary(skipped: Sequence[Skipped]) -> Iterator[str]:
@@ -72,13 +121,17 @@ def skipped_summary(skipped: Sequence[Skipped]) -> Iterator[str]:
         yield f"  and {len(skipped) - _MOST_SKIPPED:,} more, which --json lists"
 
 
-def _comparison(start: Scores, learnt: Scores | None) -> Iterator[str]:
+def _comparison(
+    start: Scores, learnt: Scores | None, *, used_labels: bool = False
+) -> Iterator[str]:
     for name, scores in (("After learning", learnt), ("Starting encoder", start)):
         if scores is None:
             continue
         yield f"{name}, at {scores.image_size} px:"
         if scores.estimate:
             yield f"  estimated from the labels: {_interval(scores.estimate)}"
+        elif used_labels and scores is learnt:
+            yield "  no estimate is possible from labels that were trained on"
         else:
             yield "  no estimate is possible with one label a class; label a second image of each"
         if test := scores.test:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +22,7 @@ from fewlabel.files import atomic
 from fewlabel.progress import track
 
 LIMIT_BYTES = 20 << 30
+UNLABELLED = -1
 _LAYOUT = 1  # part of the key: raise it when decoding changes
 
 
@@ -28,12 +30,16 @@ _LAYOUT = 1  # part of the key: raise it when decoding changes
 class DecodedImages:
     pixels: Pixels  # [N, S, S, C]
     shapes: NDArray[np.int64]  # [N, 2] height and width of the originals
+    labels: NDArray[np.int64] | None = None  # [N] class numbers, or UNLABELLED
 
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def batch(self, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
-        return torch.from_numpy(self.pixels[rows]), torch.from_numpy(self.shapes[rows])
+    def batch(self, rows: NDArray[np.int64]) -> tuple[Tensor, Tensor, Tensor]:
+        """The pixels, shapes and labels of these rows."""
+        labels = np.full(len(rows), UNLABELLED) if self.labels is None else self.labels[rows]
+        pixels, shapes = self.pixels[rows], self.shapes[rows]
+        return torch.from_numpy(pixels), torch.from_numpy(shapes), torch.from_numpy(labels)
 
 
 def cache_folder() -> Path:
@@ -54,8 +60,10 @@ def capacity(side: int) -> int:
     return shutil.disk_usage(cache_folder()).free // 2 // (side * side * 3)
 
 
-def decode_once(images: Images, *, side: int, skipped: dict[str, str]) -> DecodedImages:
-    """The readable images at `side` pixels; the others go to `skipped`."""
+def decode_once(
+    images: Images, *, side: int, skipped: dict[str, str], numbers: Mapping[str, int] | None = None
+) -> DecodedImages:
+    """The readable images at `side` pixels, with any class `numbers`; others go to `skipped`."""
     index_file = cache_folder() / f"{_key(images, side)}.json"
     pixel_file = index_file.with_suffix(".rgb")
     if not (index_file.exists() and pixel_file.exists()):
@@ -66,7 +74,8 @@ def decode_once(images: Images, *, side: int, skipped: dict[str, str]) -> Decode
     skipped.update(index["skipped"])
     shapes = np.array(index["shapes"], dtype=np.int64)
     pixels = np.memmap(pixel_file, np.uint8, "r", shape=(len(shapes), side, side, 3))
-    return DecodedImages(pixels, shapes)
+    labels = [(numbers or {}).get(n, UNLABELLED) for n in images if n not in index["skipped"]]
+    return DecodedImages(pixels, shapes, np.array(labels, dtype=np.int64))
 
 
 def _key(images: Images, side: int) -> str:

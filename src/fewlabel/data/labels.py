@@ -49,6 +49,11 @@ class Labelled:
     def counts(self) -> dict[str, int]:
         return dict(sorted(Counter(self.labels.values()).items()))
 
+    def numbers(self) -> dict[str, int]:
+        """Each image's class, as its place among the sorted class names."""
+        index = {label: number for number, label in enumerate(self.counts())}
+        return {name: index[label] for name, label in self.labels.items()}
+
     def fingerprint(self) -> str:
         content = json.dumps([fingerprint(self.images), self.labels])
         return hashlib.sha256(content.encode()).hexdigest()[:16]
@@ -62,7 +67,7 @@ def read_class_folders(folder: Path) -> Labelled:
             f"{folder} should hold one folder for each class, but {some_of(loose, limit=3)} "
             "lie outside any. Move them into class folders."
         )
-    return Labelled(images, {name: _composed(name.partition("/")[0]) for name in images})
+    return Labelled(images, {name: composed(name.partition("/")[0]) for name in images})
 
 
 def read_labels(source: Path, images: Images, folder: Path) -> Labelled:
@@ -107,18 +112,18 @@ def unknown_class_notes(test: Labelled, train: Labelled, source: Path) -> list[s
     return [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
 
 
-def _composed(text: str) -> str:
+def composed(text: str) -> str:
     """One spelling for accented letters: macOS stores names with the accents separate."""
     return unicodedata.normalize("NFC", text)
 
 
 def _read_table(source: Path, images: Images, folder: Path) -> dict[str, str]:
-    names = {_composed(name): name for name in images}
+    names = {composed(name): name for name in images}
     labels: dict[str, str] = {}
     missing = []
     for line, path, label in _rows(source):
         spellings = (path, PurePosixPath(path.strip().replace("\\", "/")).as_posix())
-        name = next((names[s] for s in map(_composed, spellings) if s in names), None)
+        name = next((names[s] for s in map(composed, spellings) if s in names), None)
         if name is None:
             missing.append((line, path))
         elif labels.setdefault(name, label) != label:
@@ -170,4 +175,4 @@ def _rows(source: Path) -> Iterator[tuple[int, str, str]]:
                 "lines after it. Close the quote, or remove it."
             )
         if label:
-            yield line, path, _composed(label)
+            yield line, path, composed(label)

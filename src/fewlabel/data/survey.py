@@ -36,6 +36,11 @@ def survey(images: Images) -> Survey:
     return Survey(statistics.median_low(sample.shapes.min(axis=1).tolist()), seconds)
 
 
+def cached_side(image_size: int, short_edge: int) -> int:
+    """Side of the decoded images: room for a typical crop to keep its detail, but no upscaling."""
+    return max(8, min(short_edge, round(image_size * 1.5)))
+
+
 def decode_sample(images: Images, *, side: int, count: int) -> DecodedImages:
     """`count` images held in memory: the first few, repeated as needed."""
     skipped: dict[str, str] = {}

@@ -39,7 +39,7 @@ def embed_images(
     """Embed the readable images in order, ending early once the monotonic `deadline` passes."""
     preprocessing, size = bundle.preprocessing, bundle.image_size
     encoder = bundle.encoder.to(hardware.device).eval()
-    batch_size = _batch_size(size, hardware)
+    batch_size = inference_batch_size(size, hardware)
     decode = partial(decode_centre, side=size, crop_fraction=preprocessing.crop_fraction)
     stream = decode_each(images, decode, skipped)
     names: list[str] = []
@@ -63,7 +63,7 @@ def embed_images(
 def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
     """Time the encoder alone: the quickest of three batches, the first of which warms it up."""
     encoder, size = bundle.encoder.to(hardware.device).eval(), bundle.image_size
-    inputs = torch.ones(_batch_size(size, hardware), 3, size, size, device=hardware.device)
+    inputs = torch.ones(inference_batch_size(size, hardware), 3, size, size, device=hardware.device)
     timings = []
     for _ in range(3):
         began = time.monotonic()
@@ -74,6 +74,6 @@ def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
     return min(timings) / len(inputs)
 
 
-def _batch_size(image_size: int, hardware: Hardware) -> int:
+def inference_batch_size(image_size: int, hardware: Hardware) -> int:
     pixels = _CPU_BATCH_PIXELS if hardware.device.type == "cpu" else _GPU_BATCH_PIXELS
     return min(max(1, pixels // image_size**2), 256)

@@ -10,13 +10,14 @@ from fewlabel.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.data.cache import decode_once
 from fewlabel.data.decode import decode_each, decode_whole
 from fewlabel.data.scan import first
-from fewlabel.data.survey import decode_sample
+from fewlabel.data.survey import cached_side, decode_sample
+from fewlabel.errors import InputError
+from fewlabel.jobs.monitor import knn_monitor
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say, track
-from fewlabel.recipes.build import build_trainer
+from fewlabel.recipes.build import build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
 from fewlabel.recipes.recipe import recipe_from
-from fewlabel.recipes.sizes import cached_side
 from fewlabel.rundir import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.loop import train
@@ -63,6 +64,18 @@ def learn(
     return load_bundle(destination), training
 
 
+def learn_or_keep_start(
+    run: Run, *, time_to_score: Callable[[int], float]
+) -> tuple[Bundle, Training]:
+    """Leave an encoder in the run's folder: the learnt one or, with no steps, the start."""
+    if run.trains:
+        return learn(run, run.folder.path, sizes=run.sizes, time_to_score=time_to_score)
+    bundle = replace(run.start_at(run.sizes[-1]), classifier=None)
+    run.folder.claim()
+    save_bundle(bundle, run.folder.path)
+    return bundle, Training(0, 0, 0.0, None, 0, {})
+
+
 def check_unused_images(run: Run) -> None:
     """Without training nothing needs the unlabelled images, but name the broken ones if quick."""
     images = run.inputs.images
@@ -96,16 +109,26 @@ def _trial(run: Run, size: int, batch_size: int) -> Trainer:
     )
 
 
+def time_step(run: Run, size: int, batch_size: int, *, patience: float) -> float:
+    return _trial(run, size, batch_size).seconds_per_step(patience=patience)
+
+
+def make_planner(
+    run: Run,
+    sizes: Sequence[int],
+    seconds_per_step: Callable[[int, int], float],
+    time_after: Callable[[int], float],
+) -> Planner:
+    count = len(run.inputs.images)
+    run.require_pair(count)
+    return Planner(run.recipe, sizes, count, run.survey, run.hardware, seconds_per_step, time_after)
+
+
 def _make_plan(
     run: Run, sizes: Sequence[int], time_after: Callable[[int], float]
 ) -> tuple[Plan, str]:
-    def time_step(size: int, batch_size: int) -> float:
-        trial = _trial(run, size, batch_size)
-        return trial.seconds_per_step(patience=min(5.0, 0.003 * run.length.budget.seconds))
-
-    available = len(run.inputs.images)
-    run.require_pair(available)
-    planner = Planner(run.recipe, sizes, available, run.survey, run.hardware, time_step, time_after)
+    patience = min(5.0, 0.003 * run.length.budget.seconds)
+    planner = make_planner(run, sizes, partial(time_step, run, patience=patience), time_after)
     plan = planner.plan(run.length)
     return plan, planner.outlook(plan, run.length) if run.length.timed else ""
 
@@ -120,7 +143,13 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
         say(outlook)
     skipped: dict[str, str] = {}
     chosen = first(run.inputs.images, plan.image_count)
-    images = decode_once(chosen, side=plan.cached_side, skipped=skipped)
+    numbers = run.inputs.labelled.numbers() if run.inputs.labelled else {}
+    if recipe.method_settings.uses_labels and not numbers.keys() & chosen.keys():
+        raise InputError(
+            "nnclr.positive=oracle needs labels for the images that it trains on, but --labels "
+            "holds other files. Give it the same class folders as IMAGES, or a CSV file."
+        )
+    images = decode_once(chosen, side=plan.cached_side, skipped=skipped, numbers=numbers)
     run.require_pair(len(images))
     batch_size = min(plan.batch_size, len(images))
     start = run.start_at(plan.image_size)
@@ -135,12 +164,18 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
     position = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else Position(plan.steps)
     resumed_from = position.step
     say(
-        f"Training {recipe.method.upper()} on {len(images):,} images: {plan.image_size} px, "
+        f"Training {recipe.method} on {len(images):,} images: {plan.image_size} px, "
         f"batch {batch_size}, {trainer.method.describe()}, {position.steps:,} steps, "
         f"on {run.hardware}."
     )
     if resumed_from:
         say(f"Resuming after step {resumed_from:,}.")
+    elif fitting_heads(start, trainer.method):
+        say("Continuing with the checkpoint's own head.")
+    elif start.heads:
+        say("The checkpoint's head does not fit this recipe, so a new one is trained.")
+    learnt = replace(start, encoder=trainer.method.learnt_encoder(), classifier=None)
+    learnt = learnt.at_size(model_size(run, plan.image_size))
     keeps_time = run.length.timed and not resumed_from
     train(
         trainer,
@@ -148,9 +183,9 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
         run.folder.path,
         deadline=run.length.budget.at(1) - time_after if keeps_time else None,
         max_steps=recipe.max_epochs * (len(images) // batch_size),
+        monitor=knn_monitor(run, learnt),
     )
-    learnt = replace(start, encoder=trainer.method.learnt_encoder(), classifier=None)
-    save_bundle(learnt.at_size(model_size(run, plan.image_size)), destination)
+    save_bundle(learnt, destination)
     seen = position.step * batch_size
     return Training(
         position.step, seen, seen / position.seconds, position.loss, resumed_from, skipped

@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
-from fewlabel.bundle import save_bundle
-from fewlabel.jobs.learning import Training, check_recipe, learn
+from fewlabel.data.labels import Labelled
+from fewlabel.data.scan import first
+from fewlabel.jobs.learning import check_recipe, learn_or_keep_start
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Judge
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import PretrainResult, skipped_list
+
+_ENOUGH_LABELS, _ENOUGH_A_CLASS = 500, 10
 
 
 def pretrain(request: Request) -> PretrainResult:
@@ -18,21 +21,18 @@ def pretrain(request: Request) -> PretrainResult:
         return replace(finished, model=str(out))
     say(f"Found {len(inputs.images):,} images.")
     check_recipe(run)
-    judge = inputs.labelled and Judge(run, inputs.labelled)
+    judge = inputs.labelled and Judge(run, _to_measure_by(inputs.labelled, inputs.notes))
     start = judge and judge.candidate(run.start_at(judge.allowance.image_size))
-    if run.trains:
-        time_to_score = judge.time_to_score if judge else lambda size: 0.0
-        bundle, training = learn(run, out, sizes=run.sizes, time_to_score=time_to_score)
-    else:
-        bundle = replace(run.start_at(run.sizes[-1]), classifier=None)
-        training = Training(0, 0, 0.0, None, 0, {})
-        run.folder.claim()
-        save_bundle(bundle, out)
+    time_to_score = judge.time_to_score if judge else lambda size: 0.0
+    bundle, training = learn_or_keep_start(run, time_to_score=time_to_score)
     start_scores = learnt_scores = None
     if judge and start:
         if run.trains:
             learnt_scores = judge.test_kept(judge.candidate(bundle), leave_time=True)
         start_scores = judge.test_other(start)
+    uses_labels = run.recipe.method_settings.uses_labels
+    if uses_labels and learnt_scores:
+        learnt_scores = replace(learnt_scores, estimate=None)  # its labels were trained on
     result = PretrainResult(
         steps=training.steps,
         images_seen=training.images_seen,
@@ -44,6 +44,15 @@ def pretrain(request: Request) -> PretrainResult:
         learnt=learnt_scores,
         notes=inputs.notes,
         model=str(out),
+        uses_labels=uses_labels,
     )
     run.remember("result", result)
     return result
+
+
+def _to_measure_by(labelled: Labelled, notes: list[str]) -> Labelled:
+    """Embedding a fully labelled collection twice could take longer than the training."""
+    count = max(_ENOUGH_LABELS, _ENOUGH_A_CLASS * len(labelled.counts()))
+    if len(labelled) > count:
+        notes.append(f"The scores use at most {count:,} labels. `fewlabel evaluate` can use all.")
+    return labelled.only(first(labelled.images, count))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewlabel.losses.numerics import cosine_logits
+from fewlabel.losses.numerics import cosine_logits, sinkhorn
 
 
 @dataclass(frozen=True)
 class MSNLoss:
     cross_entropy: Tensor
-    me_max: Tensor  # log K - H(mean anchor prediction): zero when prototypes are used evenly
+    me_max: Tensor  # KL(mean anchor prediction, prior); for a uniform prior, log K - entropy
     anchor_entropy: Tensor  # for monitoring; no gradient
 
 
@@ -23,14 +23,11 @@ def target_probabilities(
     *,
     temperature: float,
     sinkhorn_iterations: int,
+    prior_exponent: float = 0.0,
 ) -> Tensor:
     """Sharpened assignments [B, K], balanced over the batch by Sinkhorn rounds."""
-    # Logarithms throughout: at this temperature a whole column can underflow to zero.
     log_p = cosine_logits(targets, prototypes, temperature=temperature).log_softmax(dim=1)
-    for _ in range(sinkhorn_iterations):
-        # Equal totals for the prototypes, then a total of one for each image.
-        log_p = log_p.log_softmax(dim=0).log_softmax(dim=1)
-    return log_p.exp()
+    return sinkhorn(log_p, sinkhorn_iterations, _log_prior(log_p, prior_exponent)).exp()
 
 
 def msn_loss(
@@ -39,11 +36,18 @@ def msn_loss(
     prototypes: Tensor,  # [K, D]
     *,
     temperature: float,
+    prior_exponent: float = 0.0,
 ) -> MSNLoss:
     log_p = cosine_logits(anchors, prototypes, temperature=temperature).log_softmax(dim=1)
     cross_entropy = -(targets * log_p.view(-1, *targets.shape)).sum(-1).mean()
     log_mean = log_p.logsumexp(dim=0) - math.log(len(anchors))  # [K]
-    me_max = (log_mean.exp() * log_mean).sum() + math.log(len(prototypes))
+    me_max = (log_mean.exp() * (log_mean - _log_prior(log_p, prior_exponent))).sum()
     with torch.no_grad():
         anchor_entropy = -(log_p.exp() * log_p).sum(-1).mean()
     return MSNLoss(cross_entropy, me_max, anchor_entropy)
+
+
+def _log_prior(like: Tensor, exponent: float) -> Tensor:
+    """PMSN's power law: prototype k has a share in proportion to k ** -exponent."""
+    ranks = torch.arange(1, like.shape[-1] + 1, dtype=like.dtype, device=like.device)
+    return (-exponent * ranks.log()).log_softmax(dim=0)

@@ -1,17 +1,38 @@
-"""Similarities that stay accurate under mixed precision."""
+"""Similarities and balancing that stay accurate under mixed precision."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
+def full_precision(like: Tensor) -> AbstractContextManager[object]:
+    """Turn autocast off on this tensor's device. Costs are counted on one that has none."""
+    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
 def unit(vectors: Tensor) -> Tensor:
     """Rows scaled to length one, in at least float32."""
-    return F.normalize(vectors.to(torch.promote_types(vectors.dtype, torch.float32)), dim=-1)
+    return F.normalize(widened(vectors), dim=-1)
 
 
 def cosine_logits(rows: Tensor, columns: Tensor, *, temperature: float) -> Tensor:
     """Scaled cosine similarities [R, C] of `rows` [R, D] and `columns` [C, D]."""
     # A low temperature would magnify half-precision rounding in the product.
-    with torch.autocast(rows.device.type, enabled=False):
+    with full_precision(rows):
         return unit(rows) @ unit(columns).T / temperature
+
+
+def sinkhorn(scores: Tensor, iterations: int, log_prior: Tensor | float = 0.0) -> Tensor:
+    """Balance `scores` [B, K]: prototypes' totals follow the prior, then each image's is one.
+
+    Logarithms in and out: at a low temperature a whole column can underflow to zero.
+    """
+    for _ in range(iterations):
+        scores = (scores.log_softmax(dim=0) + log_prior).log_softmax(dim=1)
+    return scores

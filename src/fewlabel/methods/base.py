@@ -1,15 +1,22 @@
 """What the training loop needs from a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.config import Settings
+from fewlabel.errors import InputError
 from fewlabel.models.encoder import Encoder
+from fewlabel.models.vit import ViT
+
+Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]  # of a head's layers
+Prototypes = Annotated[int, Field(ge=2)]
 
 
 @dataclass(frozen=True)
@@ -23,9 +30,18 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Batch:
+    views: Sequence[Tensor]  # normalised, [count * B, C, H, W] for each of the method's specs
+    labels: Tensor  # [B] class numbers, negative if unknown; see MethodSettings.uses_labels
+    generator: torch.Generator  # on the CPU
+    progress: float  # from 0 to 1 over the schedules
+    another: Callable[[ViewSpec], "Batch"]  # B other images, drawn at random
+
+
+@dataclass(frozen=True)
 class Loss:
     total: Tensor
-    metrics: dict[str, Tensor]  # scalars for the log
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # scalars; NaN if unknown this step
 
 
 class Method(nn.Module, ABC):
@@ -36,10 +52,8 @@ class Method(nn.Module, ABC):
     no_weight_decay: tuple[str, ...] = ()  # parameter names, besides biases and norms
 
     @abstractmethod
-    def loss(self, views: Sequence[Tensor], generator: torch.Generator) -> Loss:
-        """The objective, given a normalised batch [count * B, C, H, W] for each of `self.views`."""
+    def loss(self, batch: Batch) -> Loss: ...
 
-    @abstractmethod
     def after_step(self, progress: float) -> None:
         """Update what takes no gradient. `progress` runs from 0 to 1 over the schedules."""
 
@@ -52,5 +66,20 @@ class Method(nn.Module, ABC):
 
 
 class MethodSettings(Settings, ABC):
+    name: ClassVar[str]  # for --method, and of the method's table in a recipe
+
     @abstractmethod
     def build(self, encoder: Encoder, setup: Setup) -> Method: ...
+
+    @property
+    def uses_labels(self) -> bool:
+        """Whether labels change the weights. Otherwise they may only feed the metrics."""
+        return False
+
+    def require_vit(self, encoder: Encoder) -> ViT:
+        if not isinstance(encoder, ViT):
+            raise InputError(
+                f"--method {self.name} works on patch tokens, so it needs a plain ViT. Give --init "
+                "a ViT, or use --init none with an architecture such as vit-tiny/8."
+            )
+        return encoder

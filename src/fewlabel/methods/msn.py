@@ -7,38 +7,47 @@ Departures: each image gets its own mask, where the authors share one across the
 convnet, which cannot drop patches, has the masked pixels set to the mean colour.
 """
 
-import copy
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.augment.masks import kept_count, random_keep
-from fewlabel.augment.views import ViewSpec
+from fewlabel.augment.masks import block_keep, kept_count, random_keep
+from fewlabel.augment.views import Sharing, ViewSpec
 from fewlabel.config import AreaRange, Fraction
 from fewlabel.errors import InputError
 from fewlabel.hardware import send
 from fewlabel.losses.msn import msn_loss, target_probabilities
-from fewlabel.methods.base import Loss, Method, MethodSettings, Setup
+from fewlabel.methods.base import Batch, Loss, Method, MethodSettings, Prototypes, Setup, Widths
+from fewlabel.methods.crops import small_size
+from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
-from fewlabel.models.heads import mlp_head
+from fewlabel.models.heads import mlp_head, random_prototypes
 from fewlabel.schedules import linear
+
+# From a count of views, the patches [count, n] that each keeps. None keeps them all.
+Masker = Callable[[int, torch.Generator], Tensor] | None
 
 
 class MSNSettings(MethodSettings):
+    name = "msn"
+
     mask_ratio: Fraction = 0.15
     random_views: NonNegativeInt = 1
     focal_views: NonNegativeInt = 10
+    focal_mode: Literal["crop", "block"] = "crop"
     focal_size: PositiveInt | None = None  # 96/224 of the image, in whole patches
     focal_area: AreaRange = (0.05, 0.3)
-    head: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (2048, 2048, 256)
-    prototypes: Annotated[int, Field(ge=2)] = 1024
+    views_share: Sharing = "nothing"
+    head: Widths = (2048, 2048, 256)
+    prototypes: Prototypes = 1024
     temperature: PositiveFloat = 0.1
     target_temperature: PositiveFloat = 0.025
     sinkhorn_iterations: NonNegativeInt = 3
     me_max_weight: NonNegativeFloat = 1.0
+    prior_exponent: NonNegativeFloat = 0.0
     target_momentum: Fraction = 0.996
     final_target_momentum: Fraction = 1.0
     final_encoder: Literal["target", "anchor"] = "target"
@@ -53,73 +62,85 @@ class MSN(Method):
     def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
         self.settings = settings
-        self.cells = encoder.mask_cells(setup.image_size)
-        self.views = _views(settings, encoder, setup)
+        anchors = _anchors(settings, encoder, setup)
+        self.views = [ViewSpec(setup.image_size, setup.augmentation), *(a[0] for a in anchors)]
+        self.maskers = [masker for _, masker in anchors]
         self.encoder = encoder
         self.head = mlp_head((encoder.width, *settings.head), activation=nn.GELU)
-        bound = settings.head[-1] ** -0.5
-        self.prototypes = nn.Parameter(
-            torch.empty(settings.prototypes, settings.head[-1]).uniform_(-bound, bound)
-        )
-        # The average of a frozen weight is that weight, so both networks share one copy.
-        shared = {id(weight): weight for weight in encoder.parameters() if not weight.requires_grad}
-        self.target_encoder = copy.deepcopy(encoder, shared).requires_grad_(False)
-        self.target_head = copy.deepcopy(self.head).requires_grad_(False)
+        self.prototypes = random_prototypes(settings.prototypes, settings.head[-1])
+        self.target_encoder, self.target_head = follower(encoder), follower(self.head)
 
-    def loss(self, views: Sequence[Tensor], generator: torch.Generator) -> Loss:
+    def loss(self, batch: Batch) -> Loss:
         settings = self.settings
-        target_view, *anchor_views = views
+        target_view, *anchor_views = batch.views
         with torch.no_grad():
             targets = target_probabilities(
                 self.target_head(self.target_encoder(target_view)),
                 self.prototypes,
                 temperature=settings.target_temperature,
                 sinkhorn_iterations=settings.sinkhorn_iterations,
+                prior_exponent=settings.prior_exponent,
             )
         features = []
-        if settings.random_views:
-            full = anchor_views.pop(0)
-            keep = random_keep(len(full), self.cells, settings.mask_ratio, generator)
-            features.append(self.encoder(full, send(keep, full.device)))
-        features += [self.encoder(focal) for focal in anchor_views]
-        anchors = self.head(torch.cat(features))
-        terms = msn_loss(anchors, targets, self.prototypes, temperature=settings.temperature)
+        for view, masker in zip(anchor_views, self.maskers, strict=True):
+            keep = send(masker(len(view), batch.generator), view.device) if masker else None
+            features.append(self.encoder(view, keep))
+        terms = msn_loss(
+            self.head(torch.cat(features)),
+            targets,
+            self.prototypes,
+            temperature=settings.temperature,
+            prior_exponent=settings.prior_exponent,
+        )
         return Loss(terms.cross_entropy + settings.me_max_weight * terms.me_max, dict(vars(terms)))
 
-    @torch.no_grad()
     def after_step(self, progress: float) -> None:
         settings = self.settings
-        momentum = linear(settings.target_momentum, settings.final_target_momentum, progress)
-        anchor = [*self.encoder.parameters(), *self.head.parameters()]
-        target = [*self.target_encoder.parameters(), *self.target_head.parameters()]
-        moving = [index for index, weight in enumerate(anchor) if weight.requires_grad]
-        torch._foreach_lerp_([target[i] for i in moving], [anchor[i] for i in moving], 1 - momentum)
+        follow(
+            (self.target_encoder, self.encoder),
+            (self.target_head, self.head),
+            momentum=linear(settings.target_momentum, settings.final_target_momentum, progress),
+        )
 
     def learnt_encoder(self) -> Encoder:
         return self.target_encoder if self.settings.final_encoder == "target" else self.encoder
 
     def describe(self) -> str:
         settings = self.settings
-        return f"{settings.prototypes:,} prototypes, {settings.mask_ratio:.0%} masked"
+        parts = [f"{settings.prototypes:,} prototypes"]
+        parts += [f"{settings.mask_ratio:.0%} masked"] * bool(settings.random_views)
+        parts += [f"{settings.focal_views} focal views"] * bool(settings.focal_views)
+        return ", ".join(parts)
 
 
-def _views(settings: MSNSettings, encoder: Encoder, setup: Setup) -> list[ViewSpec]:
-    """The target view, then the randomly masked anchors, then the focal ones."""
-    size, patch_size = setup.image_size, encoder.patch_size
-    views = [ViewSpec(size, setup.augmentation)]
+def _anchors(
+    settings: MSNSettings, encoder: Encoder, setup: Setup
+) -> list[tuple[ViewSpec, Masker]]:
+    """The randomly masked anchors, then the focal ones."""
+    size, grid, ratio = setup.image_size, encoder.mask_grid(setup.image_size), settings.mask_ratio
+    anchors: list[tuple[ViewSpec, Masker]] = []
     if settings.random_views:
-        cells = encoder.mask_cells(size)
-        if not kept_count(cells, settings.mask_ratio):
+        if not kept_count(grid**2, ratio):
             raise InputError(
-                f"msn.mask_ratio={settings.mask_ratio} leaves none of the {cells} patches of a "
+                f"msn.mask_ratio={ratio} leaves none of the {grid**2} patches of a "
                 f"{size} px image. Lower it, or use a larger image size."
             )
-        views.append(ViewSpec(size, setup.augmentation, settings.random_views))
+        spec = ViewSpec(size, setup.augmentation, settings.random_views, settings.views_share)
+        anchors.append((spec, lambda count, random: random_keep(count, grid**2, ratio, random)))
     if settings.focal_views:
-        focal_size = settings.focal_size or max(1, round(size * 96 / 224 / patch_size)) * patch_size
-        encoder.require_size(focal_size, option="msn.focal_size")
-        focal = setup.augmentation.model_copy(update={"crop_area": settings.focal_area})
-        views.append(ViewSpec(focal_size, focal, settings.focal_views))
-    if len(views) == 1:
+        focal_size = small_size(settings.focal_size, encoder, setup, option="msn.focal_size")
+        if settings.focal_mode == "block":
+            side = max(1, round(grid * focal_size / size))
+            spec = ViewSpec(size, setup.augmentation, settings.focal_views, settings.views_share)
+            anchors.append((spec, lambda count, random: block_keep(count, grid, side, random)))
+        elif settings.views_share != "nothing":
+            raise InputError(
+                f"msn.views_share={settings.views_share} gives anchors the target's crop, but "
+                "focal views are crops of their own. Set msn.focal_mode=block or msn.focal_views=0."
+            )
+        else:
+            focal = setup.augmentation.model_copy(update={"crop_area": settings.focal_area})
+            anchors.append((ViewSpec(focal_size, focal, settings.focal_views), None))
+    if not anchors:
         raise InputError("MSN needs an anchor view. Raise msn.random_views or msn.focal_views.")
-    return views
+    return anchors

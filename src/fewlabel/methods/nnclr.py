@@ -8,106 +8,159 @@ Departures: the support set shrinks with the collection unless its size is given
 loss's terms are averaged, not summed.
 """
 
-from collections.abc import Sequence
-from typing import Annotated
+import math
+from typing import Literal
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.augment.views import ViewSpec
 from fewlabel.config import Fraction
+from fewlabel.data.cache import UNLABELLED
 from fewlabel.errors import InputError
-from fewlabel.losses.nnclr import nearest, neighbour_loss
+from fewlabel.hardware import send
+from fewlabel.losses.nnclr import neighbour_loss
 from fewlabel.losses.numerics import unit
-from fewlabel.methods.base import Loss, Method, MethodSettings, Setup
+from fewlabel.methods.base import Batch, Loss, Method, Setup, Widths
+from fewlabel.methods.crops import MultiCropSettings
+from fewlabel.methods.momentum import follow, follower
+from fewlabel.methods.support import SupportSet, queue_size
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head
+from fewlabel.schedules import cosine
 
 
-class NNCLRSettings(MethodSettings):
-    projector: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (2048, 2048, 256)
-    predictor_width: PositiveInt = 4096
+class NNCLRSettings(MultiCropSettings):
+    name = "nnclr"
+
+    projector: Widths = (2048, 2048, 256)
+    predictor_width: NonNegativeInt = 4096  # 0: no predictor
     temperature: PositiveFloat = 0.1
     column_term: bool = True
+    same_view_negatives: bool = False
+    positive: Literal["neighbour", "view", "oracle"] = "neighbour"
+    top_k: PositiveInt = 1
+    soft_temperature: PositiveFloat | None = None
+    support: Literal["fifo", "random", "fresh"] = "fifo"
     queue_size: PositiveInt | None = None  # a quarter of the images, up to max_queue_size
     max_queue_size: PositiveInt = 98_304
-    second_view_blur: Fraction = 0.1
-    second_view_solarize: Fraction = 0.2
+    target_momentum: Fraction | None = None  # None: no momentum encoder
 
     def build(self, encoder: Encoder, setup: Setup) -> Method:
         return NNCLR(self, encoder, setup)
 
-
-class SupportSet(nn.Module):
-    """A first-in, first-out queue of unit vectors, random at the start."""
-
-    entries: Tensor  # [Q, D]
-    oldest: Tensor  # index of the next entry to go
-
-    def __init__(self, size: int, width: int) -> None:
-        super().__init__()
-        self.register_buffer("entries", unit(torch.randn(size, width)))
-        self.register_buffer("oldest", torch.tensor(0))
-
-    def neighbours(self, queries: Tensor) -> Tensor:
-        return self.entries[nearest(queries, self.entries)]
-
-    def push(self, vectors: Tensor) -> None:
-        size = len(self.entries)
-        rows = (self.oldest + torch.arange(len(vectors), device=vectors.device)) % size
-        self.entries[rows] = unit(vectors.detach())
-        self.oldest.add_(len(vectors)).remainder_(size)
+    @property
+    def uses_labels(self) -> bool:
+        return self.positive == "oracle"
 
 
 class NNCLR(Method):
     def __init__(self, settings: NNCLRSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
         self.settings = settings
-        second = setup.augmentation.model_copy(
-            update={"blur": settings.second_view_blur, "solarize": settings.second_view_solarize}
-        )
-        self.views = [ViewSpec(setup.image_size, each) for each in (setup.augmentation, second)]
+        self.views = settings.all_views(encoder, setup)
         self.encoder = encoder
         width = settings.projector[-1]
         self.projector = mlp_head(
             (encoder.width, *settings.projector), activation=nn.ReLU, final_norm=True
         )
-        self.predictor = mlp_head((width, settings.predictor_width, width), activation=nn.ReLU)
-        self.support = SupportSet(_queue_size(settings, setup), width)
-        self._newest = torch.empty(0, width)
+        self.predictor = nn.Sequential()
+        if settings.predictor_width:
+            self.predictor = mlp_head((width, settings.predictor_width, width), activation=nn.ReLU)
+        self.support = _support(settings, setup)
+        if settings.target_momentum is not None:
+            self.target_encoder, self.target_projector = follower(encoder), follower(self.projector)
 
-    def loss(self, views: Sequence[Tensor], generator: torch.Generator) -> Loss:
+    def loss(self, batch: Batch) -> Loss:
+        settings = self.settings
         # A pass for each view, so that batch norm cannot relate an image's two views.
-        z1, z2 = (self.projector(self.encoder(view)) for view in views)
-        n1, n2 = self.support.neighbours(torch.cat([z1, z2])).chunk(2)
-        one_way, other_way = (
+        z1, z2, *small = (self.projector(self.encoder(view)) for view in batch.views)
+        keys = [z1, z2] if settings.target_momentum is None else map(self._key, batch.views[:2])
+        positives, metrics = self._positives(torch.cat([*keys]), batch)
+        n1, n2 = positives.chunk(2)
+        pairs = [(n1, self.predictor(z2)), (n2, self.predictor(z1))]
+        for projections in small:
+            pairs += [(n, p) for p in self.predictor(projections).split(len(z1)) for n in (n1, n2)]
+        terms = [
             neighbour_loss(
-                neighbours,
-                self.predictor(projections),
-                temperature=self.settings.temperature,
-                column_term=self.settings.column_term,
+                *pair,
+                temperature=settings.temperature,
+                column_term=settings.column_term,
+                same_view_negatives=settings.same_view_negatives,
             )
-            for neighbours, projections in ((n1, z2), (n2, z1))
+            for pair in pairs
+        ]
+        return Loss(torch.stack(terms).mean(), metrics)
+
+    @torch.no_grad()
+    def _key(self, view: Tensor) -> Tensor:
+        """What looks up neighbours and enters the support set."""
+        if self.settings.target_momentum is None:
+            return self.projector(self.encoder(view))
+        return self.target_projector(self.target_encoder(view))
+
+    def _positives(self, keys: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The positives [2 * B, D] for both views' `keys`."""
+        settings, support = self.settings, self.support
+        if support is None:
+            return keys, {}
+        keys, labels, B = keys.detach(), batch.labels.repeat(2), len(batch.labels)
+        if settings.support == "fresh":
+            for _ in range(math.ceil(len(support) / B)):
+                others = batch.another(self.views[0])
+                support.push(self._key(others.views[0]), others.labels)
+        found = support.neighbours(
+            keys,
+            batch.generator,
+            top_k=settings.top_k,
+            soft_temperature=settings.soft_temperature,
+            classes=labels if settings.uses_labels else None,
         )
-        self._newest = z1.detach()
-        similarity = (unit(self._newest) * n1).sum(dim=1).mean()
-        return Loss((one_way + other_way) / 2, {"neighbour_similarity": similarity})
+        rows = None
+        if settings.support == "random":
+            rows = send(torch.randperm(len(support), generator=batch.generator)[:B], keys.device)
+        self._newest = (keys[:B], batch.labels, rows)
+        known = (labels != UNLABELLED) & (found.labels != UNLABELLED)
+        return found.vectors, {
+            "neighbour_similarity": (unit(keys) * found.vectors).sum(dim=1)[:B].mean(),
+            "neighbour_same_class": (known & (labels == found.labels)).sum() / known.sum(),
+        }
 
     def after_step(self, progress: float) -> None:
-        self.support.push(self._newest)
+        if self.support is not None and self.settings.support != "fresh":
+            self.support.push(*self._newest)
+        if (momentum := self.settings.target_momentum) is not None:
+            pairs = (self.target_encoder, self.encoder), (self.target_projector, self.projector)
+            follow(*pairs, momentum=cosine(momentum, 1.0, progress))
 
     def describe(self) -> str:
-        return f"queue of {len(self.support.entries):,}"
+        if self.support is None:
+            return "each view's own positive"
+        return f"queue of {len(self.support):,}" + self.settings.uses_labels * ", using labels"
 
 
-def _queue_size(settings: NNCLRSettings, setup: Setup) -> int:
-    if settings.queue_size is None:
-        # In a queue as long as the collection, an image's neighbour is its own earlier view.
-        return max(setup.batch_size, min(settings.max_queue_size, setup.image_count // 4))
-    if settings.queue_size < setup.batch_size:
+def _support(settings: NNCLRSettings, setup: Setup) -> SupportSet | None:
+    choices = {
+        "nnclr.top_k": settings.top_k > 1,
+        "nnclr.soft_temperature": settings.soft_temperature is not None,
+        "nnclr.support": settings.support != "fifo",
+    }
+    if settings.positive == "view":
+        if unused := [option for option, chosen in choices.items() if chosen]:
+            raise InputError(
+                f"{unused[0]} chooses neighbours, but nnclr.positive=view uses none. Drop one."
+            )
+        return None
+    if settings.top_k > 1 and settings.soft_temperature is not None:
         raise InputError(
-            f"nnclr.queue_size={settings.queue_size} cannot hold one batch of {setup.batch_size}. "
-            "Raise it, or lower batch_size."
+            "nnclr.top_k picks one neighbour, and nnclr.soft_temperature averages all. Drop one."
         )
-    return settings.queue_size
+    size = queue_size(
+        settings.queue_size, settings.max_queue_size, setup, option="nnclr.queue_size"
+    )
+    if settings.top_k > size:
+        raise InputError(
+            f"nnclr.top_k={settings.top_k} is more than the {size:,} entries of the support set. "
+            "Lower it, or raise nnclr.queue_size."
+        )
+    return SupportSet(size, settings.projector[-1])

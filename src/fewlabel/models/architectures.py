@@ -39,12 +39,15 @@ def named_spec(name: str, *, image_size: int) -> EncoderSpec:
             mlp_width=4 * width,
             grid=max(1, image_size // patch_size),
         )
+    if match := re.fullmatch(r"(resnet(?:18|34|50))/small-stem", name):
+        return TimmSpec(name=match[1], small_stem=True)
     import timm
 
     if name not in timm.list_models():
         raise InputError(
-            f"Unknown architecture {name!r}. Use convnet, a timm name such as resnet50, or "
-            f"vit-SIZE/PATCH such as vit-small/16, where SIZE is one of {some_of(_VIT_SIZES)}."
+            f"Unknown architecture {name!r}. Use convnet, a timm name such as resnet50, "
+            "resnet18/small-stem, or vit-SIZE/PATCH such as vit-small/16, where SIZE is one of "
+            f"{some_of(_VIT_SIZES)}."
         )
     return TimmSpec(name=name)
 

@@ -22,6 +22,7 @@ class TimmSpec(Settings):
     kind: Literal["timm"] = "timm"
     name: str
     arguments: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    small_stem: bool = False  # a ResNet's 3x3 stem without pooling, as is usual at 32 px
 
 
 class ConvNet(PixelMaskedEncoder):
@@ -54,6 +55,10 @@ class TimmBackbone(PixelMaskedEncoder):
 
         super().__init__()
         self.model = timm.create_model(spec.name, **(spec.arguments | {"num_classes": 0}))
+        if spec.small_stem:
+            stem = self.model.conv1
+            self.model.conv1 = nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=False)
+            self.model.maxpool = nn.Identity()
         # Some backbones (MobileNet, VGG) widen their features after pooling.
         self.width = getattr(self.model, "head_hidden_size", None) or self.model.num_features
         config = self.model.pretrained_cfg

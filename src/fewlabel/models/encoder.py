@@ -19,8 +19,8 @@ class Encoder(nn.Module, ABC):
         """Encode, seeing only the cells `keep` [B, n] (row-major) of the mask grid, if given."""
 
     @abstractmethod
-    def mask_cells(self, image_size: int) -> int:
-        """How many cells the mask grid of a square image has."""
+    def mask_grid(self, image_size: int) -> int:
+        """How many cells the mask grid of a square image has along a side."""
 
     @abstractmethod
     def stages(self) -> list[list[nn.Parameter]]:
@@ -44,6 +44,14 @@ class Encoder(nn.Module, ABC):
                 for parameter in stage:
                     parameter.requires_grad_(False)
 
+    def freeze_before_last_block(self) -> None:
+        stages = self.stages()
+        # Some of timm's models list their final norm as a stage of its own.
+        last = max(depth for depth, stage in enumerate(stages) if any(p.ndim > 1 for p in stage))
+        for stage in stages[:last]:
+            for parameter in stage:
+                parameter.requires_grad_(False)
+
 
 class PixelMaskedEncoder(Encoder):
     """A backbone that cannot drop patches: masked cells take the mean colour instead."""
@@ -54,8 +62,8 @@ class PixelMaskedEncoder(Encoder):
     @abstractmethod
     def features(self, images: Tensor) -> Tensor: ...
 
-    def mask_cells(self, image_size: int) -> int:
-        return self._GRID**2
+    def mask_grid(self, image_size: int) -> int:
+        return self._GRID
 
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
         if keep is not None:

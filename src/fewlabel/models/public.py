@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from fewlabel.errors import InputError, first_line
 from fewlabel.models.architectures import EncoderSpec
 from fewlabel.models.convnet import TimmSpec
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.models.vit_weights import Weights, convert_vit
+from fewlabel.models.vit_weights import Weights, convert_vit, msn_heads
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
-_SUPPORTED = "Use a fewlabel run, a DINOv2 model such as facebook/dinov2-small, or a timm model."
+_WEIGHTS, _OLDER_WEIGHTS, _CONFIG = "model.safetensors", "pytorch_model.bin", "config.json"
+_SUPPORTED = "Use a fewlabel run, or a DINOv2, MSN or timm model such as facebook/dinov2-small."
 _LARGEST_USEFUL_SIZE = 224  # DINOv2 is published at 518 px, but is evaluated at this size
 
 
@@ -26,33 +27,45 @@ class PublicWeights:
     spec: EncoderSpec
     weights: Weights
     preprocessing: Preprocessing
+    heads: Weights = field(default_factory=dict)
 
 
 def load_public(name: str) -> PublicWeights:
     """Read a weights file, a folder as the hub lays it out, a hub id or a timm model's name."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return _from_file(path / _WEIGHTS, _read_config(path / _CONFIG), name)
+        return _from_file(weights_file(path), _read_config(path / _CONFIG), name)
     if path.is_file():
-        config = _read_config(path.with_name(_CONFIG)) if path.name == _WEIGHTS else {}
-        return _from_file(path, config, name)
+        has_config = path.name in (_WEIGHTS, _OLDER_WEIGHTS)
+        return _from_file(path, _read_config(path.with_name(_CONFIG)) if has_config else {}, name)
     repository = _repository(name)
     config = _read_config(_download(repository, _CONFIG))
     _require_supported(config, name)
-    return _from_file(_download(repository, _WEIGHTS), config, name)
+    return _from_file(_download(repository, _WEIGHTS, _OLDER_WEIGHTS), config, name)
+
+
+def weights_file(folder: Path) -> Path:
+    return folder / (_WEIGHTS if (folder / _WEIGHTS).exists() else _OLDER_WEIGHTS)
 
 
 def read_tensors(path: Path) -> Weights:
-    """Read named tensors without running any code from the file."""
+    return _named_tensors(_read(path), path)
+
+
+def _read(path: Path) -> Any:
+    """Read a file of tensors without running any code from it."""
     try:
         if path.suffix == ".safetensors":
             return load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # unpickling raises all sorts on a file of another kind
         raise InputError(
             f"Cannot read weights from {path}: it is missing, damaged or holds more than tensors. "
             "Copy it again, or give another model."
         ) from error
+
+
+def _named_tensors(content: Any, path: Path) -> Weights:
     if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
         raise InputError(f"{path} is not a plain dictionary of weights. {_SUPPORTED}")
     return content
@@ -74,13 +87,20 @@ def _repository(name: str) -> str:
     )
 
 
-def _download(repository: str, filename: str) -> Path:
+def _download(repository: str, *filenames: str) -> Path:
+    """The first of these files that the repository has."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         # The cache first, so that a machine without a network does not wait for one.
-        cached = try_to_load_from_cache(repository, filename)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, filename))
+        for filename in filenames:
+            if isinstance(cached := try_to_load_from_cache(repository, filename), str):
+                return Path(cached)
+        for filename in filenames[:-1]:
+            with suppress(EntryNotFoundError):
+                return Path(hf_hub_download(repository, filename))
+        return Path(hf_hub_download(repository, filenames[-1]))
     except Exception as error:  # the hub client passes on its HTTP library's errors
         raise InputError(
             f"Could not fetch {repository!r} from huggingface.co ({type(error).__name__}), and "
@@ -98,7 +118,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _require_supported(config: dict[str, Any], name: str) -> None:
     kind = config.get("model_type", "dinov2")
-    if "architecture" not in config and kind not in ("dinov2", "dinov2_with_registers"):
+    if "architecture" not in config and kind not in ("dinov2", "dinov2_with_registers", "vit_msn"):
         raise InputError(f"{name} is a {kind!r} model, which fewlabel cannot load. {_SUPPORTED}")
 
 
@@ -106,7 +126,11 @@ def _from_file(path: Path, config: dict[str, Any], name: str) -> PublicWeights:
     if not path.exists():
         raise InputError(f"{name} holds no finished model. {_SUPPORTED}")
     _require_supported(config, name)
-    weights = read_tensors(path)
+    content, prototypes = _read(path), None
+    if isinstance(content, dict) and "target_encoder" in content:  # as MSN's authors publish it
+        content, prototypes = content["target_encoder"], content.get("prototypes")
+    weights = _named_tensors(content, path)
+    heads = msn_heads(weights, prototypes)
     if "architecture" in config:
         return _from_timm(weights, config, name)
     fields = {"num_attention_heads": "heads", "layer_norm_eps": "norm_eps"}
@@ -119,7 +143,7 @@ def _from_file(path: Path, config: dict[str, Any], name: str) -> PublicWeights:
             f"{name} does not hold a ViT that fewlabel can load: it lacks {error}. For a timm "
             f"model, give a folder with its {_WEIGHTS} and {_CONFIG}."
         ) from error
-    return PublicWeights(spec, weights, _preprocessing(spec.grid * spec.patch_size))
+    return PublicWeights(spec, weights, _preprocessing(spec.grid * spec.patch_size), heads)
 
 
 def _from_timm(weights: Weights, config: dict[str, Any], name: str) -> PublicWeights:

@@ -90,6 +90,12 @@ class Block(nn.Module):
         return self.ls2(tokens, self.mlp(self.norm2(tokens)))
 
 
+def patchify(images: Tensor, size: int) -> Tensor:
+    """Cut `images` [B, C, H, W] into rows [B, N, C * size * size]."""
+    patches = images.unfold(2, size, size).unfold(3, size, size)  # [B, C, rows, columns, p, p]
+    return patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
+
+
 class PatchEmbed(nn.Module):
     def __init__(self, spec: ViTSpec) -> None:
         super().__init__()
@@ -97,9 +103,7 @@ class PatchEmbed(nn.Module):
         self.proj = nn.Conv2d(spec.channels, spec.width, spec.patch_size, spec.patch_size)
 
     def forward(self, images: Tensor, keep: Tensor | None) -> Tensor:
-        size = self.proj.kernel_size[0]
-        patches = images.unfold(2, size, size).unfold(3, size, size)  # [B, C, rows, columns, p, p]
-        patches = patches.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
+        patches = patchify(images, self.proj.kernel_size[0])
         if keep is not None:
             patches = patches.take_along_dim(keep[..., None], dim=1)
         return F.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
@@ -125,6 +129,29 @@ class ViT(Encoder):
                 nn.init.zeros_(module.bias)
 
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        tokens = self._sequence(self.patch_embed(images, keep), images, keep)
+        *early, last = self.blocks
+        for block in early:
+            tokens = block(tokens)
+        # Only the class token is read, so the last block needs no other query or MLP row.
+        return self.norm(last(tokens, class_only=True)[:, 0])
+
+    def tokens(
+        self, images: Tensor, keep: Tensor | None = None, hide: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """The outputs [B, 1 + n, D] for the class token and each kept patch.
+
+        `hide` gives patches [B, n] to replace, and the mask token [D] that replaces them.
+        """
+        patches = self.patch_embed(images, keep)
+        if hide is not None:
+            patches = torch.where(hide[0][..., None], hide[1], patches)
+        tokens = self._sequence(patches, images, keep)
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.norm(torch.cat([tokens[:, :1], tokens[:, 1 + self.spec.registers :]], dim=1))
+
+    def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
         B, _, H, W = images.shape
         positions = self._positions(H // self.patch_size, W // self.patch_size)
         if keep is not None:
@@ -132,13 +159,8 @@ class ViT(Encoder):
         prefix = [self.cls_token + self.pos_embed[:, :1]]
         if self.reg_token is not None:
             prefix.append(self.reg_token)
-        patches = self.patch_embed(images, keep) + positions
-        tokens = torch.cat([*(token.expand(B, -1, -1) for token in prefix), patches], dim=1)
-        *early, last = self.blocks
-        for block in early:
-            tokens = block(tokens)
-        # Only the class token is read, so the last block needs no other query or MLP row.
-        return self.norm(last(tokens, class_only=True)[:, 0])
+        expanded = (token.expand(B, -1, -1) for token in prefix)
+        return torch.cat([*expanded, patches + positions], dim=1)
 
     def _positions(self, rows: int, columns: int) -> Tensor:
         """The patches' position embeddings [rows * columns, D], resized bicubically."""
@@ -153,8 +175,8 @@ class ViT(Encoder):
         )
         return resized[0].flatten(1).T
 
-    def mask_cells(self, image_size: int) -> int:
-        return (image_size // self.patch_size) ** 2
+    def mask_grid(self, image_size: int) -> int:
+        return image_size // self.patch_size
 
     def stages(self) -> list[list[nn.Parameter]]:
         stem = [*self.parameters(recurse=False), *self.patch_embed.parameters()]

@@ -12,9 +12,9 @@ from fewlabel.models.vit import ViTSpec
 
 Weights = dict[str, Tensor]
 
-# DINOv2's names, in transformers' files and in its authors', to timm's.
+# The names of DINOv2 and MSN, in transformers' files and in their authors', to timm's.
 _RENAMES = {
-    r"^dinov2(_with_registers)?\.": "",
+    r"^(dinov2(_with_registers)?|vit|module)\.": "",
     r"^embeddings\.": "",
     r"^patch_embeddings\.projection": "patch_embed.proj",
     r"^position_embeddings": "pos_embed",
@@ -23,9 +23,24 @@ _RENAMES = {
     r"^layernorm": "norm",
     r"attention\.output\.dense": "attn.proj",
     r"attention\.attention": "attn",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
 }
-_UNUSED = ("mask_token", "head.", "classifier.")
+_UNUSED = ("mask_token", "head.", "classifier.", "fc.")
+_MSN_HEAD_LAYERS = {"fc1": 0, "bn1": 1, "fc2": 3, "bn2": 4, "fc3": 6}
+
+
+def msn_heads(weights: Mapping[str, Tensor], prototypes: object) -> Weights:
+    """The head and prototypes of a published MSN checkpoint, by their names in our MSN."""
+    heads = {}
+    for name, tensor in weights.items():
+        if match := re.fullmatch(r"(?:module\.)?fc\.(fc[123]|bn[12])\.(\w+)", name):
+            for head in ("head", "target_head"):
+                heads[f"{head}.{_MSN_HEAD_LAYERS[match[1]]}.{match[2]}"] = tensor
+    return heads | ({"prototypes": prototypes} if heads and isinstance(prototypes, Tensor) else {})
 
 
 def convert_vit(weights: Mapping[str, Tensor], **known: Any) -> tuple[ViTSpec, Weights]:

@@ -3,11 +3,12 @@
 import copy
 
 import torch
+from torch import Tensor
 
 from fewlabel.bundle import Bundle
 from fewlabel.data.cache import DecodedImages
 from fewlabel.hardware import Hardware
-from fewlabel.methods.base import Setup
+from fewlabel.methods.base import Method, Setup
 from fewlabel.models.architectures import build_encoder, named_spec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.recipes.recipe import Recipe
@@ -18,6 +19,13 @@ def random_start(architecture: str, *, image_size: int, seed: int) -> Bundle:
     torch.manual_seed(seed)
     spec = named_spec(architecture, image_size=image_size)
     return Bundle(spec, build_encoder(spec), Preprocessing(image_size=image_size))
+
+
+def fitting_heads(start: Bundle, method: Method) -> dict[str, Tensor]:
+    """The heads that came with the start, if `method` has a place of the same shape for all."""
+    shapes = {name: tensor.shape for name, tensor in method.state_dict().items()}
+    fits = all(shapes.get(name) == tensor.shape for name, tensor in start.heads.items())
+    return start.heads if fits else {}
 
 
 def build_trainer(
@@ -33,8 +41,10 @@ def build_trainer(
     encoder = copy.deepcopy(start.encoder).requires_grad_(True)
     encoder.freeze(recipe.frozen_fraction)
     setup = Setup(start.image_size, batch_size, len(images), recipe.augment)
+    method = recipe.method_settings.build(encoder, setup)
+    method.load_state_dict(fitting_heads(start, method), strict=False)
     return Trainer(
-        recipe.method_settings.build(encoder, setup),
+        method,
         images,
         preprocessing=start.preprocessing,
         settings=recipe.optimizer,

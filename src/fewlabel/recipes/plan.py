@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from fewlabel.budget import Length
 from fewlabel.config import Settings
 from fewlabel.data.cache import capacity
-from fewlabel.data.survey import Survey
+from fewlabel.data.survey import Survey, cached_side
 from fewlabel.hardware import Hardware
 from fewlabel.progress import duration
 from fewlabel.recipes.recipe import Recipe
-from fewlabel.recipes.sizes import cached_side, choose_batch_size
+from fewlabel.recipes.sizes import choose_batch_size
 
 _DECODING_SHARE = 0.25  # of the time for training, at most
 _LONGER = 4  # the multiple of the budget that the user is told about

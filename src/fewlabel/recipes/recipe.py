@@ -1,22 +1,26 @@
 """A recipe: every setting of a training run, from TOML and `--set`."""
 
 import difflib
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt, SerializeAsAny, ValidationError
+from pydantic import Field, PositiveInt, SerializeAsAny
 
 from fewlabel.augment.views import Augmentation
-from fewlabel.config import Fraction, Settings
-from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.config import Fraction, Settings, validated
+from fewlabel.errors import InputError, some_of
+from fewlabel.files import read_toml
 from fewlabel.methods import METHODS
 from fewlabel.methods.base import MethodSettings
 from fewlabel.train.optimizer import OptimizerSettings
 
 DEFAULT_METHOD = "msn"
-BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+BUILT_IN = {
+    path.stem: path
+    for folder in ("short", "papers")
+    for path in sorted((Path(__file__).parent / folder).glob("[!_]*.toml"))
+}
 
 # Settings by dotted key, such as {"optimizer.learning_rate": 0.001}.
 Flat = dict[str, Any]
@@ -27,9 +31,11 @@ class Recipe(Settings):
     architecture: str = "convnet"  # only with --init none
     image_size: Annotated[int, Field(ge=8, le=4096)] | None = None  # None: chosen for the run
     batch_size: Annotated[int, Field(ge=2)] | None = None  # None: chosen for the run
+    epochs: PositiveInt | None = None  # the run's length, unless the command gives one
     max_epochs: PositiveInt = 800  # a time budget is not spent beyond this
     enough_images: PositiveInt = 1_000_000  # images grow only if the budget still covers this many
     frozen_fraction: Fraction = 0.0
+    unsourced: tuple[str, ...] = ()  # keys or tables whose values we found in no publication
     augment: Augmentation = Augmentation()
     optimizer: OptimizerSettings = OptimizerSettings()
     method_settings: SerializeAsAny[MethodSettings]  # the table that is named after the method
@@ -59,15 +65,10 @@ def complete_recipe(stated: Flat, *, method: str | None, from_scratch: bool) -> 
     """Fill in the rest from the usual recipe for this method and start, unless it extends none."""
     chosen = method or stated.get("method", DEFAULT_METHOD)
     if not isinstance(chosen, str) or chosen not in METHODS:
-        raise InputError(f"Unknown method {chosen!r}. Use one of {some_of(METHODS)}.")
+        raise InputError(f"Unknown method {chosen!r}. Use one of {some_of(METHODS, limit=99)}.")
     if stated.get("method", chosen) != chosen:
         raise InputError(
             f"The recipe is for {stated['method']!r}, but --method is {chosen!r}. Drop one of them."
-        )
-    if "architecture" in stated and not from_scratch:
-        raise InputError(
-            "The recipe sets an architecture, but starting weights bring their own. "
-            "Add --init none, or remove that key."
         )
     usual = f"{chosen}-{'scratch' if from_scratch else 'adapt'}"
     flat = ({} if stated.get("extends") == "none" else _read(usual)) | stated | {"method": chosen}
@@ -87,19 +88,8 @@ def recipe_from(flat: Flat) -> Recipe:
             raise InputError(f"Unknown recipe key {key!r} for method {method!r}. {hint}")
         table, _, field = key.rpartition(".")
         (tables.setdefault(table, {}) if table else tables)[field] = value
-    settings = _validated(METHODS[method], tables.pop(method, {}), prefix=(method,))
-    return _validated(Recipe, tables | {"method_settings": settings}, prefix=())
-
-
-def _validated(model: type[Settings], values: dict[str, Any], *, prefix: tuple[str, ...]) -> Any:
-    try:
-        return model(**values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join([*prefix, *(part for part in problem["loc"] if isinstance(part, str))])
-        raise InputError(
-            f"Recipe key {key} cannot be {problem['input']!r}. {problem['msg']}."
-        ) from error
+    own = validated(METHODS[method], tables.pop(method, {}), subject="Recipe key", prefix=method)
+    return validated(Recipe, tables | {"method_settings": own}, subject="Recipe key")
 
 
 def _read(name: str, *, beside: Path = Path(), above: tuple[Path, ...] = ()) -> Flat:
@@ -111,10 +101,7 @@ def _read(name: str, *, beside: Path = Path(), above: tuple[Path, ...] = ()) -> 
         )
     if path in above:
         raise InputError(f"The recipe {name} extends itself. Remove its 'extends' line.")
-    try:
-        flat = flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct it.") from error
+    flat = flatten(read_toml(path))
     if flat.get("extends", "none") == "none":
         return flat
     return _read(str(flat.pop("extends")), beside=path.parent, above=(*above, path)) | flat

@@ -43,11 +43,6 @@ def _ladder(smallest: float, largest: int, patch: int) -> list[int]:
     return [*sizes, largest]
 
 
-def cached_side(image_size: int, short_edge: int) -> int:
-    """Side of the decoded images: room for a typical crop to keep its detail, but no upscaling."""
-    return max(8, min(short_edge, round(image_size * 1.5)))
-
-
 def choose_batch_size(
     hardware: Hardware, *, image_size: int, image_count: int, images_to_see: float
 ) -> int:

@@ -5,19 +5,20 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fewlabel.config import Settings
+from fewlabel.config import Fraction, Settings
 from fewlabel.methods.base import Method
 from fewlabel.schedules import cosine, warmup_cosine
 from fewlabel.train.lars import LARS
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "lars"] = "adamw"
+    name: Literal["adamw", "lars", "sgd"] = "adamw"
     learning_rate: PositiveFloat = 1e-3
     start_learning_rate: NonNegativeFloat = 0.0
     final_learning_rate: NonNegativeFloat = 0.0
     reference_batch_size: PositiveInt | None = None  # if set, rates scale by batch size over this
     encoder_rate_factor: NonNegativeFloat = 1.0
+    layer_decay: Fraction = 1.0  # each earlier block of the encoder learns this much more slowly
     warmup_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     weight_decay: NonNegativeFloat = 0.05
     final_weight_decay: NonNegativeFloat | None = None
@@ -30,14 +31,19 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     scale = batch_size / (settings.reference_batch_size or batch_size)
     groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    stages = reversed(method.encoder.stages())
+    depths = {weight: depth for depth, stage in enumerate(stages) for weight in stage}
     for name, weight in method.named_parameters():
         if weight.requires_grad:
             factor = scale * (settings.encoder_rate_factor if name.startswith("encoder.") else 1)
+            factor *= settings.layer_decay ** depths.get(weight, 0)
             decays = weight.ndim > 1 and name not in method.no_weight_decay
             empty = {"params": [], "rate_factor": factor, "decays": decays}
             groups.setdefault((factor, decays), empty)["params"].append(weight)
     if settings.name == "lars":
         return LARS(list(groups.values()))
+    if settings.name == "sgd":
+        return torch.optim.SGD(list(groups.values()), momentum=0.9)
     return torch.optim.AdamW(list(groups.values()), fused=True)
 
 

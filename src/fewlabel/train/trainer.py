@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewlabel.augment.views import make_views
 from fewlabel.data.cache import DecodedImages
 from fewlabel.hardware import Hardware
 from fewlabel.methods.base import Method
-from fewlabel.models.preprocessing import Preprocessing, to_unit_range
+from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.train.batches import BatchMaker
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
 
 
@@ -32,7 +32,8 @@ class Trainer:
     ) -> None:
         self.method = method.to(hardware.device).train()
         self.optimizer = build_optimizer(method, settings, batch_size=batch_size)
-        self.images, self.preprocessing, self.settings = images, preprocessing, settings
+        self.images, self.settings = images, settings
+        self.batches = BatchMaker(images, preprocessing, hardware.device)
         self.hardware, self.batch_size, self.seed = hardware, batch_size, seed
 
     def step(self, number: int, progress: float) -> dict[str, Tensor]:
@@ -40,16 +41,11 @@ class Trainer:
         seed = int(np.random.SeedSequence([self.seed, 0, number]).generate_state(1)[0])
         torch.manual_seed(seed + 1)  # for backbones with dropout
         generator = torch.Generator().manual_seed(seed)
-        pixels, shapes = self.images.batch(self._rows(number))
-        images = to_unit_range(pixels, self.hardware.device)
-        views = [
-            self.preprocessing.normalise(make_views(images, shapes, spec, generator))
-            for spec in self.method.views
-        ]
         progress /= self.settings.schedule_length
+        batch = self.batches.make(self._rows(number), self.method.views, generator, progress)
         rate = apply_schedules(self.optimizer, self.settings, progress)
         with self.hardware.autocast():
-            loss = self.method.loss(views, generator)
+            loss = self.method.loss(batch)
         loss.total.backward()
         if limit := self.settings.clip_gradient_norm:
             torch.nn.utils.clip_grad_norm_(self.method.parameters(), limit)

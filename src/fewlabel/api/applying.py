@@ -1,0 +1,97 @@
+"""The functions that put a finished model to work."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fewlabel.api.arguments import as_new_file, as_path
+from fewlabel.data.scan import require_folder
+from fewlabel.errors import InputError
+from fewlabel.results import Embeddings, Predictions
+
+if TYPE_CHECKING:
+    from fewlabel.bundle import Bundle
+    from fewlabel.hardware import Hardware
+
+
+def predict(
+    run: str | Path,
+    images: str | Path,
+    out: str | Path | None = None,
+    *,
+    overwrite: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Predictions:
+    """Label every image in a folder, and write a CSV file if `out` is given."""
+    if not as_path(run).exists():
+        raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
+    require_folder(as_path(images))
+    as_new_file(out, overwrite)
+    return load(run, device=device, precision=precision).predict(images, out, overwrite=overwrite)
+
+
+def embed(
+    model: str | Path,
+    images: str | Path,
+    out: str | Path | None = None,
+    *,
+    image_size: int | None = None,
+    overwrite: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Embeddings:
+    """Compute every image's features, and write an .npz file if `out` is given."""
+    require_folder(as_path(images))
+    as_new_file(out, overwrite)
+    loaded = load(model, device=device, precision=precision)
+    return loaded.embed(images, out, image_size=image_size, overwrite=overwrite)
+
+
+def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Model:
+    """Open a run folder, a hub id, a timm model's name or a weights file."""
+    from fewlabel.bundle import load_bundle
+    from fewlabel.hardware import select_hardware
+
+    hardware = select_hardware(device, precision)
+    return Model(load_bundle(model), hardware)
+
+
+class Model:
+    """What `load` returns: a model that is read once and used many times."""
+
+    def __init__(self, bundle: Bundle, hardware: Hardware) -> None:
+        self._bundle, self._hardware = bundle, hardware
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names, or None for an encoder without a classifier."""
+        classifier = self._bundle.classifier
+        return list(classifier.classes) if classifier else None
+
+    @property
+    def image_size(self) -> int:
+        return self._bundle.image_size
+
+    def predict(
+        self, images: str | Path, out: str | Path | None = None, *, overwrite: bool = False
+    ) -> Predictions:
+        from fewlabel.jobs import apply
+
+        return apply.predict(
+            self._bundle, as_path(images), as_new_file(out, overwrite), self._hardware
+        )
+
+    def embed(
+        self,
+        images: str | Path,
+        out: str | Path | None = None,
+        *,
+        image_size: int | None = None,
+        overwrite: bool = False,
+    ) -> Embeddings:
+        from fewlabel.jobs import apply
+
+        bundle = self._bundle.at_size(image_size)
+        return apply.embed(bundle, as_path(images), as_new_file(out, overwrite), self._hardware)

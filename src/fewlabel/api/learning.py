@@ -1,0 +1,160 @@
+"""The functions that learn from images."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fewlabel.api.arguments import as_overrides, as_path, as_start
+from fewlabel.budget import Length
+from fewlabel.request import Request
+from fewlabel.results import DryRunResult, FitResult, PretrainResult
+
+_DEMO_BUDGET = "90s"
+
+
+def fit(
+    images: str | Path,
+    labels: str | Path,
+    out: str | Path,
+    *,
+    test: str | Path | None = None,
+    budget: str | float | None = None,
+    steps: int | None = None,
+    init: str | Path | None = "auto",
+    method: str | None = None,
+    image_size: int | None = None,
+    recipe: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+) -> FitResult:
+    """Learn from all the images, fit a classifier on the labelled ones, estimate its accuracy."""
+    request = Request(
+        command="fit",
+        images=as_path(images),
+        labels=as_path(labels),
+        test=as_path(test) if test else None,
+        out=as_path(out),
+        length=Length.of(budget, steps, None),
+        init=as_start(init),
+        method=method,
+        recipe=str(recipe) if recipe else None,
+        overrides=as_overrides(set, image_size),
+        seed=seed,
+        device=device,
+        precision=precision,
+    )
+    from fewlabel.jobs import fit as job
+
+    return job.fit(request)
+
+
+def pretrain(
+    images: str | Path,
+    out: str | Path,
+    *,
+    labels: str | Path | None = None,
+    test: str | Path | None = None,
+    budget: str | float | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    init: str | Path | None = "auto",
+    method: str | None = None,
+    image_size: int | None = None,
+    recipe: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    eval_every: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+) -> PretrainResult:
+    """Learn an encoder from the images alone. `labels` and `test` only measure the result."""
+    request = Request(
+        command="pretrain",
+        images=as_path(images),
+        labels=as_path(labels) if labels else None,
+        test=as_path(test) if test else None,
+        out=as_path(out),
+        length=Length.of(budget, steps, epochs),
+        init=as_start(init),
+        method=method,
+        recipe=str(recipe) if recipe else None,
+        overrides=as_overrides(set, image_size),
+        seed=seed,
+        device=device,
+        precision=precision,
+        eval_every=eval_every,
+    )
+    from fewlabel.jobs import pretrain as job
+
+    return job.pretrain(request)
+
+
+def dry_run(
+    images: str | Path,
+    *,
+    labels: str | Path | None = None,
+    test: str | Path | None = None,
+    budget: str | float | None = None,
+    epochs: int | None = None,
+    steps: int | None = None,
+    init: str | Path | None = "auto",
+    method: str | None = None,
+    image_size: int | None = None,
+    recipe: str | Path | None = None,
+    set: Mapping[str, Any] | None = None,
+    eval_every: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+) -> DryRunResult:
+    """Resolve and check what `pretrain` would do, and estimate its cost. Nothing is written."""
+    request = Request(
+        command="pretrain",
+        images=as_path(images),
+        labels=as_path(labels) if labels else None,
+        test=as_path(test) if test else None,
+        out=None,
+        length=Length.of(budget, steps, epochs),
+        init=as_start(init),
+        method=method,
+        recipe=str(recipe) if recipe else None,
+        overrides=as_overrides(set, image_size),
+        seed=seed,
+        device=device,
+        precision=precision,
+        eval_every=eval_every,
+    )
+    from fewlabel.jobs import dry_run as job
+
+    return job.dry_run(request)
+
+
+def demo(
+    out: str | Path,
+    *,
+    budget: str | float | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+) -> FitResult:
+    """Run `fit` from scratch on handwritten digits with 50 labels. Nothing is downloaded."""
+    from fewlabel.data.digits import write_digits
+
+    folder = as_path(out)
+    images, labels, test = write_digits(folder / "digits")
+    return fit(
+        images,
+        labels,
+        folder,
+        test=test,
+        budget=_DEMO_BUDGET if budget is None and steps is None else budget,
+        steps=steps,
+        init=None,
+        recipe="demo",
+        seed=seed,
+        device=device,
+        precision=precision,
+    )

@@ -1,0 +1,58 @@
+"""The commands that put a finished model to work."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fewlabel
+from fewlabel.cli import options as o
+from fewlabel.cli import summaries
+from fewlabel.cli.output import report
+from fewlabel.results import Embeddings, Predictions
+
+
+def predict(
+    run: Annotated[Path, Argument(metavar="RUN", help="The folder that fit wrote.")],
+    images: o.Images,
+    out: Annotated[Path, Option(metavar="FILE.csv", help="Gets path, label and confidence.")],
+    overwrite: o.Overwrite = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    as_json: o.Json = False,
+) -> None:
+    """Label every image in a folder."""
+    result = fewlabel.predict(
+        run, images, out, overwrite=overwrite, device=device, precision=precision
+    )
+    _report_file(result, out, as_json)
+
+
+def embed(
+    model: o.Model,
+    images: o.Images,
+    out: Annotated[Path, Option(metavar="FILE.npz", help="Gets paths and embeddings.")],
+    image_size: o.ImageSize = None,
+    overwrite: o.Overwrite = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    as_json: o.Json = False,
+) -> None:
+    """Save the features of every image in a folder."""
+    result = fewlabel.embed(
+        model,
+        images,
+        out,
+        image_size=image_size,
+        overwrite=overwrite,
+        device=device,
+        precision=precision,
+    )
+    _report_file(result, out, as_json)
+
+
+def _report_file(result: Predictions | Embeddings, out: Path, as_json: bool) -> None:
+    count, skipped = len(result.paths), [asdict(entry) for entry in result.skipped]
+    lines = [*summaries.skipped_summary(result.skipped), f"Wrote {count:,} images' rows to {out}."]
+    report(lines, {"images": count, "skipped": skipped, "out": str(out)}, as_json)

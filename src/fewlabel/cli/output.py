@@ -1,0 +1,13 @@
+"""Where a result goes: words on standard output, unless JSON takes their place."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+def report(lines: Iterable[str], fields: Mapping[str, Any], as_json: bool) -> None:
+    text = "\n".join(lines).encode(errors="replace").decode()  # file names may not be Unicode
+    print(text, file=sys.stderr if as_json else sys.stdout)
+    if as_json:
+        print(json.dumps(fields))

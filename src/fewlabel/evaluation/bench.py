@@ -1,0 +1,66 @@
+"""What every protocol works with: an encoder, the test set, and features computed only once."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from fewlabel.augment.views import Augmentation
+from fewlabel.bundle import Bundle
+from fewlabel.data.cache import DecodedImages, capacity, decode_once
+from fewlabel.data.decode import none_readable
+from fewlabel.data.labels import Labelled
+from fewlabel.data.scan import Images
+from fewlabel.data.survey import cached_side, survey
+from fewlabel.errors import InputError
+from fewlabel.hardware import Hardware
+from fewlabel.inference.embed import Embedded, embed_images
+from fewlabel.request import Evaluation
+
+CROPS_AND_FLIPS = Augmentation(crop_area=(0.08, 1.0), crops_only=True)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A protocol's answer for the test images, whose labels it never sees."""
+
+    names: list[str]
+    classes: list[str]
+    scores: Tensor  # [M, classes]; the highest wins
+    chosen: dict[str, float] = field(default_factory=dict)  # on the validation split
+
+
+@dataclass
+class Bench:
+    bundle: Bundle
+    test: Images
+    asked: Evaluation
+    hardware: Hardware
+    skipped: dict[str, str]
+    _known: dict[str, Tensor] = field(default_factory=dict)
+
+    def features(self, images: Images) -> Embedded:
+        """Frozen features of the readable images' centres."""
+        new = {n: p for n, p in images.items() if n not in self._known and n not in self.skipped}
+        if new:
+            embedded = embed_images(self.bundle, new, self.hardware, self.skipped)
+            self._known.update(zip(embedded.names, embedded.features, strict=True))
+        names = [name for name in images if name in self._known]
+        if not names:
+            raise none_readable(images, self.skipped)
+        return Embedded(names, torch.stack([self._known[name] for name in names]))
+
+    def decoded(self, train: Labelled, classes: list[str]) -> DecodedImages:
+        """The images ready for augmentation, numbered by their place in `classes`."""
+        side = cached_side(self.bundle.image_size, survey(train.images).short_edge)
+        if len(train) > capacity(side):
+            raise InputError(
+                f"The cache's disk has room for {capacity(side):,} of the {len(train):,} decoded "
+                "images. Set FEWLABEL_CACHE to a larger disk, or use --percent."
+            )
+        index = {label: number for number, label in enumerate(classes)}
+        numbers = {name: index[label] for name, label in train.labels.items()}
+        return decode_once(train.images, side=side, skipped=self.skipped, numbers=numbers)
+
+    def with_seed(self, seed: int) -> "Bench":
+        return replace(self, asked=replace(self.asked, seed=seed))

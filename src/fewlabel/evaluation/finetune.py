@@ -1,0 +1,103 @@
+"""The protocols that train the encoder on the labels: finetune, and partial for its last block."""
+
+import copy
+from dataclasses import replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fewlabel.augment.views import ViewSpec
+from fewlabel.classify.estimate import measure, top_classes
+from fewlabel.data.labels import Labelled
+from fewlabel.data.scan import Images
+from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
+from fewlabel.evaluation.subsets import hold_out
+from fewlabel.inference.embed import embed_images
+from fewlabel.methods.base import Batch, Loss, Method
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.vit import ViT
+from fewlabel.progress import say
+from fewlabel.train.checkpoint import Position
+from fewlabel.train.loop import train as run_loop
+from fewlabel.train.optimizer import OptimizerSettings
+from fewlabel.train.trainer import Trainer
+
+_EPOCHS, _BATCH_SIZE, _HEAD_RATE = 30, 32, 3e-3
+_VIT_RATE, _VIT_LAYER_DECAY, _CONVNET_RATE = 1e-4, 0.75, 1e-3
+
+
+class Supervised(Method):
+    def __init__(self, encoder: Encoder, image_size: int, classes: int) -> None:
+        super().__init__()
+        self.encoder, self.views = encoder, [ViewSpec(image_size, CROPS_AND_FLIPS)]
+        # Standardised features and a head of zeros: no random gradient reaches the encoder.
+        self.norm = nn.BatchNorm1d(encoder.width, affine=False)
+        self.head = nn.Linear(encoder.width, classes)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.encoder.modules():
+            weights = list(module.parameters())
+            if weights and not any(weight.requires_grad for weight in weights):
+                module.eval()  # a frozen block keeps its batch statistics too
+        return self
+
+    def loss(self, batch: Batch) -> Loss:
+        logits = self.head(self.norm(self.encoder(batch.views[0])))
+        return Loss(F.cross_entropy(logits.float(), batch.labels, label_smoothing=0.1))
+
+    def describe(self) -> str:
+        return f"{self.head.out_features:,} classes"
+
+
+def finetune(bench: Bench, train: Labelled) -> Scored:
+    """Of several learning rates, a validation split chooses one, which then trains on all."""
+    is_vit = isinstance(bench.bundle.encoder, ViT)
+    rates = bench.asked.learning_rates or [_VIT_RATE if is_vit else _CONVNET_RATE]
+    if len(rates) == 1:
+        return _tuned(bench, train, bench.test, rates[0])
+    rest, held = hold_out(train, seed=bench.asked.seed)
+
+    def accuracy(rate: float) -> float:
+        scored = _tuned(bench, rest, held.images, rate)
+        return measure(top_classes(scored.scores, scored.classes), held.of(scored.names)).accuracy
+
+    rate = max(rates, key=accuracy)
+    return replace(_tuned(bench, train, bench.test, rate), chosen={"learning_rate": rate})
+
+
+def _tuned(bench: Bench, train: Labelled, queries: Images, rate: float) -> Scored:
+    asked, bundle, classes = bench.asked, bench.bundle, list(train.counts())
+    encoder = copy.deepcopy(bundle.encoder).requires_grad_(True)
+    if asked.protocol == "partial":
+        encoder.freeze_before_last_block()
+    method = Supervised(encoder, bundle.image_size, len(classes))
+    images = bench.decoded(train, classes)
+    batch_size = min(_BATCH_SIZE, len(images))
+    settings = OptimizerSettings(
+        learning_rate=_HEAD_RATE,
+        encoder_rate_factor=rate / _HEAD_RATE,
+        layer_decay=_VIT_LAYER_DECAY if isinstance(encoder, ViT) else 1.0,
+    )
+    trainer = Trainer(
+        method,
+        images,
+        preprocessing=bundle.preprocessing,
+        settings=settings,
+        hardware=bench.hardware,
+        batch_size=batch_size,
+        seed=asked.seed,
+    )
+    steps = (asked.epochs or _EPOCHS) * (len(images) // batch_size)
+    say(f"Tuning on {len(images):,} labels, {method.describe()}: {steps:,} steps at rate {rate:g}.")
+    run_loop(trainer, Position(steps), None)
+    embedded = embed_images(
+        replace(bundle, encoder=encoder), queries, bench.hardware, bench.skipped
+    )
+    with torch.no_grad():
+        method.cpu().eval()
+        return Scored(embedded.names, classes, method.head(method.norm(embedded.features)))

@@ -1,0 +1,112 @@
+"""The linear protocol: a linear layer on frozen features of random crops and flips.
+
+A layer for each learning rate trains on the same features, so the sweep costs no more passes
+through the encoder. N images, D width, R rates, C classes.
+"""
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewlabel.augment.views import ViewSpec
+from fewlabel.classify.estimate import measure, top_classes
+from fewlabel.data.labels import Labelled
+from fewlabel.errors import TrainingError
+from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
+from fewlabel.evaluation.subsets import hold_out
+from fewlabel.inference.embed import inference_batch_size
+from fewlabel.progress import track
+from fewlabel.schedules import cosine
+from fewlabel.train.batches import BatchMaker
+
+_EPOCHS, _PASSES, _BATCH_SIZE = 100, 5, 256
+_RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+
+
+def linear(bench: Bench, train: Labelled) -> Scored:
+    asked, device, classes = bench.asked, bench.hardware.device, list(train.counts())
+    rates, epochs = asked.learning_rates or _RATES, asked.epochs or _EPOCHS
+    passes = min(asked.passes or _PASSES, epochs)
+    rest, held = hold_out(train, seed=asked.seed) if len(rates) > 1 else (train, None)
+    batches = BatchMaker(bench.decoded(rest, classes), bench.bundle.preprocessing, device)
+    generator = torch.Generator().manual_seed(asked.seed)
+    features, labels = _augmented_features(bench, batches, generator, f"Pass 1 of {passes}")
+    layers = _Layers(features, len(rates), len(classes)).to(device)
+    optimizer = torch.optim.SGD(
+        [{"params": each.parameters()} for each in layers.each], momentum=0.9
+    )
+    for number, share in enumerate(np.array_split(np.arange(epochs), passes), start=1):
+        if number > 1:
+            features, _ = _augmented_features(
+                bench, batches, generator, f"Pass {number} of {passes}"
+            )
+        for epoch in share:
+            order = torch.randperm(len(labels), generator=generator)
+            parts = order.tensor_split(math.ceil(len(order) / _BATCH_SIZE))
+            for step, rows in enumerate(parts):
+                for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                    group["lr"] = cosine(rate, 0.0, (epoch + step / len(parts)) / epochs)
+                logits, truth = layers(features[rows].to(device)), labels[rows].to(device)
+                torch.stack([F.cross_entropy(each, truth) for each in logits]).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    layers.cpu().requires_grad_(False)
+    best = 0
+    if held:
+        validation = bench.features(held.images)
+        accuracies = [
+            measure(top_classes(logits, classes), held.of(validation.names)).accuracy
+            for logits in layers(validation.features)
+        ]
+        best = accuracies.index(max(accuracies))
+    test = bench.features(bench.test)
+    scores = layers(test.features)[best]
+    if not scores.isfinite().all():
+        raise TrainingError("The linear layer's weights are not finite. Lower --learning-rate.")
+    return Scored(test.names, classes, scores, {"learning_rate": rates[best]} if held else {})
+
+
+class _Layers(nn.Module):
+    """From features [N, D] to logits [R, N, C]. Standardising them suits one sweep to any scale."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, sample: Tensor, rates: int, classes: int) -> None:
+        super().__init__()
+        std = sample.std(dim=0)
+        self.register_buffer("mean", sample.mean(dim=0))
+        self.register_buffer("std", std + 1e-3 * std.mean() + 1e-12)  # some features never vary
+        self.each = nn.ModuleList(nn.Linear(sample.shape[1], classes) for _ in range(rates))
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        standard = (features - self.mean) / self.std
+        return torch.stack([layer(standard) for layer in self.each])
+
+
+@torch.no_grad()
+def _augmented_features(
+    bench: Bench, batches: BatchMaker, generator: torch.Generator, title: str
+) -> tuple[Tensor, Tensor]:
+    """The features [N, D] of one new view of each image, and the labels [N], on the CPU."""
+    hardware, size, count = bench.hardware, bench.bundle.image_size, len(batches.images)
+    encoder = bench.bundle.encoder.to(hardware.device).eval()
+    features, labels = torch.empty(count, encoder.width), torch.empty(count, dtype=torch.int64)
+    batch_size = inference_batch_size(size, hardware)
+    with track(title) as update:
+        for start in range(0, count, batch_size):
+            end = min(count, start + batch_size)
+            batch = batches.make(
+                np.arange(start, end), [ViewSpec(size, CROPS_AND_FLIPS)], generator
+            )
+            with hardware.autocast():
+                features[start:end] = encoder(batch.views[0])
+            labels[start:end] = batch.labels
+            update(end, count)
+    return features, labels

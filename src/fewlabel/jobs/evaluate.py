@@ -1,0 +1,42 @@
+"""`evaluate`: one protocol on two folders of class folders."""
+
+from pathlib import Path
+
+from fewlabel.bundle import Bundle
+from fewlabel.data.labels import read_class_folders, require_two_classes, unknown_class_notes
+from fewlabel.data.survey import decode_sample
+from fewlabel.evaluation.bench import Bench
+from fewlabel.evaluation.protocols import score
+from fewlabel.evaluation.subsets import choose_subsets
+from fewlabel.hardware import Hardware
+from fewlabel.progress import say
+from fewlabel.request import Evaluation
+from fewlabel.results import EvaluateResult, skipped_list
+
+
+class Evaluator:
+    """Checks the folders and draws the labels once, so that every model meets the same ones."""
+
+    def __init__(self, train_folder: Path, test_folder: Path, asked: Evaluation) -> None:
+        train = read_class_folders(train_folder).under(f"{train_folder.as_posix()}/")
+        self.test = read_class_folders(test_folder).under(f"{test_folder.as_posix()}/")
+        require_two_classes(train, train_folder)
+        for note in unknown_class_notes(self.test, train, test_folder):
+            say(note)
+        if shared := len(set(train.images.values()) & set(self.test.images.values())):
+            say(f"Warning: {shared:,} test images are also in --train, so the scores are too high.")
+        decode_sample(self.test.images, side=8, count=1)  # refuse an unreadable set before training
+        self.asked, self.skipped = asked, dict[str, str]()
+        self.subsets = choose_subsets(train, asked, self.skipped)
+        for subsets in self.subsets:
+            for number, draw in enumerate(subsets.draws):
+                require_two_classes(draw, subsets.files[number] if subsets.files else train_folder)
+
+    def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
+        bundle = model.at_size(self.asked.image_size)
+        bench = Bench(bundle, self.test.images, self.asked, hardware, self.skipped)
+        scores = [score(bench, subsets, self.test) for subsets in self.subsets]
+        tested = len(self.test.images.keys() - self.skipped.keys())
+        return EvaluateResult(
+            self.asked.protocol, scores, tested, bundle.image_size, skipped_list(self.skipped)
+        )

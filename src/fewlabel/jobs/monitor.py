@@ -1,0 +1,34 @@
+"""k-NN accuracy as training goes. It is only logged: no choice depends on it."""
+
+from fewlabel.bundle import Bundle
+from fewlabel.classify.estimate import measure, top_classes
+from fewlabel.classify.neighbours import knn_votes
+from fewlabel.data.labels import Labelled
+from fewlabel.data.scan import first
+from fewlabel.inference.embed import Embedded, embed_images
+from fewlabel.jobs.run import Run
+from fewlabel.train.loop import Monitor
+
+_ENOUGH_LABELS, _ENOUGH_A_CLASS, _ENOUGH_TEST = 2000, 20, 1000
+
+
+def knn_monitor(run: Run, learning: Bundle) -> Monitor | None:
+    """Score the test images or, without any, each labelled image by the others."""
+    labelled, test = run.inputs.labelled, run.inputs.test
+    if not (run.request.eval_every and labelled):
+        return None
+    count = max(_ENOUGH_LABELS, _ENOUGH_A_CLASS * len(labelled.counts()))
+
+    def embed(images: Labelled, count: int) -> Embedded:
+        return embed_images(learning, first(images.images, count), run.hardware, run.inputs.skipped)
+
+    def accuracy() -> dict[str, float]:
+        known = embed(labelled, count)
+        queries = embed(test, _ENOUGH_TEST) if test else known
+        learning.encoder.train()
+        labels = labelled.of(known.names)
+        votes = knn_votes(known.features, labels, queries.features, leave_own_out=not test)
+        predicted = top_classes(votes, sorted(set(labels)))
+        return {"knn_accuracy": measure(predicted, (test or labelled).of(queries.names)).accuracy}
+
+    return Monitor(run.request.eval_every, accuracy)
