@@ -12,7 +12,7 @@ from common import fewlabel, report
 
 from fewlabel.request import DEFAULT_START
 
-CONTINUED = ["--steps", 300, "--set", "batch_size=64"]  # 19,200 images
+CONTINUED = ["--steps", 600, "--set", "batch_size=64"]  # 38,400 images
 FIVE_MINUTES = ["--init", "none", "--budget", "5m"]
 CASES = {
     "frozen": None,

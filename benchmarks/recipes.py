@@ -47,7 +47,9 @@ def main() -> None:
             run = fewlabel(*words, "--out", folder)
             learnt = load_bundle(folder).encoder
         recipe = predicted["recipe"]
-        start = random_start(recipe["architecture"], image_size=recipe["image_size"], seed=0).encoder
+        start = random_start(
+            recipe["architecture"], image_size=recipe["image_size"], seed=0
+        ).encoder
         moved = not all(map(torch.equal, start.parameters(), learnt.parameters()))
         parameters = sum(weight.numel() for weight in learnt.parameters())
         del start, learnt

@@ -8,9 +8,11 @@ import typer
 import fewlabel
 from fewlabel.cli.main import app
 from fewlabel.methods import METHODS
-from fewlabel.recipes.recipe import recipe_from
+from fewlabel.recipes.recipe import BUILT_IN, recipe_from
+from fewlabel.recipes.study import STUDIES
 
-DOCS = Path(__file__).parent.parent / "docs"
+README = Path(__file__).parent.parent / "README.md"
+DOCS = README.parent / "docs"
 
 
 def example(page, language):
@@ -27,8 +29,26 @@ def test_the_public_surface_is_listed():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_recipe_key_is_described(method):
-    text = (DOCS / "methods.md").read_text()
-    assert [key for key in recipe_from({"method": method}).flat() if f"`{key}`" not in text] == []
+    text = (DOCS / "methods.md").read_text() + (DOCS / "recipes.md").read_text()
+    described = set(re.findall(r"`([\w.]+)`", text))
+    keys = recipe_from({"method": method}).flat()
+    assert [key for key in keys if not {key, key.removeprefix(f"{method}.")} & described] == []
+
+
+def test_every_built_in_study_and_paper_recipe_is_listed():
+    text = (DOCS / "papers.md").read_text() + (DOCS / "recipes.md").read_text()
+    papers = [name for name, path in BUILT_IN.items() if path.parent.name == "papers"]
+    assert [name for name in [*STUDIES, *papers] if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", [README, *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
 def test_the_examples_run(cli, data, tmp_path, monkeypatch):
@@ -38,5 +58,9 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
         shutil.copy(data / "labels.csv", name)
     exec(example("api.md", "python"))
     assert cli(*example("fit.md", "sh").split()[1:], "--json").json["labelled"] == 12
-    Path("mine.toml").write_text(example("methods.md", "toml"))
+    Path("mine.toml").write_text(example("recipes.md", "toml"))
     assert fewlabel.pretrain("images", "lars", recipe="mine.toml", init=None, steps=2).loss > 0
+    assert cli(*example("recipes.md", "sh").split()[1:], "--json").json["init"] is None
+    Path("study.toml").write_text(example("evaluation.md", "toml"))
+    study = fewlabel.ablate("study.toml", "images", data / "test", "study", seeds=0, steps=2)
+    assert [score.variant for score in study.variants] == ["light", "heavy"]
