@@ -2,6 +2,7 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # older releases would go online
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests are small, and run side by side
 
 import json
 from dataclasses import dataclass

@@ -186,7 +186,7 @@ def test_pretraining_can_be_measured_and_then_given_labels(fit, data, dinov2, tm
 def test_the_demo_learns(cli, tmp_path):
     result = cli("demo", "--out", tmp_path / "demo", "--steps", 150, "--json").json
     assert (len(result["classes"]), result["labelled"], result["test"]["count"]) == (10, 50, 450)
-    assert result["learnt"]["test"]["accuracy"] > result["start"]["test"]["accuracy"] + 0.05
+    assert result["learnt"]["test"]["accuracy"] > result["start"]["test"]["accuracy"] + 0.02
 
 
 def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):

@@ -15,13 +15,13 @@ from fewlabel.errors import InputError
 from fewlabel.jobs.monitor import knn_monitor
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say, track
-from fewlabel.recipes.build import build_trainer, fitting_heads
+from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
 from fewlabel.recipes.recipe import recipe_from
+from fewlabel.recipes.sizes import SMALLEST_BATCH
 from fewlabel.rundir import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.loop import train
-from fewlabel.train.trainer import Trainer
 
 _SAVING_SECONDS = 1.0
 
@@ -93,24 +93,24 @@ def check_unused_images(run: Run) -> None:
 def check_recipe(run: Run) -> None:
     """Build the method once, so that settings it cannot use are refused before any long work."""
     if run.trains:
-        _trial(run, run.sizes[0], min(run.recipe.batch_size or 2, len(run.inputs.images)))
+        count, start = len(run.inputs.images), run.start_at(run.sizes[0])
+        batch_size = min(run.recipe.batch_size or SMALLEST_BATCH, count)
+        build_method(run.recipe, start, batch_size=batch_size, image_count=count, seed=run.seed)
 
 
-def _trial(run: Run, size: int, batch_size: int) -> Trainer:
-    """A trainer to throw away, on one batch of the images."""
+def time_step(run: Run, size: int, batch_size: int, *, patience: float) -> float:
+    """Time a trainer that is then thrown away, on one batch of the images."""
     side = cached_side(size, run.survey.short_edge)
-    return build_trainer(
+    trainer = build_trainer(
         run.recipe,
         run.start_at(size),
         decode_sample(run.inputs.images, side=side, count=batch_size),
         batch_size=batch_size,
         hardware=run.hardware,
         seed=run.seed,
+        image_count=len(run.inputs.images),
     )
-
-
-def time_step(run: Run, size: int, batch_size: int, *, patience: float) -> float:
-    return _trial(run, size, batch_size).seconds_per_step(patience=patience)
+    return trainer.seconds_per_step(patience=patience)
 
 
 def make_planner(

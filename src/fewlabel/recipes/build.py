@@ -28,23 +28,36 @@ def fitting_heads(start: Bundle, method: Method) -> dict[str, Tensor]:
     return start.heads if fits else {}
 
 
-def build_trainer(
+def build_method(
     recipe: Recipe,
     start: Bundle,  # at the size to train at; its weights are copied, not changed
+    *,
+    batch_size: int,
+    image_count: int,
+    seed: int,
+) -> Method:
+    torch.manual_seed(seed + 1)  # the heads must not repeat a random start's numbers
+    encoder = copy.deepcopy(start.encoder).requires_grad_(True)
+    encoder.freeze(recipe.frozen_fraction)
+    setup = Setup(start.image_size, batch_size, image_count, recipe.augment)
+    method = recipe.method_settings.build(encoder, setup)
+    method.load_state_dict(fitting_heads(start, method), strict=False)
+    return method
+
+
+def build_trainer(
+    recipe: Recipe,
+    start: Bundle,
     images: DecodedImages,
     *,
     batch_size: int,
     hardware: Hardware,
     seed: int,
+    image_count: int | None = None,  # of the collection, if `images` only stand in for it
 ) -> Trainer:
-    torch.manual_seed(seed + 1)  # the heads must not repeat a random start's numbers
-    encoder = copy.deepcopy(start.encoder).requires_grad_(True)
-    encoder.freeze(recipe.frozen_fraction)
-    setup = Setup(start.image_size, batch_size, len(images), recipe.augment)
-    method = recipe.method_settings.build(encoder, setup)
-    method.load_state_dict(fitting_heads(start, method), strict=False)
+    count = image_count or len(images)
     return Trainer(
-        method,
+        build_method(recipe, start, batch_size=batch_size, image_count=count, seed=seed),
         images,
         preprocessing=start.preprocessing,
         settings=recipe.optimizer,

@@ -7,6 +7,7 @@ import torch
 from fewlabel.bundle import Bundle
 from fewlabel.hardware import Hardware
 
+SMALLEST_BATCH = 16  # that is chosen without being asked for
 _DETAIL_PIXELS = 112  # photos lose what tells their classes apart below this
 _SCRATCH_DETAIL_PIXELS = 64  # a network trained in minutes does not get as far as finer detail
 _SCRATCH_LARGEST = 224
@@ -52,6 +53,6 @@ def choose_batch_size(
         memory = torch.cuda.get_device_properties(hardware.device).total_memory
         size, pixels = 256, _BATCH_PIXELS * memory // (2 << 30)
     limit = min(image_count / 4, images_to_see / _ENOUGH_STEPS, pixels / image_size**2)
-    while size > max(limit, 16):
+    while size > max(limit, SMALLEST_BATCH):
         size //= 2
     return size
