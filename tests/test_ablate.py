@@ -1,4 +1,5 @@
 import csv
+import shutil
 import statistics
 from pathlib import Path
 
@@ -62,6 +63,8 @@ def test_a_study_gives_a_table_and_plots(ablate, data, tmp_path):
         fewlabel.evaluate(out / f"masked/seed-{seed}", data / "train", data / "test", shots=1)
         for seed in (3, 5)
     ]
+    assert not alone[0].uses_labels
+    assert fewlabel.evaluate(out / "1-1-bad/seed-3", data / "train", data / "test").uses_labels
     scores = [each.results[0].accuracy for each in alone]
     assert result["variants"][2]["accuracies"] == scores and scores[0] != scores[1]
     assert float(rows[2]["std"]) == pytest.approx(statistics.stdev(scores), abs=1e-4)
@@ -94,6 +97,22 @@ def test_a_study_resumes_grows_and_is_scored_again_without_training(ablate, monk
     assert len(steps) == 6 + 4 + 8
 
 
+def test_an_untrained_variant_is_scored_at_its_siblings_size(ablate, dinov2, tmp_path):
+    shutil.copytree(dinov2, tmp_path / "beside")
+    text = 'init = "beside"\nseeds = [0]\n[variants.a]\nsteps = 0\n[variants.b]\nsteps = 1'
+    sizes = [row["image_size"] for row in ablate(text).json["variants"]]
+    assert sizes[0] == sizes[1]
+
+
+def test_a_papers_recipe_serves_a_study_of_several_methods(capsys):
+    study = read_study("nnclr-epochs", {"recipe": "nnclr-resnet50", "steps": 9})
+    simclr = study.variants[2]
+    stated = stated_settings(simclr.options.recipe, simclr.overrides)
+    recipe = complete_recipe(stated, method=simclr.options.method, from_scratch=True)
+    assert (recipe.method, recipe.architecture) == ("simclr", "resnet50")
+    assert "'SimCLR, 1 epoch' keeps its own epochs" in capsys.readouterr().err
+
+
 def test_equal_compute(ablate):
     text = 'init = "none"\nimage_size = 16\nteraflops = 0.01\nseeds = [0]\n'
     rows = ablate(text + '[variants.a]\n[variants.b]\nmethod = "byol"').json["variants"]
@@ -115,6 +134,8 @@ def test_equal_compute(ablate):
         (STUDY.replace("shots = 1", "shots = 1\npercent = 1"), ["one score"]),
         (STUDY.replace("shots = 1", "shots = 99"), ["readable training images"]),
         (STUDY.replace("[3, 5]", "[]"), ["seeds cannot be"]),
+        (STUDY + "batch_size = 64", ["variant 'masked'", "more than the 48 images"]),
+        (STUDY.replace("shots = 1", 'shots = 1\nprotocol = "linear"'), ["two labels"]),
         ("steps = 1", ["no variants"]),
         ("variants = 1", ["variants cannot be 1"]),
         ("steps", ["not valid TOML"]),

@@ -41,6 +41,12 @@ def test_uneven_labels_do_not_split_the_common_class():
     assert measure(classifier.predict(queries[::2]), truth[::2]).accuracy > 0.97
 
 
+def test_the_protocols_centre_on_the_plain_mean():
+    features, labels = blobs(9)
+    labels[1] = labels[0]
+    assert torch.equal(fit_probe(features, labels, plain_mean=True).mean, features.mean(dim=0))
+
+
 def test_the_probe_ignores_scale():
     (features, labels), (queries, _) = blobs(5), blobs(50, seed=1)
     plain = fit_probe(features, labels).predict(queries)

@@ -11,7 +11,7 @@ from fewlabel.evaluation import finetune
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
 from fewlabel.request import PROTOCOLS, Evaluation
 
-SWEEPS = {"finetune": [1e-3, 1e-9], "partial": [1e-3, 1e-9]}
+SWEEPS = {"finetune": [1e30, 1e-3, 1e-9], "partial": [1e-3, 1e-9]}
 
 
 @pytest.fixture(scope="module")

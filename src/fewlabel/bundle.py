@@ -45,6 +45,7 @@ class Bundle:
     classifier: Classifier | None = None
     size_is_settled: bool = True  # false for public weights, whose best size depends on the images
     heads: dict[str, Tensor] = field(default_factory=dict)  # to continue training with; not saved
+    uses_labels: bool = False  # whether the encoder was trained with NNCLR's oracle
 
     @property
     def image_size(self) -> int:
@@ -63,6 +64,7 @@ class _Description(Settings):
     encoder: EncoderSpec
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None
+    uses_labels: bool = False
 
 
 def save_bundle(bundle: Bundle, folder: Path) -> None:
@@ -76,6 +78,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
         encoder=bundle.spec,
         preprocessing=bundle.preprocessing,
         classes=classifier.classes if classifier else None,
+        uses_labels=bundle.uses_labels,
     )
     # Written last: a folder with a description has its weights.
     write_json(folder / MODEL_DESCRIPTION, description.model_dump(), version=FORMAT_VERSION)
@@ -122,4 +125,10 @@ def _load_saved(folder: Path) -> Bundle:
         classifier = Classifier(description.classes, mean, weight)
     weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     encoder = load_encoder(description.encoder, weights, source=folder)
-    return Bundle(description.encoder, encoder, description.preprocessing, classifier)
+    return Bundle(
+        description.encoder,
+        encoder,
+        description.preprocessing,
+        classifier,
+        uses_labels=description.uses_labels,
+    )

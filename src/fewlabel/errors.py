@@ -15,6 +15,10 @@ class TrainingError(FewlabelError):
     """Training cannot go on. The command line exits with status 1."""
 
 
+class Diverged(TrainingError):
+    """The loss or the weights are not finite."""
+
+
 def some_of(names: Iterable[object], *, limit: int = 5) -> str:
     """List the first few names for a message, and count the rest."""
     every = [repr(str(name)) for name in names]

@@ -80,6 +80,12 @@ class Evaluation:
                     "Drop it, or change --protocol."
                 )
 
+    @property
+    def validates(self) -> bool:
+        """Whether a validation split has a choice to make."""
+        rates = len(self.learning_rates)
+        return self.protocol == "transfer" or rates > 1 or (self.protocol == "linear" and not rates)
+
 
 def require_seed(seed: int) -> None:
     if not 0 <= seed < 2**63:

@@ -135,6 +135,7 @@ class EvaluateResult:
     test_images: int
     image_size: int
     skipped: list[Skipped]
+    uses_labels: bool
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,8 @@ class VariantScore:
     accuracies: list[float]
     top5: float
     balanced_accuracy: float
+    image_size: int  # when scored
+    batch_size: int
     steps: int
     images_seen: int
     images_per_second: float

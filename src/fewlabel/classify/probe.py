@@ -13,14 +13,17 @@ from fewlabel.losses.numerics import unit
 PENALTY = 0.0025  # on half the squared weights, against the loss summed over the labels
 
 
-def fit_probe(features: Tensor, labels: Sequence[str], *, penalty: float = PENALTY) -> Classifier:
+def fit_probe(
+    features: Tensor, labels: Sequence[str], *, penalty: float = PENALTY, plain_mean: bool = False
+) -> Classifier:
     """Fit `features` [N, D]. Centring and unit length make the result independent of scale."""
     classes = tuple(sorted(set(labels)))
     index = {name: number for number, name in enumerate(classes)}
     numbers = torch.tensor([index[label] for label in labels])
     # Each class counts once. With no intercept every boundary passes through this centre, and
-    # the plain mean of uneven labels lies inside the largest class.
+    # the plain mean of uneven labels lies inside the largest class. The protocols keep it.
     mean = (features / numbers.bincount()[numbers, None]).sum(dim=0) / len(classes)
+    mean = features.mean(dim=0) if plain_mean else mean
     # With two classes scikit-learn fits one row, the difference of ours, which doubles the
     # penalty for the same classifier.
     binary = len(classes) == 2

@@ -18,6 +18,7 @@ from fewlabel.results import (
 from fewlabel.rundir import LEARNT_MODEL
 
 _MOST_SKIPPED = 10
+_USED_LABELS = "This encoder trained on labels: it is an upper bound, not a method."
 
 
 def fit_summary(result: FitResult) -> Iterator[str]:
@@ -49,7 +50,7 @@ def pretrain_summary(result: PretrainResult) -> Iterator[str]:
             f"{result.images_per_second:,.0f} a second. Final loss {result.loss:.3f}."
         )
     if result.uses_labels:
-        yield "This variant trained on the labels: it is an upper bound, not a method."
+        yield _USED_LABELS
     if result.start:
         yield from _comparison(result.start, result.learnt, used_labels=result.uses_labels)
     yield from result.notes
@@ -83,6 +84,8 @@ def dry_run_summary(result: DryRunResult) -> Iterator[str]:
 
 def evaluate_summary(result: EvaluateResult) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
+    if result.uses_labels:
+        yield _USED_LABELS
     yield f"{result.protocol} at {result.image_size} px, on {result.test_images:,} test images:"
     for score in result.results:
         spread = f"standard deviation {100 * score.std:.1f} over {score.draws} draws"

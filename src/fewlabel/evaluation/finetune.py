@@ -12,6 +12,7 @@ from fewlabel.augment.views import ViewSpec
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.data.labels import Labelled
 from fewlabel.data.scan import Images
+from fewlabel.errors import Diverged
 from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
 from fewlabel.evaluation.subsets import hold_out
 from fewlabel.inference.embed import embed_images
@@ -63,7 +64,10 @@ def finetune(bench: Bench, train: Labelled) -> Scored:
     rest, held = hold_out(train, seed=bench.asked.seed)
 
     def accuracy(rate: float) -> float:
-        scored = _tuned(bench, rest, held.images, rate)
+        try:
+            scored = _tuned(bench, rest, held.images, rate)
+        except Diverged:
+            return -1.0
         return measure(top_classes(scored.scores, scored.classes), held.of(scored.names)).accuracy
 
     rate = max(rates, key=accuracy)
@@ -94,7 +98,10 @@ def _tuned(bench: Bench, train: Labelled, queries: Images, rate: float) -> Score
     )
     steps = (asked.epochs or _EPOCHS) * (len(images) // batch_size)
     say(f"Tuning on {len(images):,} labels, {method.describe()}: {steps:,} steps at rate {rate:g}.")
-    run_loop(trainer, Position(steps), None)
+    try:
+        run_loop(trainer, Position(steps), None)
+    except Diverged as error:
+        raise Diverged(f"Tuning at rate {rate:g} diverged. Lower --learning-rate.") from error
     embedded = embed_images(
         replace(bundle, encoder=encoder), queries, bench.hardware, bench.skipped
     )

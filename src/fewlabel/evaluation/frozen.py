@@ -39,4 +39,4 @@ def transfer(bench: Bench, train: Labelled) -> Scored:
 
 def _probe(bench: Bench, train: Labelled, penalty: float) -> Classifier:
     known = bench.features(train.images)
-    return fit_probe(known.features, train.of(known.names), penalty=penalty)
+    return fit_probe(known.features, train.of(known.names), penalty=penalty, plain_mean=True)

@@ -64,7 +64,7 @@ def hold_out(train: Labelled, *, seed: int) -> tuple[Labelled, Labelled]:
     if not held:
         raise InputError(
             "This protocol chooses a setting on a validation split, which needs two labels in a "
-            "class. Use more labels, or --protocol lowshot."
+            "class. Use more labels, a single --learning-rate, or --protocol lowshot."
         )
     return train.only(name for name in train.images if name not in held.images), held
 

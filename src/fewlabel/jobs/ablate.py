@@ -15,7 +15,7 @@ from fewlabel.files import require_writable
 from fewlabel.jobs.dry_run import cost_of, counted_plan
 from fewlabel.jobs.evaluate import Evaluator
 from fewlabel.jobs.inputs import gather
-from fewlabel.jobs.learning import Training, learn_or_keep_start
+from fewlabel.jobs.learning import Training, learn_or_keep_start, model_size
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say
 from fewlabel.recipes.cost import Cost
@@ -36,6 +36,8 @@ class _Outcome:
     scored_by: str  # a digest of the protocol and the test set
     score: ProtocolScore
     training: Training
+    image_size: int
+    batch_size: int
     cost: Cost
     uses_labels: bool
     skipped: dict[str, str]
@@ -114,6 +116,11 @@ def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
     """Build the variant without data, and turn any allowance of FLOPs into steps."""
     plan = counted_plan(run)
     cost = cost_of(run, plan.image_size, plan.batch_size)
+    if "batch_size" in variant.overrides and plan.batch_size < (run.recipe.batch_size or 0):
+        raise InputError(
+            f"batch_size is more than the {len(run.inputs.images):,} images. Lower it, or give "
+            "--train more images."
+        )
     if study.evaluation.image_size:
         run.start_at(study.evaluation.image_size)
     if teraflops := variant.options.teraflops:
@@ -128,16 +135,22 @@ def _finish(run: Run, evaluator: Evaluator) -> _Outcome:
     outcome = run.recall("outcome", _Outcome)
     if outcome and outcome.scored_by == scored_by:
         return outcome
-    bundle, training = learn_or_keep_start(run, time_to_score=lambda size: 0.0)
-    saved = run.folder.recorded("plan")
-    plan = Plan(**saved) if saved else counted_plan(run)
+    plan = counted_plan(run)
+    # An untrained variant is scored at the size that it would have after training.
+    bundle, training = learn_or_keep_start(
+        run, time_to_score=lambda size: 0.0, start_size=model_size(run, plan.image_size)
+    )
+    if saved := run.folder.recorded("plan"):
+        plan = Plan(**saved)
     evaluated = evaluator.evaluate(bundle, run.hardware)
     outcome = _Outcome(
         scored_by,
         evaluated.results[0],
         training,
+        evaluated.image_size,
+        plan.batch_size,
         cost_of(run, plan.image_size, plan.batch_size),
-        run.recipe.method_settings.uses_labels,
+        bundle.uses_labels,
         {entry.path: entry.reason for entry in evaluated.skipped}
         | {f"{run.request.images.as_posix()}/{n}": why for n, why in training.skipped.items()},
     )
@@ -176,6 +189,8 @@ def _over_seeds(name: str, runs: list[_Outcome]) -> VariantScore:
         accuracies=accuracies,
         top5=mean(run.score.top5 for run in runs),
         balanced_accuracy=mean(run.score.balanced_accuracy for run in runs),
+        image_size=round(mean(run.image_size for run in runs)),
+        batch_size=round(mean(run.batch_size for run in runs)),
         steps=round(mean(run.training.steps for run in runs)),
         images_seen=round(mean(run.training.images_seen for run in runs)),
         images_per_second=mean(run.training.images_per_second for run in runs),

@@ -42,6 +42,7 @@ def dry_run(request: Request) -> DryRunResult:
     plan = planner.plan(run.length)
     cost, seconds, timed = step(plan.image_size, plan.batch_size)
     resolved = run.recipe.flat() | {"image_size": plan.image_size, "batch_size": plan.batch_size}
+    resolved["epochs"] = run.length.epochs
     if run.init:
         del resolved["architecture"]
     return DryRunResult(

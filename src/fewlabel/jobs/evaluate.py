@@ -7,7 +7,7 @@ from fewlabel.data.labels import read_class_folders, require_two_classes, unknow
 from fewlabel.data.survey import decode_sample
 from fewlabel.evaluation.bench import Bench
 from fewlabel.evaluation.protocols import score
-from fewlabel.evaluation.subsets import choose_subsets
+from fewlabel.evaluation.subsets import choose_subsets, hold_out
 from fewlabel.hardware import Hardware
 from fewlabel.progress import say
 from fewlabel.request import Evaluation
@@ -31,6 +31,8 @@ class Evaluator:
         for subsets in self.subsets:
             for number, draw in enumerate(subsets.draws):
                 require_two_classes(draw, subsets.files[number] if subsets.files else train_folder)
+                if asked.validates:
+                    hold_out(draw, seed=asked.seed)
 
     def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
         bundle = model.at_size(self.asked.image_size)
@@ -38,5 +40,10 @@ class Evaluator:
         scores = [score(bench, subsets, self.test) for subsets in self.subsets]
         tested = len(self.test.images.keys() - self.skipped.keys())
         return EvaluateResult(
-            self.asked.protocol, scores, tested, bundle.image_size, skipped_list(self.skipped)
+            self.asked.protocol,
+            scores,
+            tested,
+            bundle.image_size,
+            skipped_list(self.skipped),
+            bundle.uses_labels,
         )

@@ -28,6 +28,10 @@ def fit(request: Request) -> FitResult:
     check_recipe(run)
     judge = Judge(run, inputs.labelled)
     start = judge.candidate(run.start_at(judge.allowance.image_size))
+    if start.bundle.uses_labels:
+        inputs.notes.append(
+            "The start was trained on labels. If on these, the estimate is too high."
+        )
     learnt, steps = None, 0
     if run.trains:
         bundle, training = learn(

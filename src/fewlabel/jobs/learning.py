@@ -65,12 +65,12 @@ def learn(
 
 
 def learn_or_keep_start(
-    run: Run, *, time_to_score: Callable[[int], float]
+    run: Run, *, time_to_score: Callable[[int], float], start_size: int
 ) -> tuple[Bundle, Training]:
     """Leave an encoder in the run's folder: the learnt one or, with no steps, the start."""
     if run.trains:
         return learn(run, run.folder.path, sizes=run.sizes, time_to_score=time_to_score)
-    bundle = replace(run.start_at(run.sizes[-1]), classifier=None)
+    bundle = replace(run.start_at(start_size), classifier=None)
     run.folder.claim()
     save_bundle(bundle, run.folder.path)
     return bundle, Training(0, 0, 0.0, None, 0, {})
@@ -152,6 +152,8 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
     images = decode_once(chosen, side=plan.cached_side, skipped=skipped, numbers=numbers)
     run.require_pair(len(images))
     batch_size = min(plan.batch_size, len(images))
+    if batch_size < (recipe.batch_size or 0):
+        say(f"batch_size={recipe.batch_size} is more than the images, so a batch is all of them.")
     start = run.start_at(plan.image_size)
     trainer = build_trainer(
         recipe, start, images, batch_size=batch_size, hardware=run.hardware, seed=run.seed
@@ -175,6 +177,7 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
     elif start.heads:
         say("The checkpoint's head does not fit this recipe, so a new one is trained.")
     learnt = replace(start, encoder=trainer.method.learnt_encoder(), classifier=None)
+    learnt = replace(learnt, uses_labels=start.uses_labels or recipe.method_settings.uses_labels)
     learnt = learnt.at_size(model_size(run, plan.image_size))
     keeps_time = run.length.timed and not resumed_from
     train(

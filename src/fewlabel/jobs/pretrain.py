@@ -24,13 +24,15 @@ def pretrain(request: Request) -> PretrainResult:
     judge = inputs.labelled and Judge(run, _to_measure_by(inputs.labelled, inputs.notes))
     start = judge and judge.candidate(run.start_at(judge.allowance.image_size))
     time_to_score = judge.time_to_score if judge else lambda size: 0.0
-    bundle, training = learn_or_keep_start(run, time_to_score=time_to_score)
+    bundle, training = learn_or_keep_start(
+        run, time_to_score=time_to_score, start_size=run.sizes[-1]
+    )
     start_scores = learnt_scores = None
     if judge and start:
         if run.trains:
             learnt_scores = judge.test_kept(judge.candidate(bundle), leave_time=True)
         start_scores = judge.test_other(start)
-    uses_labels = run.recipe.method_settings.uses_labels
+    uses_labels = bundle.uses_labels
     if uses_labels and learnt_scores:
         learnt_scores = replace(learnt_scores, estimate=None)  # its labels were trained on
     result = PretrainResult(

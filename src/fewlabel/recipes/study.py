@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from fewlabel.config import Settings, validated
 from fewlabel.errors import InputError, some_of
 from fewlabel.files import read_toml
+from fewlabel.progress import say
 from fewlabel.recipes.recipe import BUILT_IN, Flat, flatten
 from fewlabel.request import Evaluation
 
@@ -78,9 +79,10 @@ def read_study(name: str, changes: Mapping[str, Any]) -> Study:
     if "variants" not in content:
         raise InputError(f"{path} has no variants. Add a table such as [variants.NAME] for each.")
     variants = content.pop("variants")
-    shared = _laid_over(_with_recipe_beside(path, flatten(content)), flatten(changes))
+    shared = _laid_over(_with_files_beside(path, flatten(content)), flatten(changes))
     own = {key: shared.pop(key) for key in ("title", "finding", "seeds") if key in shared}
     outline = validated(_Outline, own | {"variants": variants}, subject="Study key")
+    _say_overruled(flatten(changes), outline)
     keys = [key for key in shared if key.startswith("evaluate.")]
     scoring = {key.removeprefix("evaluate."): shared.pop(key) for key in keys}
     return Study(
@@ -95,8 +97,10 @@ def read_study(name: str, changes: Mapping[str, Any]) -> Study:
 def _variants(outline: _Outline, shared: Flat, path: Path) -> list[Variant]:
     variants: dict[str, Variant] = {}
     for name, own in outline.variants.items():
-        flat = _laid_over(shared, _with_recipe_beside(path, flatten(own)))
+        flat = _laid_over(shared, _with_files_beside(path, flatten(own)))
         stated = {key: flat.pop(key) for key in Options.model_fields if key in flat}
+        if "method" in own and "recipe" not in own:
+            flat["method"] = own["method"]  # in place of the shared recipe's
         if len(lengths := [key for key in _LENGTHS if key in stated]) > 1:
             raise InputError(f"{' and '.join(lengths)} each set the length of {name!r}. Keep one.")
         folder = "-".join(re.findall(r"\w+", name.casefold()))[:60] or "variant"
@@ -116,10 +120,20 @@ def _laid_over(below: Flat, above: Flat) -> Flat:
     return {key: value for key, value in below.items() if key not in replaced} | above
 
 
-def _with_recipe_beside(study: Path, flat: Flat) -> Flat:
-    recipe = flat.get("recipe")
-    is_file = isinstance(recipe, str) and recipe not in BUILT_IN
-    return flat | {"recipe": str(study.parent / flat["recipe"])} if is_file else flat
+def _with_files_beside(study: Path, flat: Flat) -> Flat:
+    recipe, init, files = flat.get("recipe"), flat.get("init"), {}
+    if isinstance(recipe, str) and recipe not in BUILT_IN:
+        files["recipe"] = str(study.parent / recipe)
+    if isinstance(init, str) and init not in ("auto", "none") and (study.parent / init).exists():
+        files["init"] = str(study.parent / init)
+    return flat | files
+
+
+def _say_overruled(changes: Flat, outline: _Outline) -> None:
+    asked = {*changes, *(_LENGTHS if changes.keys() & _LENGTHS else ())}
+    for name, own in outline.variants.items():
+        if own.get("steps") != 0 and (kept := sorted(asked & flatten(own).keys())):
+            say(f"The variant {name!r} keeps its own {' and '.join(kept)}, whatever the options.")
 
 
 def _evaluation(scoring: _Scoring, study: Path) -> Evaluation:

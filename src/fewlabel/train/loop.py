@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fewlabel.errors import TrainingError
+from fewlabel.errors import Diverged
 from fewlabel.progress import say, track
 from fewlabel.rundir import CHECKPOINT, METRICS
 from fewlabel.train.checkpoint import Position, save_checkpoint
@@ -101,8 +101,8 @@ def _means(recent: list[dict[str, Tensor]], step: int) -> dict[str, float]:
     return {name: float(column.nanmean()) for name, column in known.items()}
 
 
-def _diverged(subject: str, step: int) -> TrainingError:
-    return TrainingError(
+def _diverged(subject: str, step: int) -> Diverged:
+    return Diverged(
         f"{subject} not finite at step {step}, so training stopped. Start again with a lower "
         "learning rate (optimizer.learning_rate) or with --precision float32, in another --out."
     )
