@@ -78,15 +78,15 @@ def test_a_study_gives_a_table_and_plots(ablate, data, tmp_path):
 
 
 def test_a_study_resumes_grows_and_is_scored_again_without_training(ablate, monkeypatch):
-    def counted(self, number, progress):
+    def counted(self, number, progress, team):
         steps.append(number)
         if len(steps) == 6:
             raise KeyboardInterrupt
-        return step(self, number, progress)
+        return step(self, number, progress, team)
 
     step, steps = Trainer.step, []
     monkeypatch.setattr(Trainer, "step", counted)
-    assert ablate(STUDY, "--seeds", 3).status == 130
+    assert ablate(STUDY, "--seeds", 3).status == 1
     first = ablate(STUDY, "--seeds", 3).json
     assert len(steps) == 6 + 4 and first["variants"][0]["std"] is None
     both = ablate(STUDY).json

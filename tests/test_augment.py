@@ -10,9 +10,9 @@ from scipy.stats import ks_2samp
 from sklearn.datasets import load_sample_image
 
 from fewlabel.augment.colour import colour_maps, recolour
-from fewlabel.augment.geometry import blur_matrices, random_boxes, resize_matrices
+from fewlabel.augment.geometry import blur_matrices, box_chances, crop_boxes, resize_matrices
 from fewlabel.augment.masks import random_keep
-from fewlabel.augment.views import Augmentation, ViewSpec, make_views
+from fewlabel.augment.views import Augmentation, ViewSpec, draw_views
 
 BICUBIC = T.InterpolationMode.BICUBIC
 NOTHING = {"crop_area": (1, 1), "horizontal_flip": 0, "jitter": 0, "grey": 0, "blur": 0}
@@ -27,10 +27,15 @@ def photo(name="china.jpg"):
     return TF.resize(TF.center_crop(image, 400), 48)
 
 
+def make_views(images, shapes, spec):
+    (draws,) = draw_views([spec], len(images), seeded())
+    return torch.cat([draw.render(images, shapes, torch.arange(len(images))) for draw in draws])
+
+
 def views_of(image, count, size, **settings):
     spec = ViewSpec(size, Augmentation(**settings))
     shapes = torch.tensor([image.shape[1:]] * count)
-    return make_views(image.expand(count, -1, -1, -1), shapes, [spec], seeded())[0]
+    return make_views(image.expand(count, -1, -1, -1), shapes, spec)
 
 
 def distance(ours, theirs):
@@ -64,7 +69,8 @@ def test_crops_are_distributed_as_torchvision(shape, area):
     torch.manual_seed(0)
     image, crop = torch.empty(1, *shape), T.RandomResizedCrop(8, area)
     boxes = [crop.make_params([image]) for _ in range(1500)]
-    ours = random_boxes(torch.tensor([shape] * 1500), area, seeded()) * torch.tensor(shape)[:, None]
+    ours = crop_boxes(torch.tensor([shape] * 1500), area, box_chances(1500, seeded()))
+    ours *= torch.tensor(shape)[:, None]
     for column, key in zip(
         ours.round().flatten(1).T, ("top", "height", "left", "width"), strict=True
     ):
@@ -144,7 +150,7 @@ def test_switched_off_changes_nothing_and_each_switch_acts():
 def test_several_views_are_view_major():
     images = torch.tensor([0.2, 0.8]).view(2, 1, 1, 1).expand(2, 3, 8, 8)
     spec = ViewSpec(4, Augmentation(**NOTHING), count=3)
-    views = make_views(images, torch.full((2, 2), 8), [spec], seeded())[0]
+    views = make_views(images, torch.full((2, 2), 8), spec)
     torch.testing.assert_close(views.mean((1, 2, 3)), torch.tensor([0.2, 0.8] * 3))
 
 
@@ -152,7 +158,7 @@ def test_several_views_are_view_major():
 def test_any_shape_gives_views_of_the_image(height, width, source):
     images = torch.full((4, 3, source, source), 0.25)
     spec = ViewSpec(8, Augmentation(crop_area=(0.05, 1), jitter=0))
-    views = make_views(images, torch.tensor([[height, width]] * 4), [spec], seeded())[0]
+    views = make_views(images, torch.tensor([[height, width]] * 4), spec)
     torch.testing.assert_close(views, torch.full_like(views, 0.25))
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from lightly import loss as peer
-from trainers import trainer_for
+from trainers import batch_for, pixels, trainer_for
 
 from fewlabel.augment.masks import blockwise_mask
 from fewlabel.losses import baselines
@@ -34,7 +34,7 @@ def one_loss(name, *modules, architecture="convnet", **settings):
         method.get_submodule(module).register_forward_hook(
             lambda _, __, output, seen=seen: seen.append(output)
         )
-    batch = trainer.batches.make(range(32), method.views, torch.Generator().manual_seed(0), 0.5)
+    batch = batch_for(trainer)
     return method, method.loss(batch), batch, *outputs.values()
 
 
@@ -52,7 +52,7 @@ def test_moco():
 
 def test_moco_puts_shuffled_keys_back_in_order():
     method, _, batch, (keys,) = one_loss("moco", "target_projector", architecture="vit-mini/8")
-    torch.testing.assert_close(keys, method.projector(method.encoder(batch.views[1])))
+    torch.testing.assert_close(keys, method.projector(method.encoder(pixels(batch.views[1]))))
 
 
 def test_byol():
@@ -85,18 +85,18 @@ def test_ibot_on_patches():
     student, teacher = leaves((7, 6), (7, 6))
     targets = baselines.centred_targets(teacher, torch.zeros(6), temperature=0.04)
     theirs = peer.IBOTPatchLoss(output_dim=6)(teacher, student, hidden.view(3, 4, 4))
-    assert_same(baselines.patch_loss(targets, student / 0.1, hidden), theirs, student)
+    assert_same(baselines.patch_loss(targets, student / 0.1, hidden).mean(), theirs, student)
 
 
 def test_ibot_hides_patches_from_the_student_alone():
     method, ours, batch = one_loss("ibot", architecture="vit-mini/4")
     torch.testing.assert_close(ours.total, ours.metrics["class_loss"] + ours.metrics["patch_loss"])
     hide = (torch.arange(16).expand(32, -1) < 4, method.mask_token)  # the top row of patches
-    changed = batch.views[0].clone()
+    changed = pixels(batch.views[0]).clone()
     changed[:, :, :4] += 1
     tokens = method.encoder.tokens
-    assert torch.equal(tokens(changed, hide=hide), tokens(batch.views[0], hide=hide))
-    assert not torch.equal(tokens(changed), tokens(batch.views[0]))
+    assert torch.equal(tokens(changed, hide=hide), tokens(pixels(batch.views[0]), hide=hide))
+    assert not torch.equal(tokens(changed), tokens(pixels(batch.views[0])))
 
 
 def test_blockwise_masks_hide_the_count_in_blocks():
@@ -125,8 +125,8 @@ def test_mae_scores_each_removed_patch_at_its_own_position():
     asked = seen["tokens"][:, 5:] - method.mask_token
     removed = (asked[:, :, None] - method.positions).abs().sum(dim=-1).argmin(dim=-1)
     assert (torch.cat([seen["keep"], removed], dim=1).sort().values == torch.arange(16)).all()
-    truth = patchify(batch.views[0], 4)[torch.arange(32)[:, None], removed]
-    assert ours == baselines.reconstruction_loss(seen["painted"], truth, normalise=True)
+    truth = patchify(pixels(batch.views[0]), 4)[torch.arange(32)[:, None], removed]
+    assert ours == baselines.reconstruction_loss(seen["painted"], truth, normalise=True).mean()
 
 
 def test_pmsn_by_hand():

@@ -1,53 +1,20 @@
 """One contract for every method and variant: it learns, saves, loads and resumes."""
 
 import json
+import signal
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from trainers import trainer_for
+from variants import every_variant
 
 import fewlabel
 from fewlabel.methods import METHODS
 from fewlabel.train import loop
 from fewlabel.train.trainer import Trainer
 
-VIT = {"architecture": "vit-mini/8"}
-ON_TOKENS = ("mae", "ibot")
-VARIANTS = [
-    *((method, VIT) for method in METHODS),
-    *((method, {}) for method in METHODS if method not in ON_TOKENS),
-    ("msn", VIT | {"msn.mask_ratio": 0}),
-    ("msn", VIT | {"msn.focal_views": 2, "frozen_fraction": 0.5}),
-    ("msn", {"msn.focal_views": 2, "msn.random_views": 0}),
-    ("msn", VIT | {"msn.focal_views": 2, "msn.focal_mode": "block"}),
-    ("msn", {"msn.views_share": "geometry"}),
-    ("msn", {"msn.views_share": "everything"}),
-    ("msn", {"msn.sinkhorn_iterations": 0}),
-    ("msn", {"msn.target_temperature": 0.1}),
-    ("msn", {"msn.me_max_weight": 0}),
-    ("msn", {"msn.prior_exponent": 0.25}),
-    ("nnclr", {"nnclr.positive": "view"}),
-    ("nnclr", {"nnclr.positive": "view", "nnclr.target_momentum": 0.9}),
-    ("nnclr", {"nnclr.positive": "oracle"}),
-    ("nnclr", {"nnclr.target_momentum": 0.9}),
-    ("nnclr", {"nnclr.top_k": 3}),
-    ("nnclr", {"nnclr.soft_temperature": 0.1}),
-    ("nnclr", {"nnclr.support": "random", "nnclr.queue_size": 64}),
-    ("nnclr", {"nnclr.support": "fresh"}),
-    ("nnclr", {"nnclr.predictor_width": 0}),
-    ("nnclr", {"nnclr.small_views": 2}),
-    ("nnclr", {"augment.crops_only": True}),
-    ("nnclr", {"optimizer.name": "lars", "optimizer.learning_rate": 1.0}),
-    ("swav", {"swav.small_views": 2}),
-    ("dino", {"dino.small_views": 2}),
-]
-every_variant = pytest.mark.parametrize(
-    ("method", "settings"),
-    VARIANTS,
-    ids=[" ".join([name, *(f"{k}={v}" for k, v in keys.items())]) for name, keys in VARIANTS],
-)
 ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 
 
@@ -87,21 +54,20 @@ def test_it_saves_loads_and_resumes_exactly(method, settings, data, tmp_path, mo
             device="cpu",
         )
 
-    def interrupted(self, number, progress):
-        if number == 5:
-            raise KeyboardInterrupt
-        return step(self, number, progress)
+    def interrupted(self, number, progress, team):
+        if number == 4:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, number, progress, team)
 
     monkeypatch.setattr(loop, "LOG_EVERY_STEPS", 4)
     step, whole = Trainer.step, run("whole")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "CHECKPOINT_EVERY_SECONDS", 0)
         patch.setattr(Trainer, "step", interrupted)
         run("broken")
     with pytest.raises(fewlabel.InputError, match="unfinished"):
         fewlabel.load(tmp_path / "broken")
     resumed = run("broken")
-    assert (whole.resumed_from_step, resumed.resumed_from_step) == (0, 4)
+    assert (whole.resumed_from_step, resumed.resumed_from_step) == (0, 5)
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     logs = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("whole", "broken")]

@@ -95,15 +95,6 @@ def test_images_are_decoded_once_until_they_change(tmp_path, monkeypatch):
     assert decoded() == [[0, 0, 255]]
 
 
-def test_the_cache_drops_old_collections_at_its_limit(tmp_path, monkeypatch):
-    monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "LIMIT_BYTES", 400)
-    images = {"a.png": save(tmp_path / "a.png")}
-    for side in (8, 9):
-        cache.decode_once(images, side=side, skipped={})
-    assert [file.stat().st_size for file in cache.cache_folder().glob("*.rgb")] == [9 * 9 * 3]
-
-
 @pytest.fixture
 def labels_from(tmp_path):
     for name in ("a.png", "sub/b c.png", "e\u0301.png", "=1+1.png"):

@@ -1,3 +1,4 @@
+import copy
 import csv
 import json
 import os
@@ -97,8 +98,9 @@ def test_a_run_stopped_while_scoring_does_not_train_again(fit, data, monkeypatch
 
 def test_harmful_learning_leaves_the_frozen_start(fit, cli, data, tmp_path, monkeypatch):
     def ruined(self):
-        self.encoder.blocks[0][0].weight.data.zero_()
-        return self.encoder
+        encoder = copy.deepcopy(self.encoder)
+        encoder.blocks[0][0].weight.data.zero_()
+        return encoder
 
     fewlabel.pretrain(data / "train", tmp_path / "start", steps=80, init=None)
     frozen = fit("frozen", init=tmp_path / "start", steps=0)

@@ -37,7 +37,8 @@ def test_msn_matches_the_authors_values(case):
     assert_matches(probabilities, case["target_probabilities"])
     assert_matches(terms.cross_entropy, case["cross_entropy"])
     assert_matches(terms.me_max, case["me_max"])
-    assert_matches(terms.anchor_entropy, case["mean_anchor_entropy"])
+    entropy = terms.use["prototypes_used"].log() - terms.use["prototype_information"]
+    assert_matches(entropy, case["mean_anchor_entropy"])
     assert_matches(anchors.grad, case["grad_anchors"])
     assert_matches(prototypes.grad, case["grad_prototypes"])
     assert targets.grad is None

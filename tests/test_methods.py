@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from trainers import trainer_for
+from trainers import batch_for, pixels, trainer_for
 
 import fewlabel
 from fewlabel.methods.support import SupportSet
@@ -43,7 +43,7 @@ def test_msn_masks_the_anchor_and_never_the_target():
 def test_what_an_anchor_shares_with_its_target(shares, same):
     def views_are_equal(**colour):
         trainer = trainer_for("msn", **{"msn.views_share": shares}, **colour)
-        return torch.equal(*trainer.batches.make([0, 1, 2], trainer.method.views, seeded()).views)
+        return torch.equal(*map(pixels, batch_for(trainer, 3).views))
 
     assert [views_are_equal(), views_are_equal(**{"augment.crops_only": True})] == same
 
@@ -66,6 +66,7 @@ def test_the_support_set_is_first_in_first_out():
     assert torch.equal(support.entries, vectors[[5, 1, 2, 3, 4]])
     found = support.neighbours(vectors[3:4] + 0.1, seeded())
     assert torch.equal(found.vectors, vectors[3:4]) and found.labels.tolist() == [3]
+    assert support.neighbours(vectors[1:6], seeded()).ages.tolist() == [2, 2, 1, 1, 1]
 
 
 def test_the_ways_to_choose_a_neighbour():

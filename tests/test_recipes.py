@@ -1,11 +1,12 @@
 """The papers' recipes, and what `--dry-run` says of a recipe."""
 
 import tomllib
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
-import torch
 from torch.utils.flop_counter import FlopCounterMode
-from trainers import trainer_for
+from trainers import batch_for, pixels, trainer_for
 
 from fewlabel.methods.base import Setup
 from fewlabel.models.architectures import named_spec
@@ -53,7 +54,9 @@ def test_unsourced_marks_name_real_keys(name):
 @pytest.mark.parametrize("method", ["msn", "nnclr", "byol"])
 def test_counted_flops_are_those_of_a_real_step(method):
     trainer = trainer_for(method)
-    batch = trainer.batches.make(range(32), trainer.method.views, torch.Generator())
+    batch = batch_for(trainer)
+    ready = [replace(v, render=Mock(return_value=pixels(v))) for v in batch.views]
+    batch = replace(batch, views=ready)  # making views is not counted
     with FlopCounterMode(display=False) as counter:
         trainer.method.loss(batch).total.backward()
     counted = cost(resolved(f"{method}-scratch"), 16, 32)
@@ -65,7 +68,7 @@ def test_masking_lowers_the_counted_cost():
         cost(resolved("msn-vit-s16", **{"msn.mask_ratio": ratio, "msn.focal_views": 0}), 224, 8)
         for ratio in (0, 0.7)
     )
-    assert masked.activation_bytes < 0.35 * whole.activation_bytes
+    assert sum(masked.pass_bytes) < 0.35 * sum(whole.pass_bytes)
     # ViT-S/16 is published at 4.6 G multiply-adds. The target goes forward and the anchor also
     # back, at twice the cost; our last block skips most of its twelfth.
     assert whole.flops_per_image == pytest.approx(4 * 2 * 4.6e9 * 11.2 / 12, rel=0.03)

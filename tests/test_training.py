@@ -3,13 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_methods import trainer_for
+from trainers import trainer_for
 
 from fewlabel.errors import TrainingError
 from fewlabel.train import loop
 from fewlabel.train.checkpoint import Position, load_checkpoint
+from fewlabel.train.journal import Journal
 from fewlabel.train.lars import LARS
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
+from fewlabel.train.trainer import Trainer
 
 
 def test_lars_by_hand():
@@ -48,34 +50,39 @@ def test_msn_schedules_and_groups():
 
 
 @pytest.mark.parametrize("slowdown", [0.5, 1, 3])
-def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, tmp_path, monkeypatch):
+def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, monkeypatch):
     clock, progresses = [0.0], []
 
-    def step(number, progress):
+    def step(self, number, progress, team):
         clock[0] += 0.1 * (slowdown if number > 100 else 1)
         progresses.append(progress)
         return {"loss": torch.tensor(1.0)}
 
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    trainer, position = SimpleNamespace(step=step, method=torch.nn.Module()), Position(steps=400)
-    loop.train(trainer, position, tmp_path, deadline=40.0, max_steps=10_000)
+    monkeypatch.setattr(Trainer, "step", step)
+    position = Position(steps=400)
+    loop.train(trainer_for("msn"), position, deadline=40.0, max_steps=10_000)
     assert clock[0] == pytest.approx(40, rel=0.06)
     assert progresses == sorted(progresses) and progresses[-1] > 0.98
     assert position.steps == 400 or slowdown != 1
 
 
-def test_a_non_finite_loss_names_its_step_and_spares_the_checkpoint(tmp_path, monkeypatch):
-    trainer = trainer_for("msn")
-    step = trainer.step
+@pytest.mark.parametrize(
+    ("before_the_step", "message"),
+    [(True, "loss is not finite"), (False, "weights are not finite")],
+)
+def test_a_non_finite_step_is_named_and_spares_the_checkpoint(
+    before_the_step, message, tmp_path, monkeypatch
+):
+    def poisoned(self, number, progress, team):
+        self.method.prototypes.data *= math.nan if number == 12 and before_the_step else 1
+        metrics = step(self, number, progress, team)
+        self.method.prototypes.data *= math.nan if number == 12 else 1
+        return metrics
 
-    def poisoned(number, progress):
-        if number == 12:
-            trainer.method.prototypes.data.fill_(math.nan)
-        return step(number, progress)
-
-    trainer.step = poisoned
-    monkeypatch.setattr(loop, "CHECKPOINT_EVERY_SECONDS", 0)
-    with pytest.raises(TrainingError, match="step 13"):
-        loop.train(trainer, Position(steps=30), tmp_path, deadline=None, max_steps=30)
-    assert load_checkpoint(tmp_path / "checkpoint.safetensors", trainer).step == 10
+    trainer, step = trainer_for("msn"), Trainer.step
+    monkeypatch.setattr(Trainer, "step", poisoned)
+    with pytest.raises(TrainingError, match=f"{message} at step 13"):
+        loop.train(trainer, Position(steps=30), Journal(tmp_path, [], save_every=1e-9))
+    assert load_checkpoint(tmp_path / "checkpoint.safetensors", trainer).step == 12
     assert trainer.method.prototypes.isfinite().all()

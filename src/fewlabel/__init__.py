@@ -1,11 +1,13 @@
 """A folder of images and a few labels become a classifier, with MSN and NNCLR."""
 
 from fewlabel.api.applying import Model, embed, load, predict
+from fewlabel.api.caching import cache
 from fewlabel.api.comparing import ablate, evaluate
 from fewlabel.api.learning import demo, dry_run, fit, pretrain
 from fewlabel.errors import FewlabelError, InputError, TrainingError
 from fewlabel.results import (
     AblateResult,
+    CacheResult,
     DryRunResult,
     Embeddings,
     EvaluateResult,
@@ -17,6 +19,7 @@ from fewlabel.results import (
 __version__ = "0.1.0"
 __all__ = [
     "AblateResult",
+    "CacheResult",
     "DryRunResult",
     "Embeddings",
     "EvaluateResult",
@@ -28,6 +31,7 @@ __all__ = [
     "PretrainResult",
     "TrainingError",
     "ablate",
+    "cache",
     "demo",
     "dry_run",
     "embed",

@@ -10,7 +10,7 @@ DEFAULT_BUDGET_SECONDS = 600.0
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
-def parse_duration(budget: str | float) -> float:
+def parse_duration(budget: str | float, *, option: str = "--budget") -> float:
     """Seconds in `90s`, `10m`, `1h30m` or a Python number. Text needs its unit."""
     if isinstance(budget, str):
         part = r"(\d+(?:\.\d+)?)\s*(d|h|m|s)(?:in|ec)?\s*"
@@ -20,7 +20,7 @@ def parse_duration(budget: str | float) -> float:
     else:
         seconds = budget
     if not 0 < seconds < float("inf"):
-        raise InputError(f"--budget {budget!r} is not a length of time. Write 90s, 10m or 2h.")
+        raise InputError(f"{option} {budget!r} is not a length of time. Write 90s, 10m or 2h.")
     return float(seconds)
 
 

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import torch
 from pydantic import ValidationError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from fewlabel.config import Settings
 from fewlabel.errors import InputError
-from fewlabel.files import atomic, read_json, write_json
+from fewlabel.files import read_json, write_json, write_tensors
 from fewlabel.losses.numerics import unit
 from fewlabel.models.architectures import EncoderSpec, load_encoder
 from fewlabel.models.encoder import Encoder
@@ -72,8 +71,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
     classifier = bundle.classifier
     if classifier:
         tensors |= {"classifier.mean": classifier.mean, "classifier.weight": classifier.weight}
-    with atomic(folder / MODEL_WEIGHTS) as scratch:
-        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, scratch)
+    write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
     description = _Description(
         encoder=bundle.spec,
         preprocessing=bundle.preprocessing,

@@ -19,6 +19,16 @@ class Diverged(TrainingError):
     """The loss or the weights are not finite."""
 
 
+class Collapsed(TrainingError):
+    """The network no longer tells images apart."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an error class for it. The phrases are CUDA's and MPS's, and the CPU's."""
+    phrases = ("out of memory", "DefaultCPUAllocator")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
 def some_of(names: Iterable[object], *, limit: int = 5) -> str:
     """List the first few names for a message, and count the rest."""
     every = [repr(str(name)) for name in names]

@@ -2,21 +2,31 @@
 
 import json
 import os
+import shutil
+import time
 import tomllib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
-from fewlabel.errors import InputError, first_line
+from fewlabel.errors import FewlabelError, InputError, first_line
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_SCRATCH = ".fewlabel-partial-"
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
+    # A folder, so that it also catches the temporary file that safetensors writes.
+    with TemporaryDirectory(prefix=_SCRATCH, dir=path.parent) as folder:
+        scratch = Path(folder) / path.name
         scratch.touch()
         usual_mode = scratch.stat().st_mode
         yield scratch
@@ -24,8 +34,31 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path, *, idle_seconds: float | None = None) -> None:
+    """Remove what killed writers left; where others may be writing, only what is long idle."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        with suppress(FileNotFoundError):
+            touched = max(each.stat().st_mtime for each in (scratch, *scratch.iterdir()))
+            if idle_seconds is None or time.time() - touched > idle_seconds:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_tensors(
+    path: Path, tensors: dict[str, "Tensor"], metadata: dict[str, str] | None = None
+) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        with atomic(path) as scratch:
+            save_file(tensors, scratch, metadata)
+    except (SafetensorError, OSError) as error:
+        raise FewlabelError(
+            f"Cannot write {path}: {first_line(error)}. What was saved before is whole. "
+            "Make room on that disk, and run the same command again."
+        ) from error
 
 
 def write_json(path: Path, content: Mapping[str, Any], *, version: int) -> None:

@@ -5,8 +5,11 @@ import platform
 import time
 from dataclasses import dataclass
 
+import psutil
 import torch
 
+from fewlabel.distributed.crew import process_count
+from fewlabel.distributed.launch import launch
 from fewlabel.errors import InputError, some_of
 
 
@@ -14,6 +17,14 @@ from fewlabel.errors import InputError, some_of
 class Hardware:
     device: torch.device
     bfloat16: bool
+    micro_batch: int | None = None  # the most images that an encoder trains on at once
+    checkpoint_activations: bool = False
+
+    def memory_bytes(self) -> int:
+        """This process's share of all the memory, used or not, so that the answer never varies."""
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return psutil.virtual_memory().total // launch().local_size
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
@@ -36,8 +47,10 @@ class Hardware:
         return 2 * side**3 / min(timings)
 
     def __str__(self) -> str:
-        threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
-        return f"{self.device}{threads} in {'bfloat16' if self.bfloat16 else 'float32'}"
+        threads, processes = torch.get_num_threads(), process_count()
+        detail = f" ({threads} thread{'s' * (threads > 1)})" * (self.device.type == "cpu")
+        several = f"{processes} processes, each on " * (processes > 1)
+        return f"{several}{self.device}{detail} in {'bfloat16' if self.bfloat16 else 'float32'}"
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -48,10 +61,13 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    name = {"auto": available[0], "cuda": "cuda:0"}.get(device, device)
+    if process_count() > 1:
+        available = ["cuda"] * torch.cuda.is_available() + ["cpu"]  # each process's own GPU
+    name = available[0] if device == "auto" else device
+    name = "cuda:0" if name == "cuda" and "cuda:0" in available else name
     if name not in available:
         raise InputError(
-            f"This machine has no device {device!r}. Give --device one of {some_of(available)}."
+            f"There is no device {device!r} to use here. Give --device one of {some_of(available)}."
         )
     if precision not in ("auto", "float32", "bfloat16"):
         raise InputError(f"Unknown --precision {precision!r}. Use auto, float32 or bfloat16.")

@@ -4,9 +4,11 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
 LOG_EVERY_SECONDS = 20
+_silent = ContextVar("silent", default=False)
 
 
 class Update(Protocol):
@@ -14,7 +16,17 @@ class Update(Protocol):
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if not _silent.get():
+        print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def silence() -> Iterator[None]:
+    token = _silent.set(True)
+    try:
+        yield
+    finally:
+        _silent.reset(token)
 
 
 def duration(seconds: float) -> str:
@@ -42,7 +54,7 @@ def track(title: str, *, start: int = 0) -> Iterator[Update]:
             logged = time.monotonic()
             say(f"{title}: {status(done, total, note)}")
 
-    if not sys.stderr.isatty():
+    if _silent.get() or not sys.stderr.isatty():
         yield log
         return
 

@@ -2,14 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fewlabel.budget import Length
 from fewlabel.errors import InputError, some_of
 
 DEFAULT_START = "facebook/dinov2-small"
 PROTOCOLS = ("lowshot", "knn", "linear", "finetune", "partial", "transfer")
+LOGGERS = ("tensorboard", "wandb")
+
+ClassWeights = Literal["balanced"] | Mapping[str, float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conduct:
+    """How a run is carried out. Any of it may change when the run is resumed."""
+
+    device: str
+    precision: str
+    micro_batch: int | None = None
+    checkpoint_activations: bool = False
+    save_every: float | None = None  # seconds
+    loggers: Sequence[str] = ()
+    finish_collapsed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.micro_batch is not None and self.micro_batch < 1:
+            raise InputError("--micro-batch counts images. Give 1 or more.")
+        for name in self.loggers:
+            if name not in LOGGERS:
+                raise InputError(f"There is no --logger {name!r}. Use one of {some_of(LOGGERS)}.")
+            if not find_spec(name):
+                raise InputError(
+                    f"--logger {name} needs a package that is missing. Run: pip install {name}"
+                )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +55,9 @@ class Request:
     recipe: str | None
     overrides: Mapping[str, Any]
     seed: int
-    device: str
-    precision: str
+    conduct: Conduct
     eval_every: int | None = None
+    class_weights: ClassWeights = None
 
     def __post_init__(self) -> None:
         require_seed(self.seed)
@@ -37,6 +65,12 @@ class Request:
             raise InputError("--eval-every counts steps. Give 1 or more.")
         if self.eval_every and not self.labels:
             raise InputError("--eval-every measures k-NN accuracy, so it needs --labels.")
+        if isinstance(self.class_weights, Mapping):
+            usable = all(0 < weight < float("inf") for weight in self.class_weights.values())
+        else:
+            usable = self.class_weights in (None, "balanced")
+        if not usable:
+            raise InputError("Give --class-weights balanced, or CLASS=WEIGHT with weights above 0.")
 
 
 @dataclass(frozen=True, kw_only=True)

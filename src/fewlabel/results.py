@@ -57,6 +57,7 @@ class Scores:
     image_size: int
     estimate: Estimate | None
     test: Measurement | None
+    recall: dict[str, float] | None = None  # of each class, on the test images
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class FitResult:
     steps: int
     notes: list[str]
     model: str
+    recall: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class DryRunResult:
     steps: int
     memory_bytes: int
     memory_bytes_per_image: int
+    micro_batch: int | None
     seconds: float
     timed: bool  # whether `seconds` comes from real steps, or else from FLOPs
     hardware: str
@@ -119,6 +122,7 @@ class ProtocolScore:
     percent: float | None
     subsets: list[str]
     chosen: list[dict[str, float]]  # for each draw, what the validation split chose
+    recall: dict[str, float]
 
     def describe_labels(self) -> str:
         if self.subsets:
@@ -156,6 +160,7 @@ class VariantScore:
     flops_per_image: float
     memory_bytes: int
     uses_labels: bool
+    collapsed: int  # how many of the seeds
 
 
 @dataclass(frozen=True)
@@ -183,3 +188,11 @@ class Embeddings:
     paths: list[str]
     embeddings: NDArray[np.float32]
     skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class CacheResult:
+    folder: str
+    collections: int
+    bytes: int
+    limit_bytes: int

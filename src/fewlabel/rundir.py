@@ -1,11 +1,14 @@
 """A run folder: what was asked, what was planned and, once finished, the result."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from fewlabel.errors import InputError
-from fewlabel.files import read_json, require_writable, write_json
+from fewlabel.files import read_json, remove_scratch, require_writable, write_json
 
 FORMAT_VERSION = 1
 RUN_RECORD = "run.json"
@@ -15,13 +18,45 @@ CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 TEST_PREDICTIONS = "test_predictions.csv"
 LEARNT_MODEL = "learnt"
+_LOCK = ".fewlabel-lock"
 _OURS = (MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, METRICS, TEST_PREDICTIONS, LEARNT_MODEL)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other commands out of this folder. The system frees the lock if the process dies."""
+    if path.is_file():
+        raise InputError(
+            f"{path} is a file, and --out takes a run's folder. Weights alone cannot be resumed: "
+            "give them to --init, with a new --out."
+        )
+    require_writable(path / RUN_RECORD)
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(path / _LOCK, blocking=False):
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # Windows cannot remove an open file
+                    (path / _LOCK).unlink()
+    except Timeout as error:
+        if Path(error.lock_file).name != _LOCK:
+            raise
+        raise InputError(
+            f"Another process is working in {path}. Wait for it to end, or choose another --out."
+        ) from error
+    finally:
+        with suppress(OSError):  # a refused command leaves nothing behind
+            for folder in made:
+                folder.rmdir()
 
 
 class RunDir:
     """Opens `path` for one request, and refuses it if it holds another's work.
 
     `data` maps each input's name to its fingerprint. Nothing is written until it is claimed.
+    The caller holds the lock of this folder, or of one above it.
     """
 
     def __init__(self, path: Path, *, data: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -34,8 +69,10 @@ class RunDir:
         elif taken := [name for name in _OURS if (path / name).exists()]:
             raise InputError(
                 f"{path} is not a fewlabel run, and its {taken[0]} would be overwritten. "
-                "Choose another --out."
+                "Choose another --out. Weights alone cannot be resumed; --init starts from them."
             )
+        for folder in (path, path / LEARNT_MODEL):
+            remove_scratch(folder)
 
     def recorded(self, name: str) -> Any:
         """What `record` saved under this name, in this process or an earlier one; else None."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fewlabel.api.arguments import as_new_file, as_path
+from fewlabel.api.command import command
 from fewlabel.data.scan import require_folder
 from fewlabel.errors import InputError
 from fewlabel.results import Embeddings, Predictions
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from fewlabel.hardware import Hardware
 
 
+@command
 def predict(
     run: str | Path,
     images: str | Path,
@@ -32,6 +34,7 @@ def predict(
     return load(run, device=device, precision=precision).predict(images, out, overwrite=overwrite)
 
 
+@command
 def embed(
     model: str | Path,
     images: str | Path,

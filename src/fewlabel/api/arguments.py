@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fewlabel.budget import parse_duration
 from fewlabel.files import require_new_file
 
 Item = TypeVar("Item")
@@ -32,3 +33,7 @@ def as_list(value: Item | Sequence[Item] | None) -> list[Item]:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(value)
     return [] if value is None else [value]
+
+
+def as_seconds(save_every: str | float | None) -> float | None:
+    return None if save_every is None else parse_duration(save_every, option="--save-every")

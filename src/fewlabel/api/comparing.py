@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.api.arguments import as_list, as_path
-from fewlabel.request import Evaluation
+from fewlabel.api.command import command
+from fewlabel.request import Conduct, Evaluation
 from fewlabel.results import AblateResult, EvaluateResult
 
 
+@command
 def evaluate(
     model: str | Path,
     train: str | Path,
@@ -49,6 +51,7 @@ def evaluate(
     return Evaluator(as_path(train), as_path(test), asked).evaluate(load_bundle(model), hardware)
 
 
+@command
 def ablate(
     study: str | Path,
     train: str | Path,
@@ -63,6 +66,8 @@ def ablate(
     set: Mapping[str, Any] | None = None,
     device: str = "auto",
     precision: str = "auto",
+    micro_batch: int | None = None,
+    checkpoint_activations: bool = False,
 ) -> AblateResult:
     """Train and score each variant of a study with each seed. The options replace the study's."""
     from fewlabel.jobs import ablate as job
@@ -81,6 +86,10 @@ def ablate(
         as_path(train),
         as_path(test),
         as_path(out),
-        device=device,
-        precision=precision,
+        Conduct(
+            device=device,
+            precision=precision,
+            micro_batch=micro_batch,
+            checkpoint_activations=checkpoint_activations,
+        ),
     )

@@ -1,17 +1,19 @@
 """The functions that learn from images."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fewlabel.api.arguments import as_overrides, as_path, as_start
+from fewlabel.api.arguments import as_list, as_overrides, as_path, as_seconds, as_start
+from fewlabel.api.command import command
 from fewlabel.budget import Length
-from fewlabel.request import Request
+from fewlabel.request import ClassWeights, Conduct, Request
 from fewlabel.results import DryRunResult, FitResult, PretrainResult
 
 _DEMO_BUDGET = "90s"
 
 
+@command
 def fit(
     images: str | Path,
     labels: str | Path,
@@ -25,9 +27,15 @@ def fit(
     image_size: int | None = None,
     recipe: str | Path | None = None,
     set: Mapping[str, Any] | None = None,
+    class_weights: ClassWeights = None,
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
+    micro_batch: int | None = None,
+    checkpoint_activations: bool = False,
+    save_every: str | float | None = None,
+    logger: str | Sequence[str] | None = None,
+    finish_collapsed: bool = False,
 ) -> FitResult:
     """Learn from all the images, fit a classifier on the labelled ones, estimate its accuracy."""
     request = Request(
@@ -42,14 +50,23 @@ def fit(
         recipe=str(recipe) if recipe else None,
         overrides=as_overrides(set, image_size),
         seed=seed,
-        device=device,
-        precision=precision,
+        conduct=Conduct(
+            device=device,
+            precision=precision,
+            micro_batch=micro_batch,
+            checkpoint_activations=checkpoint_activations,
+            save_every=as_seconds(save_every),
+            loggers=as_list(logger),
+            finish_collapsed=finish_collapsed,
+        ),
+        class_weights=class_weights,
     )
     from fewlabel.jobs import fit as job
 
     return job.fit(request)
 
 
+@command
 def pretrain(
     images: str | Path,
     out: str | Path,
@@ -68,6 +85,11 @@ def pretrain(
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
+    micro_batch: int | None = None,
+    checkpoint_activations: bool = False,
+    save_every: str | float | None = None,
+    logger: str | Sequence[str] | None = None,
+    finish_collapsed: bool = False,
 ) -> PretrainResult:
     """Learn an encoder from the images alone. `labels` and `test` only measure the result."""
     request = Request(
@@ -82,8 +104,15 @@ def pretrain(
         recipe=str(recipe) if recipe else None,
         overrides=as_overrides(set, image_size),
         seed=seed,
-        device=device,
-        precision=precision,
+        conduct=Conduct(
+            device=device,
+            precision=precision,
+            micro_batch=micro_batch,
+            checkpoint_activations=checkpoint_activations,
+            save_every=as_seconds(save_every),
+            loggers=as_list(logger),
+            finish_collapsed=finish_collapsed,
+        ),
         eval_every=eval_every,
     )
     from fewlabel.jobs import pretrain as job
@@ -91,6 +120,7 @@ def pretrain(
     return job.pretrain(request)
 
 
+@command
 def dry_run(
     images: str | Path,
     *,
@@ -108,6 +138,11 @@ def dry_run(
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
+    micro_batch: int | None = None,
+    checkpoint_activations: bool = False,
+    save_every: str | float | None = None,
+    logger: str | Sequence[str] | None = None,
+    finish_collapsed: bool = False,
 ) -> DryRunResult:
     """Resolve and check what `pretrain` would do, and estimate its cost. Nothing is written."""
     request = Request(
@@ -122,8 +157,15 @@ def dry_run(
         recipe=str(recipe) if recipe else None,
         overrides=as_overrides(set, image_size),
         seed=seed,
-        device=device,
-        precision=precision,
+        conduct=Conduct(
+            device=device,
+            precision=precision,
+            micro_batch=micro_batch,
+            checkpoint_activations=checkpoint_activations,
+            save_every=as_seconds(save_every),
+            loggers=as_list(logger),
+            finish_collapsed=finish_collapsed,
+        ),
         eval_every=eval_every,
     )
     from fewlabel.jobs import dry_run as job
@@ -131,6 +173,7 @@ def dry_run(
     return job.dry_run(request)
 
 
+@command
 def demo(
     out: str | Path,
     *,

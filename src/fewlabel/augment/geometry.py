@@ -12,14 +12,19 @@ _ASPECT = 4 / 3
 _ATTEMPTS = 10
 
 
-def random_boxes(shapes: Tensor, area: tuple[float, float], generator: torch.Generator) -> Tensor:
-    """Draw Inception-style crops in images of `shapes` [B, 2] (height, width).
+def box_chances(count: int, generator: torch.Generator) -> Tensor:
+    """The random numbers [B, 2, attempts + 1] behind crops. They need no image's shape."""
+    proposals = torch.rand(2, count, _ATTEMPTS, generator=generator).transpose(0, 1)
+    return torch.cat([proposals, torch.rand(count, 2, 1, generator=generator)], dim=2)
+
+
+def crop_boxes(shapes: Tensor, area: tuple[float, float], chances: Tensor) -> Tensor:
+    """Inception-style crops in images of `shapes` [B, 2] (height, width).
 
     Returns [B, 2, 2]: for each axis, the start and length as fractions of the image. Each
     image takes the first of ten proposals that fits, or else the largest allowed central box.
     """
-    shapes = shapes.float()
-    draws = torch.rand(2, len(shapes), _ATTEMPTS, generator=generator)
+    shapes, draws = shapes.float(), chances[..., :-1].unbind(1)
     pixels = shapes.prod(1, keepdim=True) * (area[0] + (area[1] - area[0]) * draws[0])
     aspect = torch.exp((2 * draws[1] - 1) * math.log(_ASPECT))
     proposals = torch.stack([pixels / aspect, pixels * aspect], dim=-1).sqrt().round()
@@ -28,7 +33,7 @@ def random_boxes(shapes: Tensor, area: tuple[float, float], generator: torch.Gen
     first = proposals[torch.arange(len(shapes)), fits.byte().argmax(1)]
     lengths = torch.where(found, first, shapes.minimum((shapes.flip(1) * _ASPECT).round()))
     slack = shapes - lengths
-    anywhere = torch.rand(shapes.shape, generator=generator) * (slack + 1)
+    anywhere = chances[..., -1] * (slack + 1)
     starts = torch.where(found, anywhere, slack / 2).floor()
     return torch.stack([starts, lengths], dim=-1) / shapes[..., None]
 

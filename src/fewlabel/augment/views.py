@@ -1,7 +1,11 @@
-"""Augmented views of a whole batch: three matrix products an image."""
+"""Augmented views of a whole batch: three matrix products an image.
+
+Random numbers are drawn for the whole batch, on the CPU, and pixels are computed later for any
+part of it. So a seed gives the same views on every device, however the batch is split.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import torch
@@ -9,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fewlabel.augment.colour import colour_maps, recolour
-from fewlabel.augment.geometry import blur_matrices, random_boxes, resize_matrices
+from fewlabel.augment.geometry import blur_matrices, box_chances, crop_boxes, resize_matrices
 from fewlabel.config import AreaRange, Fraction, PositiveRange, Settings
 from fewlabel.hardware import send
 
@@ -44,37 +48,74 @@ class ViewSpec:
     shares: Sharing = "nothing"  # with the batch's first view, which must be of the same size
 
 
-def make_views(
-    images: Tensor, shapes: Tensor, specs: Sequence[ViewSpec], generator: torch.Generator
-) -> list[Tensor]:
-    """For each spec, views [V * B, C, P, P], view-major, of `images` [B, C, S, S] in 0..1.
-
-    `shapes` [B, 2] holds the heights and widths before the images were made square. The few
-    random numbers are drawn on the CPU, so a seed gives the same views on every device.
-    """
-    draw = _Draws(len(images), generator, images.device)
-    first: list[tuple[tuple[Tensor, Tensor], Tensor]] = []
-
-    def one_view(spec: ViewSpec) -> Tensor:
-        if spec.shares == "everything":
-            return first[0][1]
-        crop = first[0][0] if spec.shares == "geometry" else _crop(images, shapes, spec, draw)
-        view = _render(images, *crop, spec.augmentation, draw)
-        if not first:
-            first.append((crop, view))
-        return view
-
-    made = [[one_view(spec) for _ in range(spec.count)] for spec in specs]
-    return [views[0] if len(views) == 1 else torch.cat(views) for views in made]
+@dataclass(frozen=True)
+class _Crop:
+    area: tuple[float, float]
+    chances: Tensor  # [B, ...] for crop_boxes
+    flips: Tensor  # [2, B], vertical and horizontal
 
 
 @dataclass(frozen=True)
-class _Draws:
+class Draw:
+    """The random choices for one view of each of B images."""
+
+    size: int
+    crop: _Crop
+    sigmas: Tensor | None = None  # [B]
+    colours: Tensor | None = None  # [B, 2, C, C]
+    solarized: Tensor | None = None  # [B]
+
+    def render(self, images: Tensor, shapes: Tensor, chosen: Tensor) -> Tensor:
+        """Views [n, C, P, P] of `images` [n, C, S, S] in 0..1, which are the `chosen` [n] of B.
+
+        `shapes` [n, 2] holds the heights and widths before the images were made square.
+        """
+        (n, C, S, _), device, crop = images.shape, images.device, self.crop
+        boxes = send(crop_boxes(shapes, crop.area, crop.chances[chosen]), device)
+        rows, columns = (
+            resize_matrices(boxes[:, axis], flipped, source=S, size=self.size)
+            for axis, flipped in enumerate(send(crop.flips[:, chosen], device))
+        )
+        if self.sigmas is not None:
+            blur = blur_matrices(send(self.sigmas[chosen], device), size=self.size)
+            rows, columns = blur @ rows, blur @ columns
+        narrowed = images.reshape(n, C * S, S) @ columns.mT
+        view = rows[:, None] @ narrowed.view(n, C, S, self.size)
+        if self.colours is None:
+            return view.clamp_(0, 1)
+        view = recolour(view, send(self.colours[chosen], device))
+        if self.solarized is not None:
+            solarized = send(self.solarized[chosen], device).view(n, 1, 1, 1)
+            view = torch.where(solarized & (view >= 0.5), 1 - view, view)
+        return view
+
+
+def draw_views(
+    specs: Sequence[ViewSpec], batch_size: int, generator: torch.Generator
+) -> list[list[Draw]]:
+    """For each spec, its `count` draws."""
+    chance, first = _Chance(batch_size, generator), list[Draw]()
+
+    def one_view(spec: ViewSpec) -> Draw:
+        if spec.shares == "everything":
+            return first[0]
+        crop = first[0].crop if spec.shares == "geometry" else _crop(spec.augmentation, chance)
+        draw = Draw(spec.size, crop)
+        if not spec.augmentation.crops_only:
+            draw = _with_colours(draw, spec.augmentation, chance)
+        if not first:
+            first.append(draw)
+        return draw
+
+    return [[one_view(spec) for _ in range(spec.count)] for spec in specs]
+
+
+@dataclass(frozen=True)
+class _Chance:
     """One random number for each image."""
 
     count: int
     generator: torch.Generator
-    device: torch.device
 
     def uniform(self, low: float, high: float) -> Tensor:
         return low + (high - low) * torch.rand(self.count, generator=self.generator)
@@ -82,42 +123,20 @@ class _Draws:
     def happens(self, probability: float) -> Tensor:
         return self.uniform(0, 1) < probability
 
-    def on_device(self, tensor: Tensor) -> Tensor:
-        return send(tensor, self.device)
+
+def _crop(settings: Augmentation, chance: _Chance) -> _Crop:
+    chances = box_chances(chance.count, chance.generator)
+    flips = [chance.happens(flip) for flip in (settings.vertical_flip, settings.horizontal_flip)]
+    return _Crop(settings.crop_area, chances, torch.stack(flips))
 
 
-def _crop(images: Tensor, shapes: Tensor, spec: ViewSpec, draw: _Draws) -> tuple[Tensor, Tensor]:
-    """The matrices [B, P, S] that crop, resize and flip the rows and the columns."""
-    settings, source = spec.augmentation, images.shape[-1]
-    boxes = draw.on_device(random_boxes(shapes, settings.crop_area, draw.generator))
-    rows, columns = (
-        resize_matrices(
-            boxes[:, axis], draw.on_device(draw.happens(flip)), source=source, size=spec.size
-        )
-        for axis, flip in enumerate([settings.vertical_flip, settings.horizontal_flip])
-    )
-    return rows, columns
-
-
-def _render(
-    images: Tensor, rows: Tensor, columns: Tensor, settings: Augmentation, draw: _Draws
-) -> Tensor:
-    B, C, S, _ = images.shape
-    size = rows.shape[1]
-    if settings.blur and not settings.crops_only:
-        sigmas = draw.uniform(*settings.blur_sigma) * draw.happens(settings.blur)
-        blur = blur_matrices(draw.on_device(sigmas), size=size)
-        rows, columns = blur @ rows, blur @ columns
-    narrowed = images.reshape(B, C * S, S) @ columns.mT
-    view = rows[:, None] @ narrowed.view(B, C, S, size)
-    if settings.crops_only:
-        return view.clamp_(0, 1)
-
+def _with_colours(draw: Draw, settings: Augmentation, chance: _Chance) -> Draw:
+    sigmas = None
+    if settings.blur:
+        sigmas = chance.uniform(*settings.blur_sigma) * chance.happens(settings.blur)
     strengths = [settings.brightness, settings.contrast, settings.saturation, settings.hue]
-    changes = torch.stack([draw.uniform(-strength, strength) for strength in strengths], dim=1)
-    factors = torch.tensor([1.0, 1.0, 1.0, 0.0]) + changes * draw.happens(settings.jitter)[:, None]
-    view = recolour(view, draw.on_device(colour_maps(factors, draw.happens(settings.grey))))
-    if settings.solarize:
-        chosen = draw.on_device(draw.happens(settings.solarize)).view(B, 1, 1, 1)
-        view = torch.where(chosen & (view >= 0.5), 1 - view, view)
-    return view
+    changes = torch.stack([chance.uniform(-strength, strength) for strength in strengths], dim=1)
+    changes *= chance.happens(settings.jitter)[:, None]
+    colours = colour_maps(torch.tensor([1.0, 1, 1, 0]) + changes, chance.happens(settings.grey))
+    solarized = chance.happens(settings.solarize) if settings.solarize else None
+    return replace(draw, sigmas=sigmas, colours=colours, solarized=solarized)

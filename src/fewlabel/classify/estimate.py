@@ -10,13 +10,16 @@ from torch import Tensor
 
 from fewlabel.classify.probe import fit_probe
 from fewlabel.losses.numerics import unit
+from fewlabel.request import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
 _FOLDS = 5
 _HELD_OUT_ENOUGH = 500  # predictions; beyond this, other splits hardly move the mean
 
 
-def cross_validate(features: Tensor, labels: Sequence[str], *, seed: int) -> Estimate | None:
+def cross_validate(
+    features: Tensor, labels: Sequence[str], *, seed: int, weights: ClassWeights = None
+) -> Estimate | None:
     """Accuracy over repeated stratified folds, which depend only on the labels and the seed.
 
     A class's only image is never held out, so with one label a class there is no estimate.
@@ -33,7 +36,7 @@ def cross_validate(features: Tensor, labels: Sequence[str], *, seed: int) -> Est
         for fold in range(min(_FOLDS, len(dealt))):
             held = dealt[fold::_FOLDS]
             rest = sorted(set(range(len(labels))) - set(held))
-            classifier = fit_probe(features[rest], [labels[row] for row in rest])
+            classifier = fit_probe(features[rest], [labels[row] for row in rest], weights=weights)
             predicted = classifier.predict(features[held])
             hits += [guess == labels[row] for guess, row in zip(predicted, held, strict=True)]
     # Repeats add no images, so they do not narrow the interval.
@@ -61,10 +64,15 @@ def class_separation(features: Tensor, labels: Sequence[str]) -> float | None:
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:
     """Score predictions. Classes match by name; one that was never labelled counts as missed."""
-    totals = Counter(truth)
+    right = sum(guess == label for guess, label in zip(predicted, truth, strict=True))
+    balanced = statistics.fmean(recall(predicted, truth).values())
+    return Measurement(right / len(truth), balanced, len(truth))
+
+
+def recall(predicted: Sequence[str], truth: Sequence[str]) -> dict[str, float]:
+    """The share of each class's images that were given their class."""
     right = Counter(label for guess, label in zip(predicted, truth, strict=True) if guess == label)
-    balanced = statistics.fmean(right[name] / total for name, total in totals.items())
-    return Measurement(right.total() / len(truth), balanced, len(truth))
+    return {name: right[name] / total for name, total in sorted(Counter(truth).items())}
 
 
 def top_classes(scores: Tensor, classes: Sequence[str]) -> list[str]:

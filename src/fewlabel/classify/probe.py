@@ -1,6 +1,6 @@
 """The few-label classifier: logistic regression as in MSN's low-shot protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,12 +9,18 @@ from torch import Tensor
 
 from fewlabel.bundle import Classifier
 from fewlabel.losses.numerics import unit
+from fewlabel.request import ClassWeights
 
 PENALTY = 0.0025  # on half the squared weights, against the loss summed over the labels
 
 
 def fit_probe(
-    features: Tensor, labels: Sequence[str], *, penalty: float = PENALTY, plain_mean: bool = False
+    features: Tensor,
+    labels: Sequence[str],
+    *,
+    penalty: float = PENALTY,
+    plain_mean: bool = False,
+    weights: ClassWeights = None,
 ) -> Classifier:
     """Fit `features` [N, D]. Centring and unit length make the result independent of scale."""
     classes = tuple(sorted(set(labels)))
@@ -28,6 +34,10 @@ def fit_probe(
     # penalty for the same classifier.
     binary = len(classes) == 2
     solver = LogisticRegression(C=(1 + binary) / penalty, fit_intercept=False, max_iter=1000)
+    if isinstance(weights, Mapping):
+        solver.class_weight = {number: weights.get(name, 1.0) for name, number in index.items()}
+    else:
+        solver.class_weight = weights
     solver.fit(unit(features - mean).double().numpy(), numbers.numpy())
     weight = np.concatenate([-solver.coef_, solver.coef_]) / 2 if binary else solver.coef_
     return Classifier(classes, mean, torch.from_numpy(weight).float())

@@ -89,6 +89,8 @@ def ablate(
     settings: o.Set = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
+    micro_batch: o.MicroBatch = None,
+    checkpoint_activations: o.CheckpointActivations = False,
     as_json: o.Json = False,
 ) -> None:
     """Compare variants of training over several seeds."""
@@ -105,5 +107,7 @@ def ablate(
         set=o.parse_settings(settings),
         device=device,
         precision=precision,
+        micro_batch=micro_batch,
+        checkpoint_activations=checkpoint_activations,
     )
     report(summaries.ablate_summary(result), asdict(result), as_json)

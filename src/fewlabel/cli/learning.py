@@ -43,9 +43,18 @@ def fit(
     image_size: o.ImageSize = None,
     recipe: o.Recipe = None,
     settings: o.Set = None,
+    class_weights: Annotated[
+        list[str] | None,
+        Option(metavar="balanced|CLASS=WEIGHT ...", help="How much each class's labels count."),
+    ] = None,
     seed: o.Seed = 0,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
+    micro_batch: o.MicroBatch = None,
+    checkpoint_activations: o.CheckpointActivations = False,
+    save_every: o.SaveEvery = None,
+    logger: o.Logger = None,
+    finish_collapsed: o.FinishCollapsed = False,
     as_json: o.Json = False,
 ) -> None:
     """Make a classifier from images and a few labels."""
@@ -61,9 +70,15 @@ def fit(
         image_size=image_size,
         recipe=recipe,
         set=o.parse_settings(settings),
+        class_weights=o.parse_weights(class_weights),
         seed=seed,
         device=device,
         precision=precision,
+        micro_batch=micro_batch,
+        checkpoint_activations=checkpoint_activations,
+        save_every=save_every,
+        logger=logger,
+        finish_collapsed=finish_collapsed,
     )
     report(summaries.fit_summary(result), asdict(result), as_json)
 
@@ -92,6 +107,11 @@ def pretrain(
     seed: o.Seed = 0,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
+    micro_batch: o.MicroBatch = None,
+    checkpoint_activations: o.CheckpointActivations = False,
+    save_every: o.SaveEvery = None,
+    logger: o.Logger = None,
+    finish_collapsed: o.FinishCollapsed = False,
     as_json: o.Json = False,
 ) -> None:
     """Learn an encoder from unlabelled images."""
@@ -110,6 +130,11 @@ def pretrain(
         "seed": seed,
         "device": device,
         "precision": precision,
+        "micro_batch": micro_batch,
+        "checkpoint_activations": checkpoint_activations,
+        "save_every": save_every,
+        "logger": logger,
+        "finish_collapsed": finish_collapsed,
     }
     if dry_run:
         cost = fewlabel.dry_run(images, **options)

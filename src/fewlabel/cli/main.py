@@ -7,10 +7,14 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import fewlabel
-from fewlabel.cli import applying, comparing, learning
+from fewlabel.cli import applying, caching, comparing, learning
 from fewlabel.cli.options import repeat_list_options
+from fewlabel.distributed.launch import launch
 from fewlabel.errors import FewlabelError, InputError
+from fewlabel.interrupts import raising_on_signals
 from fewlabel.progress import say
+
+_INTERRUPTED = 130  # the status that Typer turns a KeyboardInterrupt into
 
 app = Typer(
     add_completion=False,
@@ -26,6 +30,7 @@ app.command()(comparing.evaluate)
 app.command()(comparing.ablate)
 app.command()(applying.predict)
 app.command()(applying.embed)
+app.command()(caching.cache)
 
 
 def _show_version(asked: bool) -> None:
@@ -46,7 +51,15 @@ def _root(
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         words = sys.argv[1:] if arguments is None else arguments
-        app(repeat_list_options(words), prog_name="fewlabel")
+        with raising_on_signals():
+            app(repeat_list_options(words), prog_name="fewlabel")
     except (FewlabelError, OSError) as error:
-        say(f"Error: {error}")
+        if not getattr(error, "from_leader", False):
+            say(f"Error{f' in process {launch().rank}' * (launch().size > 1)}: {error}")
         sys.exit(2 if isinstance(error, InputError | PermissionError) else 1)
+    except SystemExit as ending:
+        if ending.code != _INTERRUPTED:
+            raise
+        if not launch().rank:
+            say("Stopped. Run the same command again to go on.")
+        sys.exit(1)

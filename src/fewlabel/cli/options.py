@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fewlabel.errors import InputError
-from fewlabel.request import DEFAULT_START
+from fewlabel.request import DEFAULT_START, LOGGERS, ClassWeights
 
 Images = Annotated[Path, Argument(metavar="IMAGES", help="A folder, searched at any depth.")]
 Model = Annotated[
@@ -47,13 +47,30 @@ Set = Annotated[
 Seed = Annotated[int, Option(metavar="N", help="Seed for everything random.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
 Precision = Annotated[str, Option(metavar="NAME", help="auto, float32 or bfloat16.")]
+MicroBatch = Annotated[
+    int | None,
+    Option(metavar="N", help="Images a process trains on at once. The batch is unchanged."),
+]
+CheckpointActivations = Annotated[
+    bool, Option("--checkpoint-activations", help="Recompute activations, to save memory.")
+]
+SaveEvery = Annotated[
+    str | None, Option(metavar="TIME", help="Time between checkpoints: about 1m by default.")
+]
+Logger = Annotated[
+    list[str] | None, Option(metavar="NAME", help="Also send metrics to tensorboard or wandb.")
+]
+FinishCollapsed = Annotated[
+    bool, Option("--finish-collapsed", help="Train to the end even if the run collapses.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 
 # What a further value of each list option looks like; any other word is the next argument.
 _LIST_VALUES = {
     **dict.fromkeys(("--shots", "--seeds", "--percent", "--learning-rate"), r"[\d.]+(e-?\d+)?"),
-    "--set": r"[^-].*=.*",
+    **dict.fromkeys(("--set", "--class-weights"), r"[^-].*=.*"),
+    "--logger": "|".join(LOGGERS),
     "--subset": r"[^-].*\.txt",
 }
 
@@ -71,6 +88,15 @@ def parse_settings(assignments: Sequence[str] | None) -> dict[str, Any]:
             value = None if text.lower() == "none" else text
         settings[key.strip()] = value
     return settings
+
+
+def parse_weights(words: list[str] | None) -> ClassWeights:
+    if not words or words == ["balanced"]:
+        return "balanced" if words else None
+    try:
+        return {name: float(weight) for name, weight in (word.rsplit("=", 1) for word in words)}
+    except ValueError as error:
+        raise InputError("Give --class-weights balanced, or CLASS=WEIGHT as in rust=5.") from error
 
 
 def repeat_list_options(arguments: Sequence[str]) -> list[str]:

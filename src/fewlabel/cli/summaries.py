@@ -1,7 +1,7 @@
 """Results in plain words."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fewlabel.progress import duration
 from fewlabel.results import (
@@ -17,7 +17,7 @@ from fewlabel.results import (
 )
 from fewlabel.rundir import LEARNT_MODEL
 
-_MOST_SKIPPED = 10
+_MOST_SKIPPED = _MOST_CLASSES = 10
 _USED_LABELS = "This encoder trained on labels: it is an upper bound, not a method."
 
 
@@ -73,8 +73,10 @@ def dry_run_summary(result: DryRunResult) -> Iterator[str]:
     yield f"Compute: {result.flops_per_image / 1e9:,.2f} GFLOP an image, forward and back"
     yield (
         f"Memory: about {result.memory_bytes / 1e9:,.1f} GB of tensors, of which "
-        f"{result.memory_bytes_per_image / 1e6:,.1f} MB for each image in the batch"
+        f"{result.memory_bytes_per_image / 1e6:,.1f} MB for each image in the encoder"
     )
+    if result.micro_batch:
+        yield f"Each batch is taken in turns of --micro-batch {result.micro_batch}"
     source = "timed steps" if result.timed else "its matrix-multiply rate"
     yield (
         f"Time: about {duration(result.seconds)} for {result.steps:,} steps over "
@@ -96,6 +98,7 @@ def evaluate_summary(result: EvaluateResult) -> Iterator[str]:
             f"  {score.describe_labels()}: {top1}, top-5 {score.top5:.1%}, "
             f"balanced {score.balanced_accuracy:.1%}"
         )
+        yield f"    {_recall(score.recall)}"
         for name in score.chosen[0] if score.chosen else ():
             values = ", ".join(f"{draw[name]:.3g}" for draw in score.chosen)
             yield f"    {name.replace('_', ' ')} chosen on a validation split: {values}"
@@ -108,6 +111,7 @@ def ablate_summary(result: AblateResult) -> Iterator[str]:
     for score in result.variants:
         spread = "" if score.std is None else f" (standard deviation {100 * score.std:.1f})"
         mark = score.uses_labels * ", trained with labels"
+        mark += bool(score.collapsed) * f", collapsed with {score.collapsed} of the seeds"
         yield f"  {score.variant:{width}}  {score.accuracy:.1%}{spread}{mark}"
     if result.finding:
         yield f"Published finding: {result.finding}"
@@ -143,6 +147,14 @@ def _comparison(
                 f"  measured on {test.count:,} test images: {measured}, "
                 f"balanced {test.balanced_accuracy:.1%}"
             )
+        if scores.recall:
+            yield f"  {_recall(scores.recall)}"
+
+
+def _recall(recall: Mapping[str, float]) -> str:
+    worst = sorted(recall, key=recall.__getitem__)[:_MOST_CLASSES]
+    shown = ", ".join(f"{name} {recall[name]:.0%}" for name in worst)
+    return f"{'lowest ' * (len(recall) > len(worst))}recall: {shown}"
 
 
 def _interval(estimate: Estimate) -> str:

@@ -17,6 +17,7 @@ from fewlabel.data.scan import Images
 from fewlabel.errors import InputError, first_line
 
 Pixels = NDArray[np.uint8]  # [H, W, C]
+THREADS = min(os.cpu_count() or 1, 16)
 
 
 @dataclass(frozen=True)
@@ -42,28 +43,28 @@ def decode_centre(path: Path, *, side: int, crop_fraction: float) -> Decoded:
     return Decoded(np.asarray(square), shape)
 
 
+def decoded_or_why(decode: Callable[[Path], Decoded], path: Path) -> Decoded | str:
+    try:
+        return decode(path)
+    except UnidentifiedImageError:
+        return "not an image, or in a format that cannot be read"
+    except Exception as error:  # Pillow's plug-ins raise all sorts on a damaged file
+        return getattr(error, "strerror", None) or first_line(error)
+
+
 def decode_each(
     images: Images, decode: Callable[[Path], Decoded], skipped: dict[str, str]
 ) -> Iterator[tuple[str, Decoded]]:
     """Decode in order on all cores, a little ahead. Failures go to `skipped`, with the reason."""
 
-    def attempt(name: str) -> Decoded | str:
-        try:
-            return decode(images[name])
-        except UnidentifiedImageError:
-            return "not an image, or in a format that cannot be read"
-        except Exception as error:  # Pillow's plug-ins raise all sorts on a damaged file
-            return getattr(error, "strerror", None) or first_line(error)
-
     def attempt_all(names: list[str]) -> list[tuple[str, Decoded | str]]:
-        return [(name, attempt(name)) for name in names]
+        return [(name, decoded_or_why(decode, images[name])) for name in names]
 
     names = iter(images)
-    workers = min(os.cpu_count() or 1, 16)
-    with ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(THREADS) as pool:
         chunks = iter(lambda: list(islice(names, 8)), [])
         jobs = (pool.submit(attempt_all, chunk) for chunk in chunks)
-        ahead = deque(islice(jobs, workers))
+        ahead = deque(islice(jobs, THREADS))
         while ahead:
             ahead.extend(islice(jobs, 1))
             for name, outcome in ahead.popleft().result():

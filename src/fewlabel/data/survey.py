@@ -8,9 +8,9 @@ from itertools import islice
 
 import numpy as np
 
-from fewlabel.data.cache import DecodedImages
 from fewlabel.data.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.scan import Images
+from fewlabel.data.source import DecodedImages
 
 _SAMPLE = 32
 _OPENING_PIXELS = 10_000  # opening a file takes about as long as decoding this many

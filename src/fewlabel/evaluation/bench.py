@@ -7,12 +7,13 @@ from torch import Tensor
 
 from fewlabel.augment.views import Augmentation
 from fewlabel.bundle import Bundle
-from fewlabel.data.cache import DecodedImages, capacity, decode_once
+from fewlabel.data.cache import decode_once
 from fewlabel.data.decode import none_readable
 from fewlabel.data.labels import Labelled
 from fewlabel.data.scan import Images
+from fewlabel.data.source import ImageSource, class_numbers
+from fewlabel.data.stream import StreamedImages, readable
 from fewlabel.data.survey import cached_side, survey
-from fewlabel.errors import InputError
 from fewlabel.hardware import Hardware
 from fewlabel.inference.embed import Embedded, embed_images
 from fewlabel.request import Evaluation
@@ -50,17 +51,15 @@ class Bench:
             raise none_readable(images, self.skipped)
         return Embedded(names, torch.stack([self._known[name] for name in names]))
 
-    def decoded(self, train: Labelled, classes: list[str]) -> DecodedImages:
+    def decoded(self, train: Labelled, classes: list[str]) -> ImageSource:
         """The images ready for augmentation, numbered by their place in `classes`."""
         side = cached_side(self.bundle.image_size, survey(train.images).short_edge)
-        if len(train) > capacity(side):
-            raise InputError(
-                f"The cache's disk has room for {capacity(side):,} of the {len(train):,} decoded "
-                "images. Set FEWLABEL_CACHE to a larger disk, or use --percent."
-            )
         index = {label: number for number, label in enumerate(classes)}
         numbers = {name: index[label] for name, label in train.labels.items()}
-        return decode_once(train.images, side=side, skipped=self.skipped, numbers=numbers)
+        if cached := decode_once(train.images, side=side, skipped=self.skipped, numbers=numbers):
+            return cached
+        images = readable(train.images, self.skipped)
+        return StreamedImages(images, side, class_numbers(images, numbers))
 
     def with_seed(self, seed: int) -> "Bench":
         return replace(self, asked=replace(self.asked, seed=seed))

@@ -46,7 +46,13 @@ def plot_scores(path: Path, result: AblateResult) -> None:
     )
     seeds = [(100 * each, place) for place in places for each in scores[place].accuracies]
     axes.plot(*zip(*seeds, strict=True), "|", color="grey", markersize=14, label="one seed")
-    axes.set_yticks(places, [s.variant + s.uses_labels * " (uses labels)" for s in scores])
+    axes.set_yticks(
+        places,
+        [
+            s.variant + s.uses_labels * " (uses labels)" + bool(s.collapsed) * " (collapsed)"
+            for s in scores
+        ],
+    )
     axes.set(xlabel=f"top-1 accuracy (%), {result.measure}", ylim=(len(scores) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.3)
     figure.suptitle(result.title)

@@ -16,7 +16,8 @@ from fewlabel.errors import Diverged
 from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
 from fewlabel.evaluation.subsets import hold_out
 from fewlabel.inference.embed import embed_images
-from fewlabel.methods.base import Batch, Loss, Method
+from fewlabel.methods.base import Loss, Method
+from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
 from fewlabel.progress import say
@@ -48,8 +49,9 @@ class Supervised(Method):
         return self
 
     def loss(self, batch: Batch) -> Loss:
-        logits = self.head(self.norm(self.encoder(batch.views[0])))
-        return Loss(F.cross_entropy(logits.float(), batch.labels, label_smoothing=0.1))
+        features = batch.views[0].through(self.encoder)
+        logits = self.head(self.norm(features))
+        return Loss(F.cross_entropy(logits.float(), batch.labels, label_smoothing=0.1), features)
 
     def describe(self) -> str:
         return f"{self.head.out_features:,} classes"
@@ -99,7 +101,7 @@ def _tuned(bench: Bench, train: Labelled, queries: Images, rate: float) -> Score
     steps = (asked.epochs or _EPOCHS) * (len(images) // batch_size)
     say(f"Tuning on {len(images):,} labels, {method.describe()}: {steps:,} steps at rate {rate:g}.")
     try:
-        run_loop(trainer, Position(steps), None)
+        run_loop(trainer, Position(steps))
     except Diverged as error:
         raise Diverged(f"Tuning at rate {rate:g} diverged. Lower --learning-rate.") from error
     embedded = embed_images(

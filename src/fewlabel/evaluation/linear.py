@@ -5,6 +5,7 @@ through the encoder. N images, D width, R rates, C classes.
 """
 
 import math
+from itertools import chain
 
 import numpy as np
 import torch
@@ -12,11 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewlabel.augment.views import ViewSpec
+from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.data.labels import Labelled
+from fewlabel.distributed.crew import copied
+from fewlabel.distributed.team import Team
 from fewlabel.errors import TrainingError
 from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
 from fewlabel.evaluation.subsets import hold_out
+from fewlabel.hardware import Hardware
 from fewlabel.inference.embed import inference_batch_size
 from fewlabel.progress import track
 from fewlabel.schedules import cosine
@@ -33,16 +38,15 @@ def linear(bench: Bench, train: Labelled) -> Scored:
     rest, held = hold_out(train, seed=asked.seed) if len(rates) > 1 else (train, None)
     batches = BatchMaker(bench.decoded(rest, classes), bench.bundle.preprocessing, device)
     generator = torch.Generator().manual_seed(asked.seed)
-    features, labels = _augmented_features(bench, batches, generator, f"Pass 1 of {passes}")
+    labels = torch.from_numpy(batches.images.labels)
+    features = _augmented_features(bench, batches, generator, f"Pass 1 of {passes}")
     layers = _Layers(features, len(rates), len(classes)).to(device)
     optimizer = torch.optim.SGD(
         [{"params": each.parameters()} for each in layers.each], momentum=0.9
     )
     for number, share in enumerate(np.array_split(np.arange(epochs), passes), start=1):
         if number > 1:
-            features, _ = _augmented_features(
-                bench, batches, generator, f"Pass {number} of {passes}"
-            )
+            features = _augmented_features(bench, batches, generator, f"Pass {number} of {passes}")
         for epoch in share:
             order = torch.randperm(len(labels), generator=generator)
             parts = order.tensor_split(math.ceil(len(order) / _BATCH_SIZE))
@@ -90,23 +94,34 @@ class _Layers(nn.Module):
         return torch.stack([layer(standard) for layer in self.each])
 
 
-@torch.no_grad()
 def _augmented_features(
     bench: Bench, batches: BatchMaker, generator: torch.Generator, title: str
-) -> tuple[Tensor, Tensor]:
-    """The features [N, D] of one new view of each image, and the labels [N], on the CPU."""
-    hardware, size, count = bench.hardware, bench.bundle.image_size, len(batches.images)
-    encoder = bench.bundle.encoder.to(hardware.device).eval()
-    features, labels = torch.empty(count, encoder.width), torch.empty(count, dtype=torch.int64)
-    batch_size = inference_batch_size(size, hardware)
+) -> Tensor:
+    """The features [N, D] of one new view of each image, on the CPU."""
+    with copied((bench.bundle, bench.hardware, batches, generator)) as copies:
+        shares = copies.collect(_share_of_features, title)
+    features = torch.empty(len(batches.images), bench.bundle.encoder.width)
+    for start, part in chain.from_iterable(share.items() for share in shares):
+        features[start : start + len(part)] = part
+    return features
+
+
+@torch.no_grad()
+def _share_of_features(
+    work: tuple[Bundle, Hardware, BatchMaker, torch.Generator], title: str, team: Team
+) -> dict[int, Tensor]:
+    """This process's batches, by their first row."""
+    bundle, hardware, batches, generator = work
+    encoder, count = bundle.encoder.to(hardware.device).eval(), len(batches.images)
+    specs, found = [ViewSpec(bundle.image_size, CROPS_AND_FLIPS)], {}
+    batch_size = inference_batch_size(bundle.image_size, hardware)
     with track(title) as update:
-        for start in range(0, count, batch_size):
+        for turn, start in enumerate(range(0, count, batch_size)):
             end = min(count, start + batch_size)
-            batch = batches.make(
-                np.arange(start, end), [ViewSpec(size, CROPS_AND_FLIPS)], generator
-            )
-            with hardware.autocast():
-                features[start:end] = encoder(batch.views[0])
-            labels[start:end] = batch.labels
+            # Every process draws every batch, so that the views do not depend on their number.
+            (view,) = batches.make(np.arange(start, end), specs, generator).views
+            if turn % team.size == team.rank:
+                with hardware.autocast():
+                    found[start] = view.through(encoder).cpu()
             update(end, count)
-    return features, labels
+    return found

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 
-from fewlabel.classify.estimate import measure, top5_accuracy, top_classes
+from fewlabel.classify.estimate import measure, recall, top5_accuracy, top_classes
 from fewlabel.data.labels import Labelled
 from fewlabel.evaluation import frozen
 from fewlabel.evaluation.bench import Bench, Scored
@@ -23,12 +23,14 @@ _PROTOCOLS: dict[str, Callable[[Bench, Labelled], Scored]] = {
 
 
 def score(bench: Bench, subsets: Subsets, test: Labelled) -> ProtocolScore:
-    top1, top5, balanced, chosen = [], [], [], []
+    top1, top5, balanced, chosen, recalls = [], [], [], [], []
     for number, train in enumerate(subsets.draws):
         seeded = bench.with_seed((bench.asked.seed + number) % 2**63)
         scored = _PROTOCOLS[bench.asked.protocol](seeded, train)
         truth = test.of(scored.names)
-        measured = measure(top_classes(scored.scores, scored.classes), truth)
+        predicted = top_classes(scored.scores, scored.classes)
+        measured = measure(predicted, truth)
+        recalls.append(recall(predicted, truth))
         top1.append(measured.accuracy)
         balanced.append(measured.balanced_accuracy)
         top5.append(top5_accuracy(scored.scores, scored.classes, truth))
@@ -44,4 +46,5 @@ def score(bench: Bench, subsets: Subsets, test: Labelled) -> ProtocolScore:
         percent=subsets.percent,
         subsets=subsets.files,
         chosen=chosen if any(chosen) else [],
+        recall={name: statistics.mean(each[name] for each in recalls) for name in recalls[0]},
     )

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from fewlabel.bundle import Bundle
 from fewlabel.data.decode import decode_centre, decode_each, none_readable
 from fewlabel.data.scan import Images
+from fewlabel.distributed.crew import copied
+from fewlabel.distributed.team import Team
 from fewlabel.hardware import Hardware
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.progress import track
@@ -27,7 +29,6 @@ class Embedded:
     features: Tensor  # [N, D], float32 on the CPU
 
 
-@torch.no_grad()
 def embed_images(
     bundle: Bundle,
     images: Images,
@@ -37,6 +38,30 @@ def embed_images(
     deadline: float = float("inf"),
 ) -> Embedded:
     """Embed the readable images in order, ending early once the monotonic `deadline` passes."""
+    with copied((bundle, images, hardware)) as copies:
+        shares, failures = zip(
+            *copies.collect(_embed_share, deadline - time.monotonic()), strict=True
+        )
+    for failed in failures:
+        skipped.update(failed)
+    rows = {name: row for row, name in enumerate(chain(*(share.names for share in shares)))}
+    if not rows:
+        raise none_readable(images, skipped)
+    if len(shares) == 1:
+        return shares[0]
+    names = [name for name in images if name in rows]
+    return Embedded(
+        names, torch.cat([share.features for share in shares])[[rows[n] for n in names]]
+    )
+
+
+@torch.no_grad()
+def _embed_share(
+    work: tuple[Bundle, Images, Hardware], seconds: float, team: Team
+) -> tuple[Embedded, dict[str, str]]:
+    """The images are dealt out in turn, so none is embedded twice and a first part stays even."""
+    (bundle, every, hardware), deadline = work, time.monotonic() + seconds
+    images, skipped = dict(islice(every.items(), team.rank, None, team.size)), dict[str, str]()
     preprocessing, size = bundle.preprocessing, bundle.image_size
     encoder = bundle.encoder.to(hardware.device).eval()
     batch_size = inference_batch_size(size, hardware)
@@ -54,9 +79,7 @@ def embed_images(
             update(len(names), len(images))
             if time.monotonic() > deadline:
                 break
-    if not names:
-        raise none_readable(images, skipped)
-    return Embedded(names, features[: len(names)])
+    return Embedded(names, features[: len(names)]), skipped
 
 
 @torch.no_grad()

@@ -11,8 +11,7 @@ from pathlib import Path
 from fewlabel.budget import Length
 from fewlabel.errors import FewlabelError, InputError
 from fewlabel.evaluation.comparison import plot_curves, plot_scores, write_scores
-from fewlabel.files import require_writable
-from fewlabel.jobs.dry_run import cost_of, counted_plan
+from fewlabel.jobs.dry_run import counted_plan
 from fewlabel.jobs.evaluate import Evaluator
 from fewlabel.jobs.inputs import gather
 from fewlabel.jobs.learning import Training, learn_or_keep_start, model_size
@@ -21,9 +20,9 @@ from fewlabel.progress import say
 from fewlabel.recipes.cost import Cost
 from fewlabel.recipes.plan import Plan
 from fewlabel.recipes.study import Study, Variant
-from fewlabel.request import Request
+from fewlabel.request import Conduct, Request
 from fewlabel.results import AblateResult, ProtocolScore, VariantScore, skipped_list
-from fewlabel.rundir import METRICS
+from fewlabel.rundir import METRICS, locked
 from fewlabel.train.metrics import read_metrics
 
 TABLE, PLOT, CURVES = "results.csv", "results.png", "curves.png"
@@ -43,9 +42,13 @@ class _Outcome:
     skipped: dict[str, str]
 
 
-def ablate(
-    study: Study, train: Path, test: Path, out: Path, *, device: str, precision: str
-) -> AblateResult:
+def ablate(study: Study, train: Path, test: Path, out: Path, conduct: Conduct) -> AblateResult:
+    with locked(out):
+        # A collapse is one of the things that a study may be looking for.
+        return _ablate(study, train, test, out, replace(conduct, finish_collapsed=True))
+
+
+def _ablate(study: Study, train: Path, test: Path, out: Path, conduct: Conduct) -> AblateResult:
     evaluator = Evaluator(train, test, study.evaluation)
     if len(evaluator.subsets) > 1:
         raise InputError("A study has one score. Give evaluate.subset lists of the same length.")
@@ -66,8 +69,7 @@ def ablate(
             recipe=options.recipe,
             overrides=variant.overrides,
             seed=seed,
-            device=device,
-            precision=precision,
+            conduct=conduct,
             eval_every=options.eval_every,
         )
         return Run(request, shared)
@@ -96,7 +98,6 @@ def _folder(out: Path, variant: Variant, seed: int) -> Path:
 
 
 def _require_ours(out: Path) -> None:
-    require_writable(out / TABLE)
     taken = [name for name in (TABLE, PLOT, CURVES) if (out / name).exists()]
     if taken and not any(out.glob("*/seed-*/run.json")):
         raise InputError(
@@ -115,7 +116,7 @@ def _naming(variant: Variant) -> Iterator[None]:
 def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
     """Build the variant without data, and turn any allowance of FLOPs into steps."""
     plan = counted_plan(run)
-    cost = cost_of(run, plan.image_size, plan.batch_size)
+    cost = run.cost(plan.image_size, plan.batch_size)
     if "batch_size" in variant.overrides and plan.batch_size < (run.recipe.batch_size or 0):
         raise InputError(
             f"batch_size is more than the {len(run.inputs.images):,} images. Lower it, or give "
@@ -149,7 +150,7 @@ def _finish(run: Run, evaluator: Evaluator) -> _Outcome:
         training,
         evaluated.image_size,
         plan.batch_size,
-        cost_of(run, plan.image_size, plan.batch_size),
+        run.cost(plan.image_size, plan.batch_size),
         bundle.uses_labels,
         {entry.path: entry.reason for entry in evaluated.skipped}
         | {f"{run.request.images.as_posix()}/{n}": why for n, why in training.skipped.items()},
@@ -195,6 +196,7 @@ def _over_seeds(name: str, runs: list[_Outcome]) -> VariantScore:
         images_seen=round(mean(run.training.images_seen for run in runs)),
         images_per_second=mean(run.training.images_per_second for run in runs),
         flops_per_image=mean(run.cost.flops_per_image for run in runs),
-        memory_bytes=round(mean(run.cost.memory_bytes for run in runs)),
+        memory_bytes=round(mean(run.cost.memory_bytes() for run in runs)),
         uses_labels=runs[0].uses_labels,
+        collapsed=sum(run.training.collapse is not None for run in runs),
     )

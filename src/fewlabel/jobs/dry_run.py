@@ -3,22 +3,17 @@
 from functools import cache
 
 from fewlabel.budget import Length
+from fewlabel.distributed.crew import process_count
 from fewlabel.jobs.learning import make_planner, time_step
 from fewlabel.jobs.run import Run
-from fewlabel.methods.base import Setup
-from fewlabel.recipes.cost import Cost, count_cost
 from fewlabel.recipes.plan import Plan
 from fewlabel.request import Request
 from fewlabel.results import DryRunResult
 
 _EFFICIENCY = 0.6  # the share of the matrix-multiply rate that training reaches on a CPU
+_REPEATED = 4 / 3  # in turns, a forward pass is added to one forward and two back
 # A step that is expected to stay within both is timed for real.
 _TRIAL_SECONDS, _TRIAL_BYTES = 3.0, 2e9
-
-
-def cost_of(run: Run, size: int, batch_size: int) -> Cost:
-    setup = Setup(size, batch_size, len(run.inputs.images), run.recipe.augment)
-    return count_cost(run.recipe, run.spec_at(size), setup, bfloat16=run.hardware.bfloat16)
 
 
 def counted_plan(run: Run) -> Plan:
@@ -31,16 +26,22 @@ def dry_run(request: Request) -> DryRunResult:
     run = Run(request)
     rate = _EFFICIENCY * run.hardware.flops_per_second()
 
-    @cache
-    def step(size: int, batch_size: int) -> tuple[Cost, float, bool]:
-        cost = cost_of(run, size, batch_size)
-        seconds = cost.flops_per_image * batch_size / rate
-        timed = seconds < _TRIAL_SECONDS and cost.memory_bytes < _TRIAL_BYTES
-        return cost, time_step(run, size, batch_size, patience=1.0) if timed else seconds, timed
+    processes = process_count()
 
-    planner = make_planner(run, run.sizes, lambda *sizes: step(*sizes)[1], lambda size: 0.0)
+    @cache
+    def step(size: int, batch_size: int) -> tuple[float, bool]:
+        cost = run.cost(size, batch_size)
+        in_turns = run.hardware_for(size, batch_size).micro_batch is not None
+        shared = cost.encoder_flops_per_image * (_REPEATED if in_turns else 1) / processes
+        seconds = (shared + cost.flops_per_image - cost.encoder_flops_per_image) * batch_size / rate
+        timed = seconds < _TRIAL_SECONDS and cost.memory_bytes() < _TRIAL_BYTES
+        return time_step(run, size, batch_size, patience=1.0) if timed else seconds, timed
+
+    planner = make_planner(run, run.sizes, lambda *sizes: step(*sizes)[0], lambda size: 0.0)
     plan = planner.plan(run.length)
-    cost, seconds, timed = step(plan.image_size, plan.batch_size)
+    seconds, timed = step(plan.image_size, plan.batch_size)
+    cost = run.cost(plan.image_size, plan.batch_size)
+    micro_batch = run.hardware_for(plan.image_size, plan.batch_size).micro_batch
     resolved = run.recipe.flat() | {"image_size": plan.image_size, "batch_size": plan.batch_size}
     resolved["epochs"] = run.length.epochs
     if run.init:
@@ -53,8 +54,9 @@ def dry_run(request: Request) -> DryRunResult:
         flops_per_image=cost.flops_per_image,
         images=plan.image_count,
         steps=plan.steps,
-        memory_bytes=cost.memory_bytes,
-        memory_bytes_per_image=cost.activation_bytes // plan.batch_size,
+        memory_bytes=cost.memory_bytes(processes=processes, micro_batch=micro_batch),
+        memory_bytes_per_image=max(cost.pass_bytes) if micro_batch else sum(cost.pass_bytes),
+        micro_batch=micro_batch,
         seconds=plan.steps * seconds + plan.image_count * run.survey.decode_seconds,
         timed=timed,
         hardware=str(run.hardware),

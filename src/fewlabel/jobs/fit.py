@@ -1,26 +1,37 @@
 """`fit`: learn from all the images, then keep whichever encoder serves the labels better."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fewlabel.bundle import save_bundle
-from fewlabel.errors import some_of
+from fewlabel.errors import Collapsed, InputError, some_of
 from fewlabel.jobs.learning import check_recipe, check_unused_images, learn
 from fewlabel.jobs.run import Run
-from fewlabel.jobs.scoring import Judge
+from fewlabel.jobs.scoring import Judge, learning_helped
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import FitResult, skipped_list
-from fewlabel.rundir import LEARNT_MODEL
+from fewlabel.rundir import LEARNT_MODEL, locked
 
 
 def fit(request: Request) -> FitResult:
-    run = Run(request)
+    assert request.out
+    with locked(request.out):
+        return _fit(Run(request))
+
+
+def _fit(run: Run) -> FitResult:
     out, inputs = run.folder.path, run.inputs
     if finished := run.recall_result(FitResult):
         return replace(finished, model=str(out))
     assert inputs.labelled
     asked = inputs.labelled.counts()
+    weights = run.request.class_weights
+    if isinstance(weights, Mapping) and (unknown := sorted(weights.keys() - asked.keys())):
+        raise InputError(
+            f"--class-weights names {some_of(unknown)}, which no label has. Use {some_of(asked)}."
+        )
     say(
         f"Found {len(inputs.images):,} images, and {len(inputs.labelled):,} labels "
         f"in {len(asked):,} classes."
@@ -34,12 +45,16 @@ def fit(request: Request) -> FitResult:
         )
     learnt, steps = None, 0
     if run.trains:
-        bundle, training = learn(
-            run,
-            out / LEARNT_MODEL,
-            sizes=judge.useful_sizes(start),
-            time_to_score=judge.time_to_score,
-        )
+        sizes = judge.useful_sizes(start)
+        try:
+            bundle, training = learn(
+                run, out / LEARNT_MODEL, sizes=sizes, time_to_score=judge.time_to_score
+            )
+            if training.collapse:
+                raise Collapsed(training.collapse)
+        except Collapsed as error:
+            save_bundle(start.bundle, out)
+            raise Collapsed(f"{error} The model in {out} is the frozen start.") from error
         learnt, steps = judge.candidate(bundle), training.steps
     else:
         check_unused_images(run)
@@ -67,16 +82,12 @@ def fit(request: Request) -> FitResult:
         steps=steps,
         notes=inputs.notes + _class_notes(asked, counts),
         model=str(out),
+        recall=kept_scores.recall,
     )
     run.remember("result", result)
     if kept is learnt:
         shutil.rmtree(out / LEARNT_MODEL)  # the same encoder is now in the run folder itself
     return result
-
-
-def learning_helped(separation: float | None, start_separation: float | None) -> bool:
-    """A tie goes to the start. Labels too few to compare by give learning the benefit."""
-    return separation is None or start_separation is None or separation > start_separation
 
 
 def _class_notes(asked: dict[str, int], counts: dict[str, int]) -> list[str]:

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from fewlabel.bundle import Bundle, load_bundle, save_bundle
-from fewlabel.data.cache import decode_once
 from fewlabel.data.decode import decode_each, decode_whole
-from fewlabel.data.scan import first
 from fewlabel.data.survey import cached_side, decode_sample
-from fewlabel.errors import InputError
+from fewlabel.distributed.batch_norm import batch_norms
+from fewlabel.distributed.crew import process_count
 from fewlabel.jobs.monitor import knn_monitor
 from fewlabel.jobs.run import Run
+from fewlabel.jobs.training_images import training_images
 from fewlabel.progress import say, track
 from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
@@ -21,7 +21,9 @@ from fewlabel.recipes.recipe import recipe_from
 from fewlabel.recipes.sizes import SMALLEST_BATCH
 from fewlabel.rundir import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
-from fewlabel.train.loop import train
+from fewlabel.train.journal import open_journal
+from fewlabel.train.loggers import Identity
+from fewlabel.train.loop import describe_collapse, train
 
 _SAVING_SECONDS = 1.0
 
@@ -36,6 +38,7 @@ class Training:
     loss: float | None
     resumed_from_step: int
     skipped: dict[str, str]
+    collapse: str | None = None  # what is wrong with a run that was finished nonetheless
 
 
 def model_size(run: Run, trained_size: int) -> int:
@@ -106,7 +109,7 @@ def time_step(run: Run, size: int, batch_size: int, *, patience: float) -> float
         run.start_at(size),
         decode_sample(run.inputs.images, side=side, count=batch_size),
         batch_size=batch_size,
-        hardware=run.hardware,
+        hardware=run.hardware_for(size, batch_size),
         seed=run.seed,
         image_count=len(run.inputs.images),
     )
@@ -141,26 +144,20 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
         say(f"Learning from a sample of {plan.image_count:,} of the {available:,} images.")
     if outlook:
         say(outlook)
-    skipped: dict[str, str] = {}
-    chosen = first(run.inputs.images, plan.image_count)
-    numbers = run.inputs.labelled.numbers() if run.inputs.labelled else {}
-    if recipe.method_settings.uses_labels and not numbers.keys() & chosen.keys():
-        raise InputError(
-            "nnclr.positive=oracle needs labels for the images that it trains on, but --labels "
-            "holds other files. Give it the same class folders as IMAGES, or a CSV file."
-        )
-    images = decode_once(chosen, side=plan.cached_side, skipped=skipped, numbers=numbers)
+    images, roster = training_images(run, plan)
     run.require_pair(len(images))
     batch_size = min(plan.batch_size, len(images))
     if batch_size < (recipe.batch_size or 0):
         say(f"batch_size={recipe.batch_size} is more than the images, so a batch is all of them.")
     start = run.start_at(plan.image_size)
+    hardware = run.hardware_for(plan.image_size, batch_size)
     trainer = build_trainer(
-        recipe, start, images, batch_size=batch_size, hardware=run.hardware, seed=run.seed
+        recipe, start, images, batch_size=batch_size, hardware=hardware, seed=run.seed
     )
     # Only now, so that settings which were refused do not claim the folder.
     run.folder.record("recipe", recipe.flat())
     run.folder.record("plan", plan.model_dump())
+    run.remember("roster", roster)
 
     checkpoint = run.folder.path / CHECKPOINT
     position = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else Position(plan.steps)
@@ -170,6 +167,9 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
         f"batch {batch_size}, {trainer.method.describe()}, {position.steps:,} steps, "
         f"on {run.hardware}."
     )
+    if hardware.micro_batch and hardware.micro_batch * process_count() < batch_size:
+        norm = bool(batch_norms(start.encoder)) * " Batch norm sees only one turn's images."
+        say(f"Each batch is taken in turns of --micro-batch {hardware.micro_batch}.{norm}")
     if resumed_from:
         say(f"Resuming after step {resumed_from:,}.")
     elif fitting_heads(start, trainer.method):
@@ -180,16 +180,25 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
     learnt = replace(learnt, uses_labels=start.uses_labels or recipe.method_settings.uses_labels)
     learnt = learnt.at_size(model_size(run, plan.image_size))
     keeps_time = run.length.timed and not resumed_from
-    train(
-        trainer,
-        position,
-        run.folder.path,
-        deadline=run.length.budget.at(1) - time_after if keeps_time else None,
-        max_steps=recipe.max_epochs * (len(images) // batch_size),
-        monitor=knn_monitor(run, learnt),
-    )
-    save_bundle(learnt, destination)
+    conduct, identity = run.conduct, Identity(run.folder.path, resumed_from, recipe.flat())
+    with open_journal(identity, loggers=conduct.loggers, save_every=conduct.save_every) as journal:
+        train(
+            trainer,
+            position,
+            journal,
+            deadline=run.length.budget.at(1) - time_after if keeps_time else None,
+            max_steps=recipe.max_epochs * (len(images) // batch_size),
+            monitor=knn_monitor(run, learnt),
+            finish_collapsed=conduct.finish_collapsed,
+        )
+        save_bundle(learnt, destination)
     seen = position.step * batch_size
     return Training(
-        position.step, seen, seen / position.seconds, position.loss, resumed_from, skipped
+        position.step,
+        seen,
+        seen / position.seconds,
+        position.loss,
+        resumed_from,
+        roster.left_out | position.skipped,
+        describe_collapse(trainer, position) if position.health.symptom else None,
     )

@@ -4,18 +4,25 @@ from dataclasses import replace
 
 from fewlabel.data.labels import Labelled
 from fewlabel.data.scan import first
+from fewlabel.errors import Collapsed
 from fewlabel.jobs.learning import check_recipe, learn_or_keep_start
 from fewlabel.jobs.run import Run
-from fewlabel.jobs.scoring import Judge
+from fewlabel.jobs.scoring import Judge, learning_helped
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import PretrainResult, skipped_list
+from fewlabel.rundir import locked
 
 _ENOUGH_LABELS, _ENOUGH_A_CLASS = 500, 10
 
 
 def pretrain(request: Request) -> PretrainResult:
-    run = Run(request)
+    assert request.out
+    with locked(request.out):
+        return _pretrain(Run(request))
+
+
+def _pretrain(run: Run) -> PretrainResult:
     out, inputs = run.folder.path, run.inputs
     if finished := run.recall_result(PretrainResult):
         return replace(finished, model=str(out))
@@ -27,10 +34,17 @@ def pretrain(request: Request) -> PretrainResult:
     bundle, training = learn_or_keep_start(
         run, time_to_score=time_to_score, start_size=run.sizes[-1]
     )
+    if training.collapse:
+        raise Collapsed(f"{training.collapse} The collapsed model is in {out}.")
     start_scores = learnt_scores = None
     if judge and start:
         if run.trains:
-            learnt_scores = judge.test_kept(judge.candidate(bundle), leave_time=True)
+            learnt = judge.candidate(bundle)
+            learnt_scores = judge.test_kept(learnt, leave_time=True)
+            if not learning_helped(learnt.separation, start.separation):
+                inputs.notes.append(
+                    "The learnt encoder separates the classes no better than the start."
+                )
         start_scores = judge.test_other(start)
     uses_labels = bundle.uses_labels
     if uses_labels and learnt_scores:

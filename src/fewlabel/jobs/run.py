@@ -1,6 +1,7 @@
 """Opening a run: every check that can be made before the work."""
 
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,18 +10,25 @@ from pydantic import TypeAdapter
 from fewlabel.budget import Length
 from fewlabel.bundle import Bundle, identify, load_bundle
 from fewlabel.data.survey import Survey, survey
+from fewlabel.distributed.crew import process_count
 from fewlabel.errors import InputError
-from fewlabel.hardware import select_hardware
+from fewlabel.hardware import Hardware, select_hardware
 from fewlabel.jobs.inputs import Inputs, gather
+from fewlabel.methods.base import Setup
 from fewlabel.models.architectures import EncoderSpec, named_spec
+from fewlabel.models.vit import ViTSpec
 from fewlabel.progress import say
 from fewlabel.recipes.build import random_start
+from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
 from fewlabel.recipes.recipe import BUILT_IN, Flat, complete_recipe, flatten, stated_settings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.request import DEFAULT_START, Request
 from fewlabel.rundir import RunDir
+from fewlabel.train.trainer import FEWEST_FOR_BATCH_NORM
 
 Stage = TypeVar("Stage")
+
+_SURELY_FITTING_PIXELS = 16 * 112**2  # in a batch; counting its cost would take longer than a step
 
 
 class Run:
@@ -35,7 +43,13 @@ class Run:
             self.length = Length.of(None, None, self.recipe.epochs)
         if self.recipe.method_settings.uses_labels:
             _require_labels_to_train_on(request)
-        self.hardware = select_hardware(request.device, request.precision)
+        self.conduct = conduct = request.conduct
+        self.hardware = replace(
+            select_hardware(conduct.device, conduct.precision),
+            micro_batch=conduct.micro_batch,
+            checkpoint_activations=conduct.checkpoint_activations,
+        )
+        self._costs: dict[tuple[int, int], Cost] = {}
         self.inputs = inputs or gather(
             request.images, request.labels, request.test, seed=request.seed
         )
@@ -47,12 +61,14 @@ class Run:
         # A built-in recipe goes by its name, so that a run outlives a change to its values.
         built_in = request.recipe if request.recipe in BUILT_IN else None
         own = flatten(request.overrides) if built_in else self._stated
+        weights = request.class_weights
         options = {
             "command": request.command,
             **self.length.options(),
             "--init": identify(self.init) if self.init else "none",
             "--recipe": built_in,
             "--seed": request.seed,
+            "--class-weights": dict(weights) if isinstance(weights, Mapping) else weights,
             **{key: value for key, value in self.recipe.flat().items() if key in ("method", *own)},
         }
         return RunDir(request.out, data=self.inputs.fingerprints, options=options)
@@ -93,6 +109,32 @@ class Run:
             self.recipe.architecture, image_size=image_size, seed=self.seed
         )
         return start.at_size(image_size)
+
+    def cost(self, image_size: int, batch_size: int) -> Cost:
+        if (image_size, batch_size) not in self._costs:
+            self._costs[image_size, batch_size] = count_cost(
+                self.recipe,
+                self.spec_at(image_size),
+                Setup(image_size, batch_size, len(self.inputs.images), self.recipe.augment),
+                bfloat16=self.hardware.bfloat16,
+                recomputes=self.hardware.checkpoint_activations,
+            )
+        return self._costs[image_size, batch_size]
+
+    def hardware_for(self, image_size: int, batch_size: int) -> Hardware:
+        """With a micro-batch, if the user gave none and a stated batch would not fit at once."""
+        small = not self.recipe.batch_size or batch_size * image_size**2 <= _SURELY_FITTING_PIXELS
+        if self.hardware.micro_batch or small:
+            return self.hardware
+        # The rest is for temporaries and pixels and, unless it is a GPU's, for other programs.
+        share = 0.75 if self.hardware.device.type == "cuda" else 0.5
+        size = fitting_micro_batch(
+            self.cost(image_size, batch_size),
+            processes=process_count(),
+            available=self.hardware.memory_bytes() * share,
+            least=1 if isinstance(self.spec_at(image_size), ViTSpec) else FEWEST_FOR_BATCH_NORM,
+        )
+        return replace(self.hardware, micro_batch=size)
 
     @cached_property
     def ladder(self) -> list[int]:

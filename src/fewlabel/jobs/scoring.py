@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fewlabel.bundle import Bundle
-from fewlabel.classify.estimate import class_separation, cross_validate, measure
+from fewlabel.classify.estimate import class_separation, cross_validate, measure, recall
 from fewlabel.classify.probe import fit_probe
 from fewlabel.data.labels import Labelled, require_two_classes
 from fewlabel.data.scan import first
@@ -43,6 +43,11 @@ class Candidate:
     separation: float | None
 
 
+def learning_helped(separation: float | None, start_separation: float | None) -> bool:
+    """A tie goes to the start. Labels too few to compare by give learning the benefit."""
+    return separation is None or start_separation is None or separation > start_separation
+
+
 class Judge:
     def __init__(self, run: Run, labelled: Labelled) -> None:
         self.run = run
@@ -62,10 +67,10 @@ class Judge:
         self.labelled = self.labelled.only(embedded.names)
         require_two_classes(self.labelled, self.run.request.labels or "--labels")
         features, labels = embedded.features, self.labelled.of(embedded.names)
-        began = time.monotonic()
+        began, weights = time.monotonic(), self.run.request.class_weights
         candidate = Candidate(
-            replace(bundle, classifier=fit_probe(features, labels)),
-            cross_validate(features, labels, seed=self.run.seed),
+            replace(bundle, classifier=fit_probe(features, labels, weights=weights)),
+            cross_validate(features, labels, seed=self.run.seed, weights=weights),
             class_separation(features, labels),
         )
         self._fitting_seconds = time.monotonic() - began
@@ -140,8 +145,9 @@ class Judge:
             return Scores(bundle.image_size, candidate.estimate, None), None
         say(f"Testing {title} at {bundle.image_size} px.")
         predictions = label_embedded(bundle.classifier, self._embed(bundle, test, deadline), {})
-        measured = measure(predictions.labels, test.of(predictions.paths))
-        return Scores(bundle.image_size, candidate.estimate, measured), predictions
+        pairs = predictions.labels, test.of(predictions.paths)
+        scores = Scores(bundle.image_size, candidate.estimate, measure(*pairs), recall(*pairs))
+        return scores, predictions
 
     def _embed(self, bundle: Bundle, images: Labelled, deadline: float = float("inf")) -> Embedded:
         run = self.run

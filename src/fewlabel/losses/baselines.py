@@ -42,19 +42,23 @@ def centred_targets(scores: Tensor, centre: Tensor, *, temperature: float) -> Te
 
 
 def patch_loss(targets: Tensor, logits: Tensor, hidden: Tensor) -> Tensor:
-    """iBOT's cost on the hidden patches [M, K]: the mean within each image, then over images.
+    """iBOT's mean cost [B] on each image's hidden patches [M, K]; zero where it has none.
 
     `hidden` [B, N], on the CPU, marks them in row-major order.
     """
-    counts = hidden.sum(dim=1)
-    weights = (1 / counts.to(logits.dtype)).repeat_interleave(counts) / len(hidden)
     costs = -(targets.detach() * logits.log_softmax(dim=1)).sum(dim=1)
-    return (costs * weights.to(costs.device)).sum()
+    return sum_by_image(costs, hidden) / hidden.sum(dim=1).clamp(min=1).to(costs.device)
+
+
+def sum_by_image(values: Tensor, hidden: Tensor) -> Tensor:
+    """From a row for each hidden patch [M, ...] to one for each image [B, ...]."""
+    images = hidden.nonzero()[:, 0].to(values.device)
+    return values.new_zeros(len(hidden), *values.shape[1:]).index_add(0, images, values)
 
 
 def reconstruction_loss(predicted: Tensor, patches: Tensor, *, normalise: bool) -> Tensor:
-    """MAE's mean squared error on the removed `patches` [B, M, pixels]."""
+    """MAE's mean squared error [B] on each image's removed `patches` [B, M, pixels]."""
     if normalise:
         variance, mean = torch.var_mean(patches, dim=-1, keepdim=True)
         patches = (patches - mean) / (variance + 1e-6).sqrt()
-    return (widened(predicted) - patches).square().mean()
+    return (widened(predicted) - patches).square().mean(dim=(1, 2))

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewlabel.losses.numerics import cosine_logits, sinkhorn
+from fewlabel.losses.numerics import cosine_logits, prototype_use, sinkhorn
 
 
 @dataclass(frozen=True)
 class MSNLoss:
     cross_entropy: Tensor
     me_max: Tensor  # KL(mean anchor prediction, prior); for a uniform prior, log K - entropy
-    anchor_entropy: Tensor  # for monitoring; no gradient
+    use: dict[str, Tensor]  # of the prototypes by the anchors, for monitoring
 
 
 @torch.no_grad()
@@ -42,9 +42,7 @@ def msn_loss(
     cross_entropy = -(targets * log_p.view(-1, *targets.shape)).sum(-1).mean()
     log_mean = log_p.logsumexp(dim=0) - math.log(len(anchors))  # [K]
     me_max = (log_mean.exp() * (log_mean - _log_prior(log_p, prior_exponent))).sum()
-    with torch.no_grad():
-        anchor_entropy = -(log_p.exp() * log_p).sum(-1).mean()
-    return MSNLoss(cross_entropy, me_max, anchor_entropy)
+    return MSNLoss(cross_entropy, me_max, prototype_use(log_p))
 
 
 def _log_prior(like: Tensor, exponent: float) -> Tensor:

@@ -36,3 +36,11 @@ def sinkhorn(scores: Tensor, iterations: int, log_prior: Tensor | float = 0.0) -
     for _ in range(iterations):
         scores = (scores.log_softmax(dim=0) + log_prior).log_softmax(dim=1)
     return scores
+
+
+@torch.no_grad()
+def prototype_use(log_p: Tensor) -> dict[str, Tensor]:
+    """From views' log-probabilities [M, K], how many prototypes they share, and how they differ."""
+    p = log_p.exp()
+    of_each, of_mean = -(p * log_p).sum(dim=1).mean(), torch.special.entr(p.mean(dim=0)).sum()
+    return {"prototypes_used": of_mean.exp(), "prototype_information": of_mean - of_each}

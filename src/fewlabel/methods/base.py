@@ -1,17 +1,17 @@
 """What the training loop needs from a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
-import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.config import Settings
 from fewlabel.errors import InputError
+from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
 
@@ -30,17 +30,9 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Batch:
-    views: Sequence[Tensor]  # normalised, [count * B, C, H, W] for each of the method's specs
-    labels: Tensor  # [B] class numbers, negative if unknown; see MethodSettings.uses_labels
-    generator: torch.Generator  # on the CPU
-    progress: float  # from 0 to 1 over the schedules
-    another: Callable[[ViewSpec], "Batch"]  # B other images, drawn at random
-
-
-@dataclass(frozen=True)
 class Loss:
     total: Tensor
+    features: Tensor  # [B, D] the encoder's, of one view, to judge the run's health by
     metrics: dict[str, Tensor] = field(default_factory=dict)  # scalars; NaN if unknown this step
 
 
@@ -63,6 +55,13 @@ class Method(nn.Module, ABC):
 
     def learnt_encoder(self) -> Encoder:
         return self.encoder
+
+    def collapse_advice(self) -> str:
+        """The likely cause of a collapse, and its remedy."""
+        return (
+            "The usual cause is too high a rate: lower optimizer.learning_rate. Others are views "
+            "that hide too much, and images that are all alike."
+        )
 
 
 class MethodSettings(Settings, ABC):

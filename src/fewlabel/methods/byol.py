@@ -9,7 +9,8 @@ from torch import nn
 
 from fewlabel.config import Fraction
 from fewlabel.losses.baselines import byol_loss
-from fewlabel.methods.base import Batch, Loss, Method, Setup, Widths
+from fewlabel.methods.base import Loss, Method, Setup, Widths
+from fewlabel.methods.batch import Batch
 from fewlabel.methods.crops import TwoViewSettings
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
@@ -38,10 +39,11 @@ class BYOL(Method):
         self.target_encoder, self.target_projector = follower(encoder), follower(self.projector)
 
     def loss(self, batch: Batch) -> Loss:
-        p1, p2 = (self.predictor(self.projector(self.encoder(view))) for view in batch.views)
+        features = [view.through(self.encoder) for view in batch.views]
+        p1, p2 = (self.predictor(self.projector(each)) for each in features)
         with torch.no_grad():
-            z1, z2 = (self.target_projector(self.target_encoder(view)) for view in batch.views)
-        return Loss(byol_loss(p1, z2) + byol_loss(p2, z1))
+            z1, z2 = (self.target_projector(v.through(self.target_encoder)) for v in batch.views)
+        return Loss(byol_loss(p1, z2) + byol_loss(p2, z1), features[0])
 
     def after_step(self, progress: float) -> None:
         pairs = (self.target_encoder, self.encoder), (self.target_projector, self.projector)

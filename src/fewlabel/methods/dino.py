@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from fewlabel.config import AreaRange, Fraction
 from fewlabel.losses.baselines import centred_targets, swapped_loss
-from fewlabel.losses.numerics import cosine_logits
-from fewlabel.methods.base import Batch, Loss, Method, Prototypes, Setup, Widths
+from fewlabel.losses.numerics import cosine_logits, prototype_use
+from fewlabel.methods.base import Loss, Method, Prototypes, Setup, Widths
+from fewlabel.methods.batch import Batch
 from fewlabel.methods.crops import MultiCropSettings
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
@@ -58,6 +59,7 @@ class Centre(nn.Module):
     """The moving mean of the target's scores. A batch joins it only after its own step."""
 
     mean: Tensor  # [K]
+    newest: Tensor  # [K] the mean of this step's scores
 
     def __init__(self, settings: DINOSettings) -> None:
         super().__init__()
@@ -66,14 +68,13 @@ class Centre(nn.Module):
 
     def targets(self, scores: Tensor, progress: float) -> Tensor:
         settings = self.settings
-        self._newest = scores.mean(dim=0)
         temperature = linear(
             settings.target_temperature, settings.final_target_temperature, min(1, 10 * progress)
         )
         return centred_targets(scores, self.mean, temperature=temperature)
 
     def update(self) -> None:
-        self.mean.lerp_(self._newest, 1 - self.settings.centre_momentum)
+        self.mean.lerp_(self.newest, 1 - self.settings.centre_momentum)
 
 
 class DINO(Method):
@@ -88,18 +89,20 @@ class DINO(Method):
         self.centre = Centre(settings)
 
     def loss(self, batch: Batch) -> Loss:
-        large = torch.cat([*batch.views[:2]])
+        large = batch.views[0].joined(batch.views[1])
         with torch.no_grad():
-            target_features = self.target_encoder(large)
-        return Loss(self.class_loss(self.encoder(large), target_features, batch))
+            target_features = large.through(self.target_encoder)
+        return self.class_loss(large.through(self.encoder), target_features, batch)
 
-    def class_loss(self, features: Tensor, target_features: Tensor, batch: Batch) -> Tensor:
+    def class_loss(self, features: Tensor, target_features: Tensor, batch: Batch) -> Loss:
         """The loss, given both networks' features [2 * B, D] of the large views."""
-        features = torch.cat([features, *(self.encoder(small) for small in batch.views[2:])])
-        targets = self.centre.targets(self.target_head(target_features), batch.progress)
-        by_view = (-1, len(batch.labels))
-        logits = self.logits(features, batch.progress)
-        return swapped_loss(targets.unflatten(0, by_view), logits.unflatten(0, by_view))
+        features = torch.cat([features, *(view.through(self.encoder) for view in batch.views[2:])])
+        scores, B = self.target_head(target_features), len(batch.labels)
+        self.centre.newest = scores.mean(dim=0)
+        targets = self.centre.targets(scores, batch.progress).unflatten(0, (-1, B))
+        logits = self.logits(features, batch.progress).unflatten(0, (-1, B))
+        use = prototype_use(logits[0].log_softmax(dim=1))
+        return Loss(swapped_loss(targets, logits), features[:B], use)
 
     def logits(self, features: Tensor, progress: float) -> Tensor:
         frozen = progress < self.settings.frozen_prototypes_fraction

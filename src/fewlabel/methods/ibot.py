@@ -7,17 +7,19 @@ Departure: the patches' centre follows the hidden patches alone, so that the hea
 the others.
 """
 
+from functools import partial
 from typing import cast
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt
-from torch import nn
+from torch import Tensor, nn
 
 from fewlabel.augment.masks import blockwise_mask
 from fewlabel.config import AreaRange
 from fewlabel.hardware import send
-from fewlabel.losses.baselines import patch_loss
-from fewlabel.methods.base import Batch, Loss, Method, Prototypes, Setup
+from fewlabel.losses.baselines import patch_loss, sum_by_image
+from fewlabel.methods.base import Loss, Method, Prototypes, Setup
+from fewlabel.methods.batch import Batch
 from fewlabel.methods.dino import DINO, Centre, DINOSettings
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
@@ -46,27 +48,38 @@ class IBOT(DINO):
         self.patch_centre = Centre(settings)
 
     def loss(self, batch: Batch) -> Loss:
-        large = torch.cat([*batch.views[:2]])
+        large = batch.views[0].joined(batch.views[1])
         ratios = torch.empty(len(large)).uniform_(
             *self.settings.mask_ratio, generator=batch.generator
         )
         masked = torch.randperm(len(large), generator=batch.generator) % 2
         counts = (ratios * self.grid**2).ceil().long() * masked
         hidden = blockwise_mask(counts, self.grid, batch.generator)
-        rows, patches = send(hidden.nonzero(), large.device).T
+        outputs = large.through(partial(self._by_image, progress=batch.progress), hidden)
+        widths = [self.encoder.width, self.encoder.width, self.settings.prototypes, 1]
+        features, target_features, score_sums, costs = outputs.split(widths, dim=1)
+        self.patch_centre.newest = score_sums.detach().sum(dim=0) / int(counts.sum())
+        on_class = self.class_loss(features, target_features.detach(), batch)
+        return Loss(
+            on_class.total + self.settings.patch_weight * costs.mean(),
+            on_class.features,
+            {"class_loss": on_class.total, "patch_loss": costs.mean(), **on_class.metrics},
+        )
 
-        tokens = self.encoder.tokens(large, hide=(send(hidden, large.device), self.mask_token))
+    def _by_image(self, images: Tensor, hidden: Tensor, *, progress: float) -> Tensor:
+        """Side by side: both class tokens, the hidden patches' summed scores, and their cost."""
+        rows, patches = send(hidden.nonzero(), images.device).T
+        tokens = self.encoder.tokens(images, hide=(send(hidden, images.device), self.mask_token))
         with torch.no_grad():
-            target_tokens = cast(ViT, self.target_encoder).tokens(large)
+            target_tokens = cast(ViT, self.target_encoder).tokens(images)
         scores = self.target_head(target_tokens[rows, 1 + patches])
-        on_patches = patch_loss(
-            self.patch_centre.targets(scores, batch.progress),
-            self.logits(tokens[rows, 1 + patches], batch.progress),
+        costs = patch_loss(
+            self.patch_centre.targets(scores, progress),
+            self.logits(tokens[rows, 1 + patches], progress),
             hidden,
         )
-        on_class = self.class_loss(tokens[:, 0], target_tokens[:, 0], batch)
-        total = on_class + self.settings.patch_weight * on_patches
-        return Loss(total, {"class_loss": on_class, "patch_loss": on_patches})
+        columns = [tokens[:, 0], target_tokens[:, 0], sum_by_image(scores, hidden), costs[:, None]]
+        return torch.cat(columns, dim=1)
 
     def after_step(self, progress: float) -> None:
         super().after_step(progress)

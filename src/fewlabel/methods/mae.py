@@ -16,7 +16,8 @@ from fewlabel.config import Fraction
 from fewlabel.errors import InputError
 from fewlabel.hardware import send
 from fewlabel.losses.baselines import reconstruction_loss
-from fewlabel.methods.base import Batch, Loss, Method, MethodSettings, Setup
+from fewlabel.methods.base import Loss, Method, MethodSettings, Setup
+from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import Block, ViT, patchify
 
@@ -62,12 +63,16 @@ class MAE(Method):
         self.paint = nn.Sequential(nn.LayerNorm(width, eps=1e-6), nn.Linear(width, pixels))
 
     def loss(self, batch: Batch) -> Loss:
-        (images,) = batch.views
-        order = send(
-            random_keep(len(images), len(self.positions), 0, batch.generator), images.device
-        )
+        (view,) = batch.views
+        order = random_keep(len(view), len(self.positions), 0, batch.generator)
+        outputs = view.through(self._by_image, send(order, self.positions.device))
+        return Loss(outputs[:, 0].mean(), outputs[:, 1:])
+
+    def _by_image(self, images: Tensor, order: Tensor) -> Tensor:
+        """Each image's cost, then its class token."""
         keep, removed = order[:, : self.kept], order[:, self.kept :]
-        seen = self.narrow(self.encoder.tokens(images, keep))
+        encoded = self.encoder.tokens(images, keep)
+        seen = self.narrow(encoded)
         # Attention ignores order, so the tokens need their positions but not their old places.
         tokens = [
             seen[:, :1],
@@ -76,8 +81,8 @@ class MAE(Method):
         ]
         painted = self.paint(self.decoder(torch.cat(tokens, dim=1))[:, 1 + self.kept :])
         patches = patchify(images, self.encoder.patch_size).take_along_dim(removed[..., None], 1)
-        normalise = self.settings.normalise_patches
-        return Loss(reconstruction_loss(painted, patches, normalise=normalise))
+        costs = reconstruction_loss(painted, patches, normalise=self.settings.normalise_patches)
+        return torch.cat([costs[:, None], encoded[:, 0]], dim=1)
 
     def describe(self) -> str:
         return f"{self.settings.mask_ratio:.0%} masked"

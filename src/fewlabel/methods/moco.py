@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from fewlabel.config import Fraction
 from fewlabel.hardware import send
 from fewlabel.losses.baselines import moco_loss
-from fewlabel.methods.base import Batch, Loss, Method, Setup, Widths
+from fewlabel.methods.base import Loss, Method, Setup, Widths
+from fewlabel.methods.batch import Batch, View
 from fewlabel.methods.crops import TwoViewSettings
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.methods.support import SupportSet, queue_size
@@ -55,17 +56,19 @@ class MoCo(Method):
 
     def loss(self, batch: Batch) -> Loss:
         first, second = batch.views
-        queries = self.projector(self._in_parts(self.encoder, first))
+        features = self._in_parts(self.encoder, first)
+        queries = self.projector(features)
         with torch.no_grad():
-            order = send(torch.randperm(len(second), generator=batch.generator), second.device)
-            shuffled = self._in_parts(self.target_encoder, second[order])
-            keys = self.target_projector(shuffled[order.argsort()])
+            order = torch.randperm(len(second), generator=batch.generator)
+            shuffled = self._in_parts(self.target_encoder, second.only(order))
+            keys = self.target_projector(shuffled[send(order.argsort(), shuffled.device)])
         self._newest = (keys, batch.labels)
         temperature = self.settings.temperature
-        return Loss(moco_loss(queries, keys, self.queue.entries, temperature=temperature))
+        return Loss(moco_loss(queries, keys, self.queue.entries, temperature=temperature), features)
 
-    def _in_parts(self, encoder: Encoder, views: Tensor) -> Tensor:
-        return torch.cat([encoder(part) for part in views.tensor_split(self.parts)])
+    def _in_parts(self, encoder: Encoder, view: View) -> Tensor:
+        parts = torch.arange(len(view)).tensor_split(self.parts)
+        return torch.cat([view.only(rows).through(encoder) for rows in parts])
 
     def after_step(self, progress: float) -> None:
         self.queue.push(*self._newest)

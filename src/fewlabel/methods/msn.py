@@ -8,6 +8,7 @@ convnet, which cannot drop patches, has the masked pixels set to the mean colour
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -20,15 +21,16 @@ from fewlabel.config import AreaRange, Fraction
 from fewlabel.errors import InputError
 from fewlabel.hardware import send
 from fewlabel.losses.msn import msn_loss, target_probabilities
-from fewlabel.methods.base import Batch, Loss, Method, MethodSettings, Prototypes, Setup, Widths
+from fewlabel.methods.base import Loss, Method, MethodSettings, Prototypes, Setup, Widths
+from fewlabel.methods.batch import Batch
 from fewlabel.methods.crops import small_size
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head, random_prototypes
 from fewlabel.schedules import linear
 
-# From a count of views, the patches [count, n] that each keeps. None keeps them all.
-Masker = Callable[[int, torch.Generator], Tensor] | None
+# From a count of views and a generator, the patches [count, n] that each keeps. None keeps all.
+Masker = Callable[..., Tensor] | None
 
 
 class MSNSettings(MethodSettings):
@@ -75,7 +77,7 @@ class MSN(Method):
         target_view, *anchor_views = batch.views
         with torch.no_grad():
             targets = target_probabilities(
-                self.target_head(self.target_encoder(target_view)),
+                self.target_head(target_view.through(self.target_encoder)),
                 self.prototypes,
                 temperature=settings.target_temperature,
                 sinkhorn_iterations=settings.sinkhorn_iterations,
@@ -83,8 +85,8 @@ class MSN(Method):
             )
         features = []
         for view, masker in zip(anchor_views, self.maskers, strict=True):
-            keep = send(masker(len(view), batch.generator), view.device) if masker else None
-            features.append(self.encoder(view, keep))
+            keep = [masker(len(view), generator=batch.generator)] if masker else []
+            features.append(view.through(self.encoder, *(send(k, targets.device) for k in keep)))
         terms = msn_loss(
             self.head(torch.cat(features)),
             targets,
@@ -92,7 +94,11 @@ class MSN(Method):
             temperature=settings.temperature,
             prior_exponent=settings.prior_exponent,
         )
-        return Loss(terms.cross_entropy + settings.me_max_weight * terms.me_max, dict(vars(terms)))
+        return Loss(
+            terms.cross_entropy + settings.me_max_weight * terms.me_max,
+            features[0][: len(targets)],
+            {"cross_entropy": terms.cross_entropy, "me_max": terms.me_max, **terms.use},
+        )
 
     def after_step(self, progress: float) -> None:
         settings = self.settings
@@ -104,6 +110,16 @@ class MSN(Method):
 
     def learnt_encoder(self) -> Encoder:
         return self.target_encoder if self.settings.final_encoder == "target" else self.encoder
+
+    def collapse_advice(self) -> str:
+        settings = self.settings
+        if settings.target_temperature >= settings.temperature:
+            return (
+                "The targets are not sharpened: set msn.target_temperature below msn.temperature."
+            )
+        if not settings.me_max_weight and not settings.sinkhorn_iterations:
+            return "Nothing keeps the prototypes in use: raise msn.me_max_weight from 0."
+        return super().collapse_advice()
 
     def describe(self) -> str:
         settings = self.settings
@@ -126,13 +142,13 @@ def _anchors(
                 f"{size} px image. Lower it, or use a larger image size."
             )
         spec = ViewSpec(size, setup.augmentation, settings.random_views, settings.views_share)
-        anchors.append((spec, lambda count, random: random_keep(count, grid**2, ratio, random)))
+        anchors.append((spec, partial(random_keep, patches=grid**2, mask_ratio=ratio)))
     if settings.focal_views:
         focal_size = small_size(settings.focal_size, encoder, setup, option="msn.focal_size")
         if settings.focal_mode == "block":
             side = max(1, round(grid * focal_size / size))
             spec = ViewSpec(size, setup.augmentation, settings.focal_views, settings.views_share)
-            anchors.append((spec, lambda count, random: block_keep(count, grid, side, random)))
+            anchors.append((spec, partial(block_keep, grid=grid, side=side)))
         elif settings.views_share != "nothing":
             raise InputError(
                 f"msn.views_share={settings.views_share} gives anchors the target's crop, but "

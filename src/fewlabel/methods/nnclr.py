@@ -16,12 +16,13 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.config import Fraction
-from fewlabel.data.cache import UNLABELLED
+from fewlabel.data.source import UNLABELLED
 from fewlabel.errors import InputError
 from fewlabel.hardware import send
 from fewlabel.losses.nnclr import neighbour_loss
 from fewlabel.losses.numerics import unit
-from fewlabel.methods.base import Batch, Loss, Method, Setup, Widths
+from fewlabel.methods.base import Loss, Method, Setup, Widths
+from fewlabel.methods.batch import Batch, View
 from fewlabel.methods.crops import MultiCropSettings
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.methods.support import SupportSet, queue_size
@@ -74,7 +75,8 @@ class NNCLR(Method):
     def loss(self, batch: Batch) -> Loss:
         settings = self.settings
         # A pass for each view, so that batch norm cannot relate an image's two views.
-        z1, z2, *small = (self.projector(self.encoder(view)) for view in batch.views)
+        features = [view.through(self.encoder) for view in batch.views]
+        z1, z2, *small = map(self.projector, features)
         keys = [z1, z2] if settings.target_momentum is None else map(self._key, batch.views[:2])
         positives, metrics = self._positives(torch.cat([*keys]), batch)
         n1, n2 = positives.chunk(2)
@@ -90,14 +92,14 @@ class NNCLR(Method):
             )
             for pair in pairs
         ]
-        return Loss(torch.stack(terms).mean(), metrics)
+        return Loss(torch.stack(terms).mean(), features[0], metrics)
 
     @torch.no_grad()
-    def _key(self, view: Tensor) -> Tensor:
+    def _key(self, view: View) -> Tensor:
         """What looks up neighbours and enters the support set."""
         if self.settings.target_momentum is None:
-            return self.projector(self.encoder(view))
-        return self.target_projector(self.target_encoder(view))
+            return self.projector(view.through(self.encoder))
+        return self.target_projector(view.through(self.target_encoder))
 
     def _positives(self, keys: Tensor, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The positives [2 * B, D] for both views' `keys`."""
@@ -115,6 +117,7 @@ class NNCLR(Method):
             top_k=settings.top_k,
             soft_temperature=settings.soft_temperature,
             classes=labels if settings.uses_labels else None,
+            team=batch.team,
         )
         rows = None
         if settings.support == "random":
@@ -124,6 +127,7 @@ class NNCLR(Method):
         return found.vectors, {
             "neighbour_similarity": (unit(keys) * found.vectors).sum(dim=1)[:B].mean(),
             "neighbour_same_class": (known & (labels == found.labels)).sum() / known.sum(),
+            "neighbour_age": found.ages.float().mean() * (settings.support != "fresh"),
         }
 
     def after_step(self, progress: float) -> None:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fewlabel.data.cache import UNLABELLED
+from fewlabel.data.source import UNLABELLED
+from fewlabel.distributed.passes import split
+from fewlabel.distributed.team import ALONE, Team
 from fewlabel.errors import InputError
 from fewlabel.hardware import send
 from fewlabel.losses.nnclr import similarities
@@ -17,6 +19,7 @@ from fewlabel.methods.base import Setup
 class Neighbours:
     vectors: Tensor  # [B, D], without gradient
     labels: Tensor  # [B]; of a weighted mean, the nearest entry's
+    ages: Tensor  # [B]; likewise
 
 
 class SupportSet(nn.Module):
@@ -24,12 +27,14 @@ class SupportSet(nn.Module):
 
     entries: Tensor  # [Q, D]
     labels: Tensor  # [Q]
+    ages: Tensor  # [Q] pushes since each entry came, its own included
     oldest: Tensor  # index of the next entry to go
 
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
         self.register_buffer("entries", unit(torch.randn(size, width)))
         self.register_buffer("labels", torch.full((size,), UNLABELLED))
+        self.register_buffer("ages", torch.zeros(size, dtype=torch.int64))
         self.register_buffer("oldest", torch.tensor(0))
 
     def __len__(self) -> int:
@@ -43,25 +48,32 @@ class SupportSet(nn.Module):
         top_k: int = 1,
         soft_temperature: float | None = None,
         classes: Tensor | None = None,  # [B]
+        team: Team = ALONE,
+        chunk_similarities: int = 1 << 25,
     ) -> Neighbours:
         """A random one of the `top_k` nearest or, with a temperature, a weighted mean of all.
 
         With `classes`, an entry of the query's class comes before any other.
         """
-        scores = similarities(queries, self.entries)
-        if classes is not None:
-            other = (self.labels != classes[:, None]) & (classes[:, None] != UNLABELLED)
-            scores -= 4 * other  # twice the range of a cosine
-        if top_k == 1:
-            rows = scores.argmax(dim=1)
-        else:
-            ranks = send(torch.randint(top_k, (len(scores), 1), generator=generator), scores.device)
-            rows = scores.topk(top_k, dim=1).indices.gather(1, ranks)[:, 0]
-        if soft_temperature is None:
-            return Neighbours(self.entries[rows], self.labels[rows])
-        with full_precision(scores):
-            mean = (scores / soft_temperature).softmax(dim=1) @ self.entries
-        return Neighbours(unit(mean), self.labels[rows])
+        count, device = len(queries), queries.device
+        ranks = torch.zeros(count, 1, dtype=torch.int64)
+        if top_k > 1:
+            ranks = torch.randint(top_k, (count, 1), generator=generator)
+        ranks, rows = send(ranks, device), torch.zeros(count, dtype=torch.int64, device=device)
+        means = self.entries.new_zeros(queries.shape)
+        team, chunks = split(count, team, max(1, chunk_similarities // len(self)))
+        for own in chunks:
+            scores = similarities(queries[own], self.entries)
+            if classes is not None:
+                other = (self.labels != classes[own, None]) & (classes[own, None] != UNLABELLED)
+                scores -= 4 * other  # twice the range of a cosine
+            rows[own] = scores.topk(top_k, dim=1).indices.gather(1, ranks[own])[:, 0]
+            if soft_temperature is not None:
+                with full_precision(scores):
+                    means[own] = (scores / soft_temperature).softmax(dim=1) @ self.entries
+        team.add_up(rows)
+        vectors = self.entries[rows] if soft_temperature is None else unit(team.add_up(means))
+        return Neighbours(vectors, self.labels[rows], self.ages[rows])
 
     def push(self, vectors: Tensor, labels: Tensor, rows: Tensor | None = None) -> None:
         """Replace these `rows`, or else the oldest."""
@@ -70,6 +82,7 @@ class SupportSet(nn.Module):
             self.oldest.add_(len(vectors)).remainder_(len(self))
         self.entries[rows] = unit(vectors.detach())
         self.labels[rows] = labels
+        self.ages.index_fill_(0, rows, 0).add_(1)
 
 
 def queue_size(stated: int | None, largest: int, setup: Setup, *, option: str) -> int:

@@ -12,8 +12,9 @@ from torch import nn
 
 from fewlabel.config import Fraction
 from fewlabel.losses.baselines import swav_loss
-from fewlabel.losses.numerics import cosine_logits, unit
-from fewlabel.methods.base import Batch, Loss, Method, Prototypes, Setup, Widths
+from fewlabel.losses.numerics import cosine_logits, prototype_use, unit
+from fewlabel.methods.base import Loss, Method, Prototypes, Setup, Widths
+from fewlabel.methods.batch import Batch
 from fewlabel.methods.crops import MultiCropSettings
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head, random_prototypes
@@ -49,7 +50,9 @@ class SwAV(Method):
     def loss(self, batch: Batch) -> Loss:
         settings = self.settings
         first, second, *small = batch.views
-        features = torch.cat([self.encoder(view) for view in (torch.cat([first, second]), *small)])
+        features = torch.cat(
+            [view.through(self.encoder) for view in (first.joined(second), *small)]
+        )
         frozen = batch.progress < settings.frozen_prototypes_fraction
         prototypes = self.prototypes.detach() if frozen else self.prototypes
         scores = cosine_logits(self.projector(features), prototypes, temperature=1)
@@ -59,7 +62,8 @@ class SwAV(Method):
             epsilon=settings.target_temperature,
             iterations=settings.sinkhorn_iterations,
         )
-        return Loss(total)
+        use = prototype_use((scores[: len(first)] / settings.temperature).log_softmax(dim=1))
+        return Loss(total, features[: len(first)], use)
 
     @torch.no_grad()
     def after_step(self, progress: float) -> None:

@@ -43,7 +43,9 @@ class ConvNet(PixelMaskedEncoder):
         )
 
     def features(self, images: Tensor) -> Tensor:
-        return self.blocks(images).mean(dim=(2, 3), dtype=torch.float32)
+        for block in self.blocks:
+            images = self._run(block, images)
+        return images.mean(dim=(2, 3), dtype=torch.float32)
 
     def stages(self) -> list[list[nn.Parameter]]:
         return [list(block.parameters()) for block in self.blocks]
@@ -68,6 +70,14 @@ class TimmBackbone(PixelMaskedEncoder):
         if self.only_size:
             images = nn.functional.interpolate(images, self.only_size, mode="bilinear")
         return self.model(images)
+
+    def checkpoint_activations(self) -> None:
+        try:
+            self.model.set_grad_checkpointing()
+        except (AssertionError, AttributeError) as error:
+            raise InputError(
+                "timm cannot checkpoint this backbone's activations. Use --micro-batch instead."
+            ) from error
 
     @torch.no_grad()
     def require_size(self, size: int, *, option: str = "--image-size") -> None:

@@ -1,9 +1,11 @@
 """What the rest of fewlabel needs from a backbone."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from fewlabel.errors import InputError
 
@@ -13,6 +15,7 @@ class Encoder(nn.Module, ABC):
 
     width: int
     patch_size: int  # image sizes are multiples of this; 1 for a convnet
+    _recomputes = False
 
     @abstractmethod
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
@@ -25,6 +28,15 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def stages(self) -> list[list[nn.Parameter]]:
         """Parameters from the input on: the stem, then each block."""
+
+    def checkpoint_activations(self) -> None:
+        """Keep only each block's input for the backward pass, and compute the rest again."""
+        self._recomputes = True
+
+    def _run(self, block: nn.Module, inputs: Tensor, **options: bool) -> Tensor:
+        if self._recomputes and torch.is_grad_enabled():
+            return checkpoint(partial(block, **options), inputs, use_reentrant=False)
+        return block(inputs, **options)
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
         """Refuse an image size that this encoder cannot take."""

@@ -132,9 +132,9 @@ class ViT(Encoder):
         tokens = self._sequence(self.patch_embed(images, keep), images, keep)
         *early, last = self.blocks
         for block in early:
-            tokens = block(tokens)
+            tokens = self._run(block, tokens)
         # Only the class token is read, so the last block needs no other query or MLP row.
-        return self.norm(last(tokens, class_only=True)[:, 0])
+        return self.norm(self._run(last, tokens, class_only=True)[:, 0])
 
     def tokens(
         self, images: Tensor, keep: Tensor | None = None, hide: tuple[Tensor, Tensor] | None = None
@@ -148,7 +148,7 @@ class ViT(Encoder):
             patches = torch.where(hide[0][..., None], hide[1], patches)
         tokens = self._sequence(patches, images, keep)
         for block in self.blocks:
-            tokens = block(tokens)
+            tokens = self._run(block, tokens)
         return self.norm(torch.cat([tokens[:, :1], tokens[:, 1 + self.spec.registers :]], dim=1))
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:

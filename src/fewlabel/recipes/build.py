@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.bundle import Bundle
-from fewlabel.data.cache import DecodedImages
+from fewlabel.data.source import ImageSource
 from fewlabel.hardware import Hardware
 from fewlabel.methods.base import Method, Setup
 from fewlabel.models.architectures import build_encoder, named_spec
@@ -48,7 +48,7 @@ def build_method(
 def build_trainer(
     recipe: Recipe,
     start: Bundle,
-    images: DecodedImages,
+    images: ImageSource,
     *,
     batch_size: int,
     hardware: Hardware,

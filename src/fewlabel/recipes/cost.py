@@ -1,5 +1,6 @@
 """What a recipe costs, counted by tracing one step on tensors that hold no data."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -13,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.methods.base import Batch, Setup
+from fewlabel.distributed.passes import Compute
+from fewlabel.methods.base import Setup
+from fewlabel.methods.batch import Batch, View
 from fewlabel.models.architectures import EncoderSpec, build_encoder
 from fewlabel.recipes.recipe import Recipe
 
@@ -26,41 +29,91 @@ class Cost:
     trained_parameters: int
     flops_per_image: float  # of matrix products and convolutions, forward and back, over all views
     state_bytes: int  # weights, gradients and the optimiser's state
-    activation_bytes: int  # that one batch keeps for the backward pass
+    head_bytes: int  # that the heads and the loss keep for the backward pass, for the whole batch
+    pass_bytes: list[int]  # that each pass through an encoder keeps, for one image
+    gathered_bytes: int  # the passes' outputs for the whole batch, which processes exchange
+    encoder_flops_per_image: float  # the part of the FLOPs that processes share
+    batch_size: int
 
-    @property
-    def memory_bytes(self) -> int:
-        return self.state_bytes + self.activation_bytes
+    def memory_bytes(self, *, processes: int = 1, micro_batch: int | None = None) -> int:
+        """For each process. In turns, only one pass keeps its activations at a time."""
+        share = math.ceil(self.batch_size / processes)
+        in_turns = micro_batch is not None and micro_batch < share
+        passes = (
+            (micro_batch or 0) * max(self.pass_bytes) if in_turns else share * sum(self.pass_bytes)
+        )
+        return self.state_bytes + self.head_bytes + passes
 
 
-def count_cost(recipe: Recipe, spec: EncoderSpec, setup: Setup, *, bfloat16: bool) -> Cost:
+def fitting_micro_batch(cost: Cost, *, processes: int, available: float, least: int) -> int | None:
+    """The most images at once that fit, as a power of two; None if a process's whole share does."""
+    share = math.ceil(cost.batch_size / processes)
+    smaller = [2**power for power in range(share.bit_length(), -1, -1) if least <= 2**power < share]
+    for size in (None, *smaller):
+        if cost.memory_bytes(processes=processes, micro_batch=size) <= available:
+            break
+    return size
+
+
+def count_cost(
+    recipe: Recipe, spec: EncoderSpec, setup: Setup, *, bfloat16: bool, recomputes: bool = False
+) -> Cost:
     """Also refuses every setting that building the method would."""
     with torch.device("meta"):
         encoder = build_encoder(spec)
         encoder.require_size(setup.image_size)
         encoder.freeze(recipe.frozen_fraction)
         method = recipe.method_settings.build(encoder, setup)
+    if recomputes:
+        encoder.checkpoint_activations()
+    B, state = setup.batch_size, [*method.parameters(), *method.buffers()]
+    counter, kept = FlopCounterMode(display=False), _Activations()
+    passes: list[tuple[Tensor, Tensor, list[Tensor]]] = []  # output, its stand-in, activations
+    forward_flops = []
+
+    def run(count: int, compute: Compute) -> Tensor:
+        flops, before = counter.get_total_flops(), len(kept.tensors)
+        output = compute(slice(count))
+        forward_flops.append(counter.get_total_flops() - flops)
+        stand_in = output.detach().requires_grad_(output.requires_grad)
+        passes.append((output, stand_in, kept.tensors[before:]))
+        del kept.tensors[before:]
+        return stand_in
+
+    def view(spec: ViewSpec) -> View:
+        def render(images: Tensor) -> Tensor:
+            return torch.empty(spec.count * len(images), 3, spec.size, spec.size, device="meta")
+
+        return View(spec.count, torch.arange(B), render, run)
 
     def batch(specs: Sequence[ViewSpec]) -> Batch:
-        B = setup.batch_size
-        views = [torch.empty(s.count * B, 3, s.size, s.size, device="meta") for s in specs]
         labels = torch.empty(B, dtype=torch.int64, device="meta")
-        return Batch(views, labels, torch.Generator(), 1.0, lambda spec: batch([spec]))
+        return Batch([*map(view, specs)], labels, torch.Generator(), 1.0, lambda s: batch([s]))
 
-    with FlopCounterMode(display=False) as counter:
-        with _Activations() as kept, saved_tensors_hooks(kept.note, lambda tensor: tensor):
+    def activation_bytes(tensors: list[Tensor]) -> int:
+        wide = _bytes(chain(tensors, state)) - _bytes(state)
+        return round(wide * (_BFLOAT16_SHARE if bfloat16 else 1))
+
+    with counter:
+        with kept, saved_tensors_hooks(kept.note, lambda tensor: tensor):
             loss = method.loss(batch(method.views))
         loss.total.backward()
+        head_flops = counter.get_total_flops() - sum(forward_flops)
+        for output, stand_in, _ in passes:
+            if output.requires_grad:
+                output.backward(stand_in.grad)
     trained = sum(weight.numel() for weight in method.parameters() if weight.requires_grad)
     slots = 2 if recipe.optimizer.name == "adamw" else 1
-    state = [*method.parameters(), *method.buffers()]
-    activations = _bytes(chain(kept.tensors, state)) - _bytes(state)
     return Cost(
         encoder_parameters=sum(weight.numel() for weight in encoder.parameters()),
         trained_parameters=trained,
-        flops_per_image=counter.get_total_flops() / setup.batch_size,
+        flops_per_image=counter.get_total_flops() / B,
         state_bytes=_bytes(state) + 4 * trained * (1 + slots),
-        activation_bytes=round(activations * (_BFLOAT16_SHARE if bfloat16 else 1)),
+        head_bytes=activation_bytes(kept.tensors),
+        pass_bytes=[activation_bytes(tensors) // B for _, _, tensors in passes],
+        gathered_bytes=sum(output.nbytes for output, _, _ in passes),
+        encoder_flops_per_image=(counter.get_total_flops() - head_flops) / B,
+        batch_size=B,
     )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from fewlabel.budget import Length
 from fewlabel.config import Settings
-from fewlabel.data.cache import capacity
 from fewlabel.data.survey import Survey, cached_side
 from fewlabel.hardware import Hardware
 from fewlabel.progress import duration
@@ -68,7 +67,7 @@ class Planner:
     def _by_count(self, length: Length) -> Plan:
         """A plan that owes nothing to timings, so that a seed repeats it."""
         size = self.sizes[-1 if self.hardware.device.type == "cuda" else 0]
-        count = self._decodable(size)
+        count = self.available_images
         batch_size = self._batch_size(size, count, to_see=float("inf"))
         steps = length.steps or (length.epochs or 0) * (count // batch_size)
         return self._finish(size, count, batch_size, steps)
@@ -79,7 +78,7 @@ class Planner:
         for size in reversed(sizes or self.sizes):
             time = max(0.0, seconds - self.time_after(size))
             affordable = int(_DECODING_SHARE * time / self.survey.decode_seconds)
-            count = min(self._decodable(size), max(affordable, 16))
+            count = min(self.available_images, max(affordable, 16))
             timed = min(self._seconds_per_image, key=lambda other: abs(other - size))
             cost = self._seconds_per_image[timed] * (size / timed) ** 2
             to_see = (time - count * self.survey.decode_seconds) / cost
@@ -100,9 +99,6 @@ class Planner:
             batch_size=batch_size,
             steps=steps,
         )
-
-    def _decodable(self, size: int) -> int:
-        return min(self.available_images, capacity(cached_side(size, self.survey.short_edge)))
 
     def _batch_size(self, size: int, count: int, *, to_see: float) -> int:
         chosen = self.recipe.batch_size or choose_batch_size(

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from fewlabel.bundle import Bundle
 from fewlabel.hardware import Hardware
 
@@ -50,8 +48,7 @@ def choose_batch_size(
     """The device's usual batch, halved while it would leave too few steps or batches an epoch."""
     size, pixels = 64, _BATCH_PIXELS
     if hardware.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(hardware.device).total_memory
-        size, pixels = 256, _BATCH_PIXELS * memory // (2 << 30)
+        size, pixels = 256, _BATCH_PIXELS * hardware.memory_bytes() // (2 << 30)
     limit = min(image_count / 4, images_to_see / _ENOUGH_STEPS, pixels / image_size**2)
     while size > max(limit, SMALLEST_BATCH):
         size //= 2

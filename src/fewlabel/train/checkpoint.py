@@ -1,14 +1,16 @@
 """All that an interrupted run needs to go on, in one file that is replaced atomically."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from fewlabel.errors import InputError
-from fewlabel.files import atomic
+from fewlabel.files import write_tensors
+from fewlabel.train.health import Health
 from fewlabel.train.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -23,6 +25,9 @@ class Position:
     progress: float = 0.0  # through the schedules; kept so that they bend, not jump, on a revision
     seconds: float = 0.0  # spent on steps
     loss: float | None = None  # mean over the latest logged steps
+    unlogged: list[dict[str, float]] = field(default_factory=list)  # the metrics of those since
+    health: Health = field(default_factory=Health)
+    skipped: dict[str, str] = field(default_factory=dict)  # streamed files that were unreadable
 
 
 def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
@@ -33,14 +38,18 @@ def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
     # Tensors that share memory, as frozen weights do, must be saved as separate copies.
     copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"format_version": str(FORMAT_VERSION), "position": json.dumps(asdict(position))}
-    with atomic(path) as scratch:
-        save_file(copies, scratch, metadata)
+    write_tensors(path, copies, metadata)
 
 
 def load_checkpoint(path: Path, trainer: Trainer) -> Position:
     try:
         with safe_open(path, "pt") as file:
-            metadata = file.metadata()
+            metadata = file.metadata() or {}
+        if "position" not in metadata:
+            raise InputError(
+                f"{path} holds weights alone, with no optimiser or step to resume from. "
+                "To start from weights, give them to --init, with a new --out."
+            )
         if int(metadata["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer fewlabel. Upgrade to resume it.")
         tensors = load_file(path)
@@ -59,4 +68,4 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Position:
         if owner in numbers:
             saved["state"].setdefault(numbers[owner], {})[slot] = tensor.clone()
     trainer.optimizer.load_state_dict(saved)
-    return Position(**json.loads(metadata["position"]))
+    return TypeAdapter(Position).validate_json(metadata["position"])

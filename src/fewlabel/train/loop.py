@@ -1,23 +1,27 @@
-"""The one training loop. It knows no method."""
+"""The one training loop. It knows no method, and only the first process runs it."""
 
+import math
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fewlabel.errors import Diverged
+from fewlabel.distributed.crew import Copies, copied
+from fewlabel.errors import Collapsed, Diverged
+from fewlabel.interrupts import noting_signals
 from fewlabel.progress import say, track
-from fewlabel.rundir import CHECKPOINT, METRICS
-from fewlabel.train.checkpoint import Position, save_checkpoint
-from fewlabel.train.metrics import MetricsLog
+from fewlabel.train.checkpoint import Position
+from fewlabel.train.health import effective_rank
+from fewlabel.train.journal import Journal
 from fewlabel.train.trainer import Trainer
 
 LOG_EVERY_STEPS = 10  # also how often the host waits for the device
-CHECKPOINT_EVERY_SECONDS = 60.0
 _PACE_STEPS = 30  # the pace is a moving average over at least this many
+_WARN_AFTER_STEPS = 20  # of collapse
+_STOP_AFTER_STEPS, _STOP_AFTER_SHARE = 100, 0.02  # whichever is longer, since some runs recover
 
 
 @dataclass(frozen=True)
@@ -31,28 +35,33 @@ class Monitor:
 def train(
     trainer: Trainer,
     position: Position,
-    folder: Path | None,
+    journal: Journal | None = None,
     *,
     deadline: float | None = None,
     max_steps: int = 0,
     monitor: Monitor | None = None,
+    finish_collapsed: bool = False,
 ) -> None:
-    """Advance `position` to the end of the run, logging and saving in `folder` if given.
+    """Advance `position` to the end of the run, with checkpoints and health checks in a `journal`.
 
     With a `deadline` on the monotonic clock, the number of steps is revised, up to `max_steps`,
     whenever the run would miss it by much.
     """
-    log = MetricsLog(folder and folder / METRICS, kept_steps=position.step)
-    now = saved = last_log = time.monotonic()
+
+    def gives_up() -> bool:
+        patience = max(_STOP_AFTER_STEPS, _STOP_AFTER_SHARE * position.steps)
+        patience *= position.step < position.steps
+        return not finish_collapsed and position.health.collapsed_for(position.step, patience)
+
     first_step, pace = position.step, 0.0
-    recent: list[dict[str, Tensor]] = []
-    with track("Training", start=first_step) as update:
-        while position.step < position.steps:
-            stride = (1 - position.progress) / (position.steps - position.step)
-            # A step's midpoint, so that neither the first nor the last has a rate of zero.
-            recent.append(trainer.step(position.step, position.progress + stride / 2))
-            position.step += 1
-            position.progress += stride
+    with (
+        copied(trainer) as copies,
+        noting_signals() as signals,
+        track("Training", start=first_step) as update,
+    ):
+        books, now = _Books(trainer, copies, position, journal), time.monotonic()
+        while position.step < position.steps and not signals and not gives_up():
+            books.take_step()
             before, now = now, time.monotonic()
             if deadline is not None:
                 window = max(_PACE_STEPS, position.steps // 20)
@@ -60,27 +69,110 @@ def train(
                 position.steps = _revised_steps(position, pace, deadline - now, max_steps)
             last = position.step == position.steps
             if monitor and (last or position.step % monitor.every == 0):
-                measured = monitor.measure()
-                log.append(position.step, measured)
-                shown = ", ".join(f"{name} {value:.1%}" for name, value in measured.items())
-                say(f"Step {position.step:,}: {shown}")
-                last_log += time.monotonic() - now  # measuring is not training time
+                books.measure(monitor)
             if last or position.step % LOG_EVERY_STEPS == 0:
-                means = _means(recent, position.step)
-                log.append(position.step, means)
-                recent.clear()
-                position.loss = means["loss"]
-                position.seconds += time.monotonic() - last_log
-                # Only here, where the losses so far are known to be finite.
-                if folder and not last and now - saved >= CHECKPOINT_EVERY_SECONDS:
-                    save_checkpoint(folder / CHECKPOINT, trainer, position)
-                    saved = now
-                last_log = time.monotonic()
+                books.log()
+            if journal and journal.save_is_due() and not last:
+                books.close(save=True)
             note = "" if position.loss is None else f"loss {position.loss:.3f}"
             update(position.step, position.steps, note)
-    if not all(weight.isfinite().all() for weight in trainer.method.parameters()):
-        raise _diverged("The weights are", position.step)
+        books.close(save=bool(signals) or gives_up())
+    if signals:
+        if journal:
+            say(f"Saved after step {position.step:,} of {position.steps:,}.")
+        raise KeyboardInterrupt
+    if gives_up():
+        raise Collapsed(
+            f"{describe_collapse(trainer, position)} Training stopped at step {position.step:,}. "
+            "Start again in another --out or, if the alarm is false, add --finish-collapsed."
+        )
     say(f"Trained for {position.step:,} steps.")
+
+
+def describe_collapse(trainer: Trainer, position: Position) -> str:
+    health = position.health
+    advice = trainer.method.collapse_advice()
+    return f"The run has collapsed since step {health.since:,}: {health.symptom}. {advice}"
+
+
+class _Books:
+    """Takes steps, and keeps `position` and the journal up to date with them."""
+
+    def __init__(
+        self, trainer: Trainer, copies: Copies, position: Position, journal: Journal | None
+    ) -> None:
+        self.trainer, self.copies, self.position, self.journal = trainer, copies, position, journal
+        self._on_device: list[dict[str, Tensor]] = []
+        self._since, self._warned = time.monotonic(), False
+
+    def take_step(self) -> None:
+        position = self.position
+        stride = (1 - position.progress) / (position.steps - position.step)
+        # A step's midpoint, so that neither the first nor the last has a rate of zero.
+        midpoint = position.progress + stride / 2
+        self._on_device.append(self.copies.call(Trainer.step, position.step, midpoint))
+        position.step += 1
+        position.progress += stride
+        if position.step == 1 and self.journal:
+            self._fetch()
+            position.health.note({"feature_rank": effective_rank(self.trainer.features)})
+
+    def measure(self, monitor: Monitor) -> None:
+        self._fetch()
+        measured = monitor.measure()
+        if self.journal:
+            self.journal.log(self.position.step, measured)
+        shown = ", ".join(f"{name} {value:.1%}" for name, value in measured.items())
+        say(f"Step {self.position.step:,}: {shown}")
+        self._since = time.monotonic()  # measuring is not training time
+
+    def log(self) -> None:
+        self._fetch()
+        position, rows = self.position, self.position.unlogged
+        names = dict.fromkeys(name for row in rows for name in row)
+        means = {name: statistics.fmean(r[name] for r in rows if name in r) for name in names}
+        rows.clear()
+        position.loss = means["loss"]
+        if self.journal:
+            means["feature_rank"] = effective_rank(self.trainer.features)
+            self.journal.log(position.step, means)
+            position.health.check(position.step, means)
+            collapsed = position.health.collapsed_for(position.step, _WARN_AFTER_STEPS)
+            if collapsed and not self._warned:
+                say(f"Warning: {describe_collapse(self.trainer, position)}")
+            self._warned = collapsed
+
+    def close(self, *, save: bool) -> None:
+        """Check all that the steps so far have done. Only a sound state replaces a checkpoint."""
+        self._fetch()
+        method = self.trainer.method
+        if not torch.stack([t.isfinite().all() for t in method.state_dict().values()]).all():
+            raise _diverged("The weights are", self.position.step)
+        for found in self.copies.collect(Trainer.unreadable):
+            self.position.skipped.update(found)
+        if save and self.journal:
+            self.journal.save(self.trainer, self.position)
+        self._since = time.monotonic()
+
+    def _fetch(self) -> None:
+        """Wait for the steps' metrics, leaving out those that a step could not tell."""
+        position, waiting = self.position, self._on_device
+        if not waiting:
+            return
+        columns = {
+            name: torch.stack([row[name] for row in waiting]).tolist() for name in waiting[0]
+        }
+        for index, step in enumerate(range(position.step - len(waiting), position.step)):
+            row = {
+                name: each[index] for name, each in columns.items() if math.isfinite(each[index])
+            }
+            if "loss" not in row:
+                raise _diverged("The loss is", step + 1)
+            position.unlogged.append(row)
+            position.health.note(row)
+        waiting.clear()
+        began, self._since = self._since, time.monotonic()
+        position.seconds += self._since - began
 
 
 def _revised_steps(position: Position, pace: float, seconds_left: float, max_steps: int) -> int:
@@ -90,15 +182,6 @@ def _revised_steps(position: Position, pace: float, seconds_left: float, max_ste
     if position.step == position.steps or abs(affordable - position.steps) <= slack:
         return position.steps
     return min(affordable, max_steps)
-
-
-def _means(recent: list[dict[str, Tensor]], step: int) -> dict[str, float]:
-    """The mean metrics of the steps up to `step`, without those that no step could tell."""
-    columns = {name: torch.stack([row[name] for row in recent]).cpu() for name in recent[0]}
-    if not (finite := columns["loss"].isfinite()).all():
-        raise _diverged("The loss is", step - len(recent) + 1 + int(finite.byte().argmin()))
-    known = {name: column for name, column in columns.items() if not column.isnan().all()}
-    return {name: float(column.nanmean()) for name, column in known.items()}
 
 
 def _diverged(subject: str, step: int) -> Diverged:

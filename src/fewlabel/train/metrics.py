@@ -13,16 +13,14 @@ def read_metrics(path: Path) -> list[dict[str, float]]:
 
 
 class MetricsLog:
-    """Writes to `path`, if there is one, first dropping the steps that a resume takes again."""
+    """Writes to `path`, first dropping the steps that a resume takes again."""
 
-    def __init__(self, path: Path | None, *, kept_steps: int) -> None:
+    def __init__(self, path: Path, *, kept_steps: int) -> None:
         self.path = path
-        if path:
-            kept = [row for row in read_metrics(path) if row["step"] <= kept_steps]
-            with atomic(path) as scratch:
-                scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
+        kept = [row for row in read_metrics(path) if row["step"] <= kept_steps]
+        with atomic(path) as scratch:
+            scratch.write_text("".join(json.dumps(row) + "\n" for row in kept))
 
     def append(self, step: int, values: Mapping[str, float]) -> None:
-        if self.path:
-            with self.path.open("a") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
+        with self.path.open("a") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")

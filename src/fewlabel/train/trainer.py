@@ -1,4 +1,4 @@
-"""One optimiser step of any method."""
+"""One optimiser step of any method, on one process or several."""
 
 import time
 from functools import lru_cache
@@ -8,21 +8,31 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewlabel.data.cache import DecodedImages
+from fewlabel.data.source import ImageSource
+from fewlabel.distributed.batch_norm import batch_norms
+from fewlabel.distributed.crew import copied
+from fewlabel.distributed.passes import Passes, split
+from fewlabel.distributed.team import ALONE, Team
+from fewlabel.errors import InputError, TrainingError, is_out_of_memory
 from fewlabel.hardware import Hardware
 from fewlabel.methods.base import Method
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.train.batches import BatchMaker
+from fewlabel.train.health import feature_spread
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
+
+FEWEST_FOR_BATCH_NORM = 4  # in a micro-batch, so that even an uneven part has two images
 
 
 class Trainer:
     """All randomness comes from the seed and the step's number, so there is none to save."""
 
+    features: Tensor  # [B, D] of the latest step
+
     def __init__(
         self,
         method: Method,
-        images: DecodedImages,
+        images: ImageSource,
         *,
         preprocessing: Preprocessing,
         settings: OptimizerSettings,
@@ -30,41 +40,82 @@ class Trainer:
         batch_size: int,
         seed: int,
     ) -> None:
+        few = (hardware.micro_batch or batch_size) < min(FEWEST_FOR_BATCH_NORM, batch_size)
+        if few and batch_norms(method.encoder):
+            raise InputError(
+                "This encoder has batch norm, which needs several images at once. "
+                f"Give --micro-batch {FEWEST_FOR_BATCH_NORM} or more."
+            )
+        if hardware.checkpoint_activations:
+            method.encoder.checkpoint_activations()
         self.method = method.to(hardware.device).train()
         self.optimizer = build_optimizer(method, settings, batch_size=batch_size)
         self.images, self.settings = images, settings
         self.batches = BatchMaker(images, preprocessing, hardware.device)
         self.hardware, self.batch_size, self.seed = hardware, batch_size, seed
 
-    def step(self, number: int, progress: float) -> dict[str, Tensor]:
+    def step(self, number: int, progress: float, team: Team = ALONE) -> dict[str, Tensor]:
         """Take step `number`, at `progress` through the run. The metrics stay on the device."""
-        seed = int(np.random.SeedSequence([self.seed, 0, number]).generate_state(1)[0])
-        torch.manual_seed(seed + 1)  # for backbones with dropout
-        generator = torch.Generator().manual_seed(seed)
         progress /= self.settings.schedule_length
-        batch = self.batches.make(self._rows(number), self.method.views, generator, progress)
         rate = apply_schedules(self.optimizer, self.settings, progress)
-        with self.hardware.autocast():
-            loss = self.method.loss(batch)
-        loss.total.backward()
-        if limit := self.settings.clip_gradient_norm:
-            torch.nn.utils.clip_grad_norm_(self.method.parameters(), limit)
-        self.optimizer.step()
+        try:
+            metrics = self.find_gradients(number, progress, team)
+            weights = [weight for weight in self.method.parameters() if weight.grad is not None]
+            norm = torch.nn.utils.get_total_norm(_gradients(weights))
+            if limit := self.settings.clip_gradient_norm:
+                torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
+            self.optimizer.step()
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise self._out_of_memory(team) from error
+            raise
         self.optimizer.zero_grad()
         self.method.after_step(progress)
-        metrics = {"loss": loss.total, "learning_rate": torch.tensor(rate), **loss.metrics}
+        return metrics | {"learning_rate": torch.tensor(rate), "gradient_norm": norm}
+
+    def find_gradients(self, number: int, progress: float, team: Team = ALONE) -> dict[str, Tensor]:
+        """Give the weights the whole batch's gradient, and return the loss with its metrics."""
+        seed = int(np.random.SeedSequence([self.seed, 0, number]).generate_state(1)[0])
+        torch.manual_seed(seed + 1)  # for backbones with dropout
+        generator, hardware = torch.Generator().manual_seed(seed), self.hardware
+        passes = Passes(
+            self.method,
+            team,
+            micro_batch=hardware.micro_batch,
+            autocast=hardware.autocast,
+            recomputes=hardware.checkpoint_activations,
+        )
+        parts = split(self.batch_size, team, hardware.micro_batch)[1]
+        rows, later = self._rows(number), self._rows(number + 1)
+        self.images.expect(*(np.concatenate([r[part] for part in parts]) for r in (rows, later)))
+        batch = self.batches.make(rows, self.method.views, generator, progress, passes)
+        with hardware.autocast():
+            loss = self.method.loss(batch)
+        passes.backward(loss.total)
+        team.average(_gradients(list(self.method.parameters())))
+        self.features = loss.features.detach()
+        metrics = {
+            "loss": loss.total,
+            **loss.metrics,
+            "feature_spread": feature_spread(self.features),
+        }
         return {name: value.detach() for name, value in metrics.items()}
+
+    def unreadable(self, team: Team) -> dict[str, str]:
+        """The files that this process has failed to stream."""
+        return dict(self.images.unreadable)
 
     def seconds_per_step(self, *, patience: float) -> float:
         """Time steps for about `patience` seconds, after one to warm up. This alters weights."""
-        self.step(0, 0.0)
-        self.hardware.synchronize()
-        began, steps = time.monotonic(), 0
-        while not steps or time.monotonic() - began < patience:
-            steps += 1
-            self.step(steps, 0.0)
+        with copied(self) as copies:
+            copies.call(Trainer.step, 0, 0.0)
             self.hardware.synchronize()
-        return (time.monotonic() - began) / steps
+            began, steps = time.monotonic(), 0
+            while not steps or time.monotonic() - began < patience:
+                steps += 1
+                copies.call(Trainer.step, steps, 0.0)
+                self.hardware.synchronize()
+            return (time.monotonic() - began) / steps
 
     def _rows(self, number: int) -> NDArray[np.int64]:
         """The next images of a fresh shuffle each epoch, leaving out the last, partial batch."""
@@ -72,7 +123,22 @@ class Trainer:
         order = _shuffled(len(self.images), self.seed, epoch)
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
+    def _out_of_memory(self, team: Team) -> TrainingError:
+        part = split(self.batch_size, team, self.hardware.micro_batch)[1][-1]
+        images = part.stop - part.start
+        remedies = [f"--micro-batch {images // 2}"] * (images > 1)
+        remedies += ["--checkpoint-activations"] * (not self.hardware.checkpoint_activations)
+        same = f"Run the same command with {' or '.join(remedies)}, or use" if remedies else "Use"
+        return TrainingError(
+            f"Out of memory on {self.hardware.device}, with {images:,} images at a time. "
+            f"{same} a smaller --image-size or model."
+        )
 
-@lru_cache(maxsize=1)
+
+def _gradients(weights: list[torch.nn.Parameter]) -> list[Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]
+
+
+@lru_cache(maxsize=2)
 def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, 1, epoch]).permutation(count)

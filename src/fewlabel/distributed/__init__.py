@@ -1,0 +1,1 @@
+"""One command on several processes, and one batch in several parts."""

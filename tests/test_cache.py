@@ -1,0 +1,107 @@
+"""The cache's limit and command, and streaming what does not fit in it."""
+
+import os
+import pickle
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import fewlabel
+from fewlabel.data.cache import decode_once
+from fewlabel.data.cache_folder import cache_folder, collections
+from fewlabel.data.scan import scan
+from fewlabel.data.stream import StreamedImages
+from fewlabel.errors import TrainingError
+from fewlabel.train.trainer import Trainer
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def damaged(data, tmp_path):
+    folder = shutil.copytree(data / "train", tmp_path / "damaged")
+    (folder / "down" / "down03.png").write_text("no image")
+    return folder
+
+
+def pretrain(images, out):
+    result = fewlabel.pretrain(images, out, steps=8, init=None, image_size=16, device="cpu")
+    return (out / "model.safetensors").read_bytes(), [entry.path for entry in result.skipped]
+
+
+def test_the_oldest_collections_make_room_and_an_outsize_one_drops_none(data, monkeypatch):
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "10kB")
+    for age, side in enumerate((8, 9, 10)):
+        decode_once(scan(data / "test"), side=side, skipped={})
+        os.utime(next(iter(collections())), (age, age))
+    assert decode_once(scan(data / "test"), side=20, skipped={}) is None
+    assert list(collections().values()) == [18 * 3 * side**2 for side in (10, 9)]
+
+
+def test_the_command_shows_the_cache_and_clears_only_what_is_ours(cli, data, monkeypatch):
+    decode_once(scan(data / "test"), side=8, skipped={})
+    for name in ("scan.rgb", "notes.json"):
+        (cache_folder() / name).write_text("mine")
+    for name, age in (("abandoned", (1, 1)), ("in-use", None)):
+        (cache_folder() / f".fewlabel-partial-{name}").mkdir()
+        os.utime(cache_folder() / f".fewlabel-partial-{name}", age)
+    shown = cli("cache", "--json").json
+    assert (shown["collections"], shown["bytes"], shown["limit_bytes"]) == (1, 18 * 3 * 64, 2e10)
+    assert str(cache_folder()) in cli("cache", "--clear").out
+    left = sorted(path.name for path in cache_folder().iterdir())
+    assert left == [".fewlabel-partial-in-use", "notes.json", "scan.rgb"]
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "plenty")
+    assert cli("cache").status == 2
+
+
+def test_streaming_trains_the_same_weights_and_stores_nothing(data, tmp_path, monkeypatch):
+    cached = pretrain(data / "train", tmp_path / "cached")
+    fewlabel.cache(clear=True)
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "0")
+    assert pretrain(data / "train", tmp_path / "streamed") == cached
+    assert not collections()
+
+
+@pytest.mark.parametrize(("first", "then"), [("0", "1GB"), ("1GB", "0")])
+def test_a_resume_is_exact_when_the_room_changes(first, then, damaged, tmp_path, monkeypatch):
+    def step(self, number, progress, team):
+        if number == 6:
+            signal.raise_signal(signal.SIGTERM)
+        return plain(self, number, progress, team)
+
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", first)
+    plain, whole = Trainer.step, pretrain(damaged, tmp_path / "whole")
+    monkeypatch.setattr(Trainer, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        pretrain(damaged, tmp_path / "broken")
+    fewlabel.cache(clear=True)
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", then)
+    assert pretrain(damaged, tmp_path / "broken") == whole
+    assert whole[1] == ["down/down03.png"]
+
+
+def test_a_streamed_evaluation_gives_no_image_anothers_label(damaged, data, dinov2, monkeypatch):
+    options = {"protocol": "linear", "learning_rate": 0.1, "epochs": 5}
+    cached = fewlabel.evaluate(dinov2, damaged, data / "test", **options)
+    fewlabel.cache(clear=True)
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "0")
+    assert fewlabel.evaluate(dinov2, damaged, data / "test", **options) == cached
+
+
+def test_a_process_on_another_machine_reads_the_same_pixels(damaged):
+    images, rows = decode_once(scan(damaged), side=16, skipped={}), np.array([46, 0, 35])
+    sent = pickle.dumps(images)
+    assert len(sent) < images.pixels.nbytes / 2
+    fewlabel.cache(clear=True)
+    np.testing.assert_equal(pickle.loads(sent).read(rows), images.read(rows))
+
+
+def test_a_disk_that_is_gone_stops_the_stream(tmp_path):
+    images = StreamedImages({"a.png": tmp_path / "a.png"}, 8, np.zeros(1))
+    with pytest.raises(TrainingError, match="in a row cannot be read"):
+        images.read(np.array([0]))

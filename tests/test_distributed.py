@@ -1,0 +1,125 @@
+"""Two real processes, against one."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+import typer
+from processes import ended, free_port, started, torchrun_variables, wait_for
+from safetensors.torch import load_file
+from torch.distributed.run import get_args_parser
+
+import fewlabel
+from fewlabel.cli.main import app
+from fewlabel.distributed.launch import Launch, launch
+from fewlabel.distributed.passes import split
+from fewlabel.distributed.team import Team
+
+pytestmark = pytest.mark.xdist_group("distributed")
+ON_CPU = {"precision": "float32", "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def two(data, dinov2, tmp_path_factory):
+    """What each process of one torchrun found, and its folder."""
+    out = tmp_path_factory.mktemp("two")
+    for path in sorted((data / "test").glob("*/*"))[1:12]:
+        (out / "eleven" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, out / "eleven" / path.parent.name)
+    (out / "eleven" / "across" / "broken.png").write_text("no image")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    with started([*torchrun, "on_two_processes.py", data, out / "eleven", dinov2, out]) as (run,):
+        status, _, err = ended(run)
+    assert status == 0, err
+    return *(json.loads((out / f"{rank}.json").read_text()) for rank in range(2)), out
+
+
+def test_two_processes_match_one_in_loss_gradients_and_state(two):
+    assert len(two[0]["steps"]) > 40
+    for found in two[0]["steps"]:
+        assert found["same_state"], found  # weights, support set and batch statistics, bit for bit
+        assert found["losses"][0] == pytest.approx(found["losses"][1], rel=1e-5), found
+        assert found["gradients"] < 1e-4 and found["buffers"] < 1e-4, found
+
+
+def test_eleven_images_are_shared_and_give_eleven_rows(two, dinov2):
+    first, second, out = two
+    alone = fewlabel.embed(dinov2, out / "eleven", **ON_CPU)
+    assert first["paths"] == second["paths"] == alone.paths and len(alone.paths) == 11
+    assert (first["decoded"], second["decoded"], first["skipped"]) == (6, 6, 1)
+    for rows in (np.load(out / "eleven.npz")["embeddings"], np.load(out / "returned-1.npy")):
+        np.testing.assert_allclose(rows, alone.embeddings, atol=1e-5)
+    assert first["fit"] == second["fit"] and first["fit"][0] > 0 and first["fit"][1] == 11
+
+
+@pytest.mark.parametrize("protocol", ["knn", "linear", "partial"])
+def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
+    alone = fewlabel.evaluate(dinov2, data / "train", data / "test", protocol=protocol, **ON_CPU)
+    assert two[0][protocol] == two[1][protocol] == [18, alone.results[0].accuracy]
+
+
+def test_every_process_hears_of_a_refusal(two):
+    for found in two[:2]:
+        assert "does not exist" in found["missing"] and "the same call" in found["different"]
+
+
+def pretrain(data, out, steps):
+    words = ["pretrain", data / "train", "--out", out, "--init", "none", "--image-size", 16]
+    return [*words, "--steps", steps, "--device", "cpu", "--precision", "float32", "--json"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_is_killed_the_other_ends_with_an_error(victim, data, tmp_path):
+    words = ["-m", "fewlabel", *pretrain(data, tmp_path, 10**6), "--save-every", "0.1s"]
+    with started(words, torchrun_variables(2)) as processes:
+        wait_for((tmp_path / "checkpoint.safetensors").exists, processes[0])
+        processes[victim].kill()
+        status, _, err = ended(processes[1 - victim])
+    assert status == 1 and "Lost contact" in err and "Traceback" not in err, err
+
+
+def test_a_run_that_slurm_stops_on_two_processes_resumes_on_one(cli, data, tmp_path):
+    """Only the second process gets the signal."""
+    job = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1}
+    job |= {"SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
+    tasks = [job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]
+    # With a low rate, rounding does not grow into a visible difference.
+    gentle = ["--set", "optimizer.name=sgd", "optimizer.learning_rate=0.001"]
+    words = [*pretrain(data, tmp_path / "two", 60), *gentle]
+    with started(["-m", "fewlabel", *words, "--save-every", "0.01s"], tasks) as processes:
+        wait_for((tmp_path / "two" / "checkpoint.safetensors").exists, processes[0])
+        processes[1].send_signal(signal.SIGUSR1)
+        (status, _, err), other = map(ended, processes)
+    assert status == 1 and "2 processes" in err and "Saved after step" in err, err
+    assert other[:2] == (1, "") and "Error" not in other[2]
+    assert 0 < cli(*words).json["resumed_from_step"] < 60
+    assert cli(*pretrain(data, tmp_path / "one", 60), *gentle).status == 0
+    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")]
+    torch.testing.assert_close(*weights, atol=2e-3, rtol=1e-2)
+
+
+def test_a_batch_script_that_starts_no_task_is_one_process(monkeypatch):
+    for name, value in {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert launch() == Launch()
+
+
+def test_torchrun_passes_on_every_option():
+    """It refuses any that abbreviates two of its own, as --log would."""
+    commands = typer.main.get_command(app).commands.values()
+    flags = [flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")]
+    assert get_args_parser().parse_args(["-m", "fewlabel", *flags]).training_script_args == flags
+
+
+@pytest.mark.parametrize("micro_batch", [None, 1, 4])
+@pytest.mark.parametrize(("count", "size"), [(1, 2), (5, 2), (13, 3), (64, 8)])
+def test_parts_cover_a_batch_once_in_the_same_number_of_turns(count, size, micro_batch):
+    shares = [split(count, Team(rank, size), micro_batch) for rank in range(size)]
+    parts = [range(count)[part] for _, own in shares[: shares[0][0].size] for part in own]
+    assert sorted(row for part in parts for row in part) == list(range(count))
+    assert len({len(own) for _, own in shares}) == 1
+    assert all(0 < len(part) <= max(2, micro_batch or count) for part in parts)
