@@ -191,6 +191,14 @@ def test_the_demo_learns(cli, tmp_path):
     assert result["learnt"]["test"]["accuracy"] > result["start"]["test"]["accuracy"] + 0.02
 
 
+def test_the_demo_spares_a_users_own_digits(cli, tmp_path):
+    labels = tmp_path / "mine" / "digits" / "labels.csv"
+    labels.parent.mkdir(parents=True)
+    labels.write_text("path,label\nseven.png,7\n")
+    assert cli("demo", "--out", tmp_path / "mine", "--steps", 0).status == 2
+    assert labels.read_text() == "path,label\nseven.png,7\n"
+
+
 def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):
     monkeypatch.setattr("fewlabel.budget.Budget.at", lambda self, share: self.began)
     monkeypatch.setattr("fewlabel.inference.embed.inference_batch_size", lambda *_: 4)

@@ -45,9 +45,10 @@ def fit_summary(result: FitResult) -> Iterator[str]:
 def pretrain_summary(result: PretrainResult) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     if result.loss is not None:
+        speed = result.images_per_second
         yield (
-            f"{result.steps:,} steps on {result.images_seen:,} images, at "
-            f"{result.images_per_second:,.0f} a second. Final loss {result.loss:.3f}."
+            f"{result.steps:,} step{'s' * (result.steps > 1)} on {result.images_seen:,} images, at "
+            f"{speed:{',.0f' if speed >= 10 else '.2g'}} a second. Final loss {result.loss:.3f}."
         )
     if result.uses_labels:
         yield _USED_LABELS

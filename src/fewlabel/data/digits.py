@@ -10,10 +10,12 @@ import numpy as np
 from PIL import Image
 
 from fewlabel.data.tables import write_table
+from fewlabel.errors import InputError
 from fewlabel.files import require_writable
 
 _LABELS_A_CLASS = 5
 _TEST_EVERY = 4
+_CREDIT = "fewlabel-demo.txt"  # which also tells this folder from a user's own
 
 
 def write_digits(folder: Path) -> tuple[Path, Path, Path]:
@@ -22,6 +24,10 @@ def write_digits(folder: Path) -> tuple[Path, Path, Path]:
 
     images, labels, test = folder / "images", folder / "labels.csv", folder / "test"
     require_writable(labels)
+    if folder.exists() and not (folder / _CREDIT).exists():
+        raise InputError(f"{folder} exists, and the demo would write there. Choose another --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _CREDIT).write_text("Collected and labelled by E. Alpaydin and C. Kaynak (1998).\n")
     digits = load_digits()
     rows, labelled = [], Counter[int]()
     # The set is ordered by writer; a fixed shuffle spreads the labels over them.
