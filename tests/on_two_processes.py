@@ -1,6 +1,7 @@
 """The script that test_distributed.py runs under torchrun. It saves what it found, as JSON."""
 
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import fewlabel
 from fewlabel.distributed.crew import copied, led
 from fewlabel.distributed.launch import launch
 from fewlabel.inference import embed
+from fewlabel.interrupts import raising_on_signals
 from fewlabel.train.trainer import Trainer
 
 CASES = [
@@ -90,8 +92,37 @@ def commands(data, eleven, model, out):
     return found
 
 
+def mishaps(eleven, model):
+    """On the second process alone: a signal between two calls, and images that it cannot see."""
+
+    def signalled():
+        with copied(None) as copies:
+            copies.call(signal_the_second)
+            copies.collect(signal_the_second)
+
+    found = {}
+    try:
+        with raising_on_signals():
+            led(signalled, "signalled")
+    except KeyboardInterrupt:
+        found["stopped"] = True
+    if launch().rank:
+        embed.decode_centre = lambda path, **options: Path("not-mounted").read_bytes()
+    try:
+        fewlabel.embed(model, eleven)
+    except fewlabel.InputError as error:
+        found["unmounted"] = str(error)
+    return found
+
+
+def signal_the_second(_, team):
+    if team.rank:
+        signal.raise_signal(signal.SIGTERM)
+
+
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
     found = commands(data, eleven, model, out)
+    found |= mishaps(eleven, model)
     found["steps"] = led(lambda: [compare(*case) for case in CASES], "steps")
     (out / f"{launch().rank}.json").write_text(json.dumps(found))

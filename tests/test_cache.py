@@ -10,7 +10,8 @@ import pytest
 
 import fewlabel
 from fewlabel.data.cache import decode_once
-from fewlabel.data.cache_folder import cache_folder, collections
+from fewlabel.data.cache_folder import cache_folder, collections, filling
+from fewlabel.data.decode import decode_whole
 from fewlabel.data.scan import scan
 from fewlabel.data.stream import StreamedImages
 from fewlabel.errors import TrainingError
@@ -47,16 +48,27 @@ def test_the_command_shows_the_cache_and_clears_only_what_is_ours(cli, data, mon
     decode_once(scan(data / "test"), side=8, skipped={})
     for name in ("scan.rgb", "notes.json"):
         (cache_folder() / name).write_text("mine")
-    for name, age in (("abandoned", (1, 1)), ("in-use", None)):
-        (cache_folder() / f".fewlabel-partial-{name}").mkdir()
-        os.utime(cache_folder() / f".fewlabel-partial-{name}", age)
+    for name, digit in (("abandoned", "0"), ("in-use", "1")):
+        file = cache_folder() / f".fewlabel-partial-{name}" / f"{digit * 32}.rgb"
+        file.parent.mkdir()
+        file.touch()
     shown = cli("cache", "--json").json
     assert (shown["collections"], shown["bytes"], shown["limit_bytes"]) == (1, 18 * 3 * 64, 2e10)
-    assert str(cache_folder()) in cli("cache", "--clear").out
+    with filling(file):
+        assert str(cache_folder()) in cli("cache", "--clear").out
     left = sorted(path.name for path in cache_folder().iterdir())
     assert left == [".fewlabel-partial-in-use", "notes.json", "scan.rgb"]
     monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "plenty")
     assert cli("cache").status == 2
+
+
+def test_clearing_spares_a_decoding_under_way(data, monkeypatch):
+    def decode(path, side):
+        fewlabel.cache(clear=True)
+        return decode_whole(path, side=side)
+
+    monkeypatch.setattr("fewlabel.data.cache.decode_whole", decode)
+    assert len(decode_once(scan(data / "test"), side=8, skipped={})) == 18
 
 
 def test_streaming_trains_the_same_weights_and_stores_nothing(data, tmp_path, monkeypatch):

@@ -14,9 +14,11 @@ from torch.distributed.run import get_args_parser
 
 import fewlabel
 from fewlabel.cli.main import app
+from fewlabel.distributed import crew
 from fewlabel.distributed.launch import Launch, launch
 from fewlabel.distributed.passes import split
 from fewlabel.distributed.team import Team
+from fewlabel.hardware import select_hardware
 
 pytestmark = pytest.mark.xdist_group("distributed")
 ON_CPU = {"precision": "float32", "device": "cpu"}
@@ -50,7 +52,8 @@ def test_eleven_images_are_shared_and_give_eleven_rows(two, dinov2):
     first, second, out = two
     alone = fewlabel.embed(dinov2, out / "eleven", **ON_CPU)
     assert first["paths"] == second["paths"] == alone.paths and len(alone.paths) == 11
-    assert (first["decoded"], second["decoded"], first["skipped"]) == (6, 6, 1)
+    # Six files each, and the first process tries the other's broken one again.
+    assert (first["decoded"], second["decoded"], first["skipped"]) == (7, 6, 1)
     for rows in (np.load(out / "eleven.npz")["embeddings"], np.load(out / "returned-1.npy")):
         np.testing.assert_allclose(rows, alone.embeddings, atol=1e-5)
     assert first["fit"] == second["fit"] and first["fit"][0] > 0 and first["fit"][1] == 11
@@ -65,6 +68,24 @@ def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
 def test_every_process_hears_of_a_refusal(two):
     for found in two[:2]:
         assert "does not exist" in found["missing"] and "the same call" in found["different"]
+
+
+def test_a_signal_to_a_helper_outside_training_stops_all(two):
+    assert two[0]["stopped"] and two[1]["stopped"]
+
+
+def test_a_process_that_cannot_see_the_images_is_named(two):
+    assert "Process 1 cannot read" in two[0]["unmounted"] == two[1]["unmounted"]
+
+
+def test_two_processes_are_refused_one_gpu(monkeypatch):
+    monkeypatch.setattr(crew, "_joined", crew._Crew(Team(0, 2), None, ["a", "a"], leading=True))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(fewlabel.InputError, match="a GPU of its own"):
+        select_hardware()
+    assert select_hardware("cpu").device.type == "cpu"
+    crew._joined.gpus = ["a", "b"]
+    assert select_hardware("auto", "float32").device.type == "cuda"
 
 
 def pretrain(data, out, steps):
@@ -106,6 +127,15 @@ def test_a_batch_script_that_starts_no_task_is_one_process(monkeypatch):
     for name, value in {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}.items():
         monkeypatch.setenv(name, value)
     assert launch() == Launch()
+
+
+@pytest.mark.parametrize(("terminal", "size"), [(True, 1), (False, 4)])
+def test_an_interactive_shell_is_one_process_until_it_calls_srun(terminal, size, monkeypatch):
+    step = {"STEP_NUM_TASKS": 4, "STEP_NUM_NODES": 1, "PROCID": 0, "LOCALID": 0, "PTY_PORT": 4000}
+    for name, value in step.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setattr("os.isatty", lambda _: terminal)
+    assert launch().size == size
 
 
 def test_torchrun_passes_on_every_option():

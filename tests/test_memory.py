@@ -15,6 +15,7 @@ from fewlabel.hardware import Hardware
 from fewlabel.methods import METHODS
 from fewlabel.methods.support import SupportSet
 from fewlabel.models.vit import ViT
+from fewlabel.train.checkpoint import Position, load_checkpoint, save_checkpoint
 from fewlabel.train.trainer import Trainer
 
 
@@ -123,6 +124,34 @@ def test_running_out_of_memory_names_the_option_and_the_run_goes_on_with_it(
     assert cli(*words, "--micro-batch", 8).status == 0
     outcome = cli("embed", tmp_path, data / "train", "--out", tmp_path / "e.npz")
     assert outcome.status == 1 and "Out of memory" in outcome.err
+
+
+def test_the_advice_can_be_followed_in_tuning_and_with_batch_norm(
+    cli, data, dinov2, tmp_path, monkeypatch
+):
+    def greedy(self, *arguments):
+        if (self.hardware.micro_batch or 32) > most:
+            raise MemoryError
+        return plain(self, *arguments)
+
+    plain, most = Trainer.find_gradients, 16
+    monkeypatch.setattr(Trainer, "find_gradients", greedy)
+    words = ["evaluate", dinov2, "--train", data / "train", "--test", data / "test"]
+    words += ["--protocol", "finetune", "--epochs", 1]
+    assert "--micro-batch 16 or --checkpoint-activations" in cli(*words).err
+    assert cli(*words, "--micro-batch", 16, "--checkpoint-activations").status == 0
+    most = 0
+    words = ["pretrain", data / "train", "--out", tmp_path, "--init", "none", "--steps", 1]
+    assert "with --micro-batch 4 or" in cli(*words, "--micro-batch", 6).err
+    assert "with --checkpoint-activations, or" in cli(*words, "--micro-batch", 4).err
+
+
+def test_a_checkpoint_is_not_blamed_for_a_lack_of_memory(tmp_path, monkeypatch):
+    trainer, path = trainer_for("msn"), tmp_path / "checkpoint.safetensors"
+    save_checkpoint(path, trainer, Position(1))
+    monkeypatch.setattr("fewlabel.train.checkpoint.load_file", lambda _: torch.empty(2**58))
+    with pytest.raises(RuntimeError, match="allocate"):
+        load_checkpoint(path, trainer)
 
 
 def test_batch_norm_refuses_a_tiny_micro_batch(cli, data, tmp_path):

@@ -24,8 +24,8 @@ class Collapsed(TrainingError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an error class for it. The phrases are CUDA's and MPS's, and the CPU's."""
-    phrases = ("out of memory", "DefaultCPUAllocator")
+    """Only CUDA has an error class for it. The phrases are CUDA's and MPS's, then the CPU's."""
+    phrases = ("out of memory", "DefaultCPUAllocator", "Cannot allocate memory")
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 

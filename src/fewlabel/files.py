@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import time
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,13 +10,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock
+
 from fewlabel.errors import FewlabelError, InputError, first_line
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-_SCRATCH = ".fewlabel-partial-"
+SCRATCH = ".fewlabel-partial-"
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A folder, so that it also catches the temporary file that safetensors writes.
-    with TemporaryDirectory(prefix=_SCRATCH, dir=path.parent) as folder:
+    with TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as folder:
         scratch = Path(folder) / path.name
         scratch.touch()
         usual_mode = scratch.stat().st_mode
@@ -36,13 +37,21 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
 
 
-def remove_scratch(folder: Path, *, idle_seconds: float | None = None) -> None:
-    """Remove what killed writers left; where others may be writing, only what is long idle."""
-    for scratch in folder.glob(f"{_SCRATCH}*"):
-        with suppress(FileNotFoundError):
-            touched = max(each.stat().st_mtime for each in (scratch, *scratch.iterdir()))
-            if idle_seconds is None or time.time() - touched > idle_seconds:
-                shutil.rmtree(scratch, ignore_errors=True)
+def remove_scratch(folder: Path) -> None:
+    """Remove what killed writers left, where nobody else can be writing."""
+    for scratch in folder.glob(f"{SCRATCH}*"):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def holding(lock: Path, *, wait: bool) -> Iterator[None]:
+    """Raises filelock's Timeout if another holds it. The system frees a dead process's lock."""
+    with FileLock(lock, blocking=wait):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows cannot remove an open file
+                lock.unlink()
 
 
 def write_tensors(

@@ -3,14 +3,15 @@
 import ctypes
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
-from fewlabel.distributed.crew import process_count
+from fewlabel.distributed.crew import gpu_count, process_count
 from fewlabel.distributed.launch import launch
 from fewlabel.errors import InputError, some_of
+from fewlabel.request import Conduct
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
         raise InputError(
             f"There is no device {device!r} to use here. Give --device one of {some_of(available)}."
         )
+    if name == "cuda" and gpu_count() < process_count():
+        raise InputError(
+            f"Each of the {process_count()} processes needs a GPU of its own, and they have "
+            f"{gpu_count()} in all. Start one process for each GPU, or give --device cpu."
+        )
     if precision not in ("auto", "float32", "bfloat16"):
         raise InputError(f"Unknown --precision {precision!r}. Use auto, float32 or bfloat16.")
     chosen = torch.device(name)
@@ -76,6 +82,14 @@ def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
         _reuse_freed_memory()
     bfloat16 = _has_bfloat16(chosen) if precision == "auto" else precision == "bfloat16"
     return Hardware(chosen, bfloat16)
+
+
+def hardware_asked_for(conduct: Conduct) -> Hardware:
+    return replace(
+        select_hardware(conduct.device, conduct.precision),
+        micro_batch=conduct.micro_batch,
+        checkpoint_activations=conduct.checkpoint_activations,
+    )
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -27,8 +27,13 @@ def raising_on_signals() -> AbstractContextManager[None]:
     return _handled_by(signal.default_int_handler)
 
 
+def ending_on_signals() -> AbstractContextManager[None]:
+    """For a wait in compiled code, during which no Python handler would run."""
+    return _handled_by(signal.SIG_DFL)
+
+
 @contextmanager
-def _handled_by(handler: Callable[..., object]) -> Iterator[None]:
+def _handled_by(handler: Callable[..., object] | signal.Handlers) -> Iterator[None]:
     allowed = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, handler) for number in _SIGNALS if allowed}
     try:

@@ -5,10 +5,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from fewlabel.errors import InputError
-from fewlabel.files import read_json, remove_scratch, require_writable, write_json
+from fewlabel.files import holding, read_json, remove_scratch, require_writable, write_json
 
 FORMAT_VERSION = 1
 RUN_RECORD = "run.json"
@@ -24,7 +24,7 @@ _OURS = (MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, METRICS, TEST_PREDICTIONS
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other commands out of this folder. The system frees the lock if the process dies."""
+    """Keep other commands out of this folder."""
     if path.is_file():
         raise InputError(
             f"{path} is a file, and --out takes a run's folder. Weights alone cannot be resumed: "
@@ -34,12 +34,8 @@ def locked(path: Path) -> Iterator[None]:
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(path / _LOCK, blocking=False):
-            try:
-                yield
-            finally:
-                with suppress(OSError):  # Windows cannot remove an open file
-                    (path / _LOCK).unlink()
+        with holding(path / _LOCK, wait=False):
+            yield
     except Timeout as error:
         if Path(error.lock_file).name != _LOCK:
             raise

@@ -28,6 +28,8 @@ def evaluate(
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
+    micro_batch: int | None = None,
+    checkpoint_activations: bool = False,
 ) -> EvaluateResult:
     """Score an encoder by one of the papers' protocols, on two folders of class folders."""
     files: list[str | Path] = as_list(subset)
@@ -43,11 +45,17 @@ def evaluate(
         image_size=image_size,
         seed=seed,
     )
+    conduct = Conduct(
+        device=device,
+        precision=precision,
+        micro_batch=micro_batch,
+        checkpoint_activations=checkpoint_activations,
+    )
     from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import select_hardware
+    from fewlabel.hardware import hardware_asked_for
     from fewlabel.jobs.evaluate import Evaluator
 
-    hardware = select_hardware(device, precision)
+    hardware = hardware_asked_for(conduct)
     return Evaluator(as_path(train), as_path(test), asked).evaluate(load_bundle(model), hardware)
 
 

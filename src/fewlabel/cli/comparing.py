@@ -49,6 +49,8 @@ def evaluate(
     seed: o.Seed = 0,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
+    micro_batch: o.MicroBatch = None,
+    checkpoint_activations: o.CheckpointActivations = False,
     as_json: o.Json = False,
 ) -> None:
     """Score an encoder by the papers' protocols."""
@@ -68,6 +70,8 @@ def evaluate(
         seed=seed,
         device=device,
         precision=precision,
+        micro_batch=micro_batch,
+        checkpoint_activations=checkpoint_activations,
     )
     report(summaries.evaluate_summary(result), asdict(result), as_json)
 

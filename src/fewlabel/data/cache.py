@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fewlabel.data.cache_folder import cache_folder, make_room
+from fewlabel.data.cache_folder import cache_folder, filling, make_room
 from fewlabel.data.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.scan import Images
 from fewlabel.data.source import DecodedImages, ImageSource, Numbers, class_numbers
@@ -52,10 +52,16 @@ def decode_once(
     """
     index_file = cache_folder() / f"{_key(images, side)}.json"
     pixel_file = index_file.with_suffix(".rgb")
-    if not (index_file.exists() and pixel_file.exists()):
+
+    def is_there() -> bool:
+        return index_file.exists() and pixel_file.exists()
+
+    if not is_there():
         if not make_room(len(images) * side * side * 3):
             return None
-        _fill(images, side, pixel_file, index_file)
+        with filling(pixel_file):  # waits for a run that is decoding the same images
+            if not is_there():
+                _fill(images, side, pixel_file, index_file)
     pixel_file.touch()
     index = json.loads(index_file.read_bytes())
     skipped.update(index["skipped"])

@@ -2,17 +2,17 @@
 
 import os
 import shutil
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
+from filelock import Timeout
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from fewlabel.errors import InputError
-from fewlabel.files import remove_scratch
+from fewlabel.files import SCRATCH, holding
 
 _DEFAULT_LIMIT = "20GB"
 _KEY = "[0-9a-f]" * 32  # the folder may hold a user's files too
-_ABANDONED_SECONDS = 600
 
 
 def cache_folder() -> Path:
@@ -50,7 +50,7 @@ def collections() -> dict[Path, int]:
 def make_room(needed_bytes: int) -> bool:
     """Drop the least recently used collections to fit this one, unless it would never fit."""
     folder, held = cache_folder(), collections()
-    remove_scratch(folder, idle_seconds=_ABANDONED_SECONDS)
+    _remove_abandoned()
     room = min(limit_bytes(), (shutil.disk_usage(folder).free + sum(held.values())) // 2)
     if needed_bytes > room:
         return False
@@ -65,7 +65,18 @@ def clear() -> None:
     """A run under way keeps the file that it has open, and decodes again if it is resumed."""
     for file in collections():
         _drop(file)
-    remove_scratch(cache_folder(), idle_seconds=_ABANDONED_SECONDS)
+    _remove_abandoned()
+
+
+def filling(file: Path, *, wait: bool = True) -> AbstractContextManager[None]:
+    """Held while a collection is decoded, to tell its half-written files from abandoned ones."""
+    return holding(cache_folder() / f"{file.stem}.lock", wait=wait)
+
+
+def _remove_abandoned() -> None:
+    for file in list(cache_folder().glob(f"{SCRATCH}*/{_KEY}.*")):
+        with suppress(Timeout), filling(file, wait=False):
+            shutil.rmtree(file.parent, ignore_errors=True)
 
 
 def _drop(pixel_file: Path) -> None:

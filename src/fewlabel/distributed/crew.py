@@ -20,18 +20,20 @@ import torch.distributed as dist
 from fewlabel.distributed.launch import launch, name_meeting_place
 from fewlabel.distributed.team import ALONE, Team, in_contact
 from fewlabel.errors import FewlabelError, InputError, TrainingError
-from fewlabel.interrupts import noting_signals
+from fewlabel.interrupts import ending_on_signals, noting_signals
 from fewlabel.progress import silence
 
 Result = TypeVar("Result")
 
 _WAIT_FOR_ORDERS = timedelta(days=7)  # the leader may be decoding a million images
+_CANCELLED = ("cancelled",)
 
 
 @dataclass
 class _Crew:
     team: Team
     orders: "dist.ProcessGroup"  # on the CPU
+    gpus: list[str]  # each process's, by its UUID; empty where it has none
     leading: bool = False  # whether this process is the leader, and inside a command
     in_step: bool = True  # false after a failure that the others may still be waiting in
 
@@ -44,24 +46,35 @@ class _Crew:
         self.in_step = True
 
     def exchange(self, order: Any = None, *, signalled: bool = False) -> Any:
-        """Pass the leader's order to all, and a signal that any process got to the leader."""
+        """Pass the leader's order to all. A signal that any process got cancels a call."""
+        with self.together():
+            return self._exchange(order, signalled)
+
+    def lead_call(self, thing: Any, *call: Any) -> Any:
+        while True:
+            with self.together():
+                if self._exchange(("call", *call), signalled=False) is not _CANCELLED:
+                    return self.compute(thing, *call)
+            # The others now wait for an order, so the handler may raise.
+            signal.raise_signal(signal.SIGTERM)
+
+    def compute(
+        self, thing: Any, function: Callable[..., Any], arguments: Any, collect: bool
+    ) -> Any:
+        result = function(thing, *arguments, team=self.team)
+        if not collect:
+            return result
+        results = [None] * self.team.size if self.leading else None
+        with in_contact():
+            dist.gather_object(result, results, 0, self.orders)
+        return results
+
+    def _exchange(self, order: Any, signalled: bool) -> Any:
         box, signals = [order], torch.tensor([int(signalled)])
-        with self.together(), in_contact():
+        with in_contact():
             dist.broadcast_object_list(box, 0, self.orders)
             dist.all_reduce(signals, group=self.orders)
-        if self.leading and signals.item() and order[0] == "call":
-            signal.raise_signal(signal.SIGTERM)
-        return box[0]
-
-    def call(self, thing: Any, function: Callable[..., Any], arguments: Any, collect: bool) -> Any:
-        with self.together():
-            result = function(thing, *arguments, team=self.team)
-            if not collect:
-                return result
-            results = [None] * self.team.size if self.leading else None
-            with in_contact():
-                dist.gather_object(result, results, 0, self.orders)
-            return results
+        return _CANCELLED if signals.item() and box[0][0] == "call" else box[0]
 
 
 _joined: _Crew | None = None
@@ -78,15 +91,13 @@ class Copies:
         """The leader's result."""
         if self.crew is None:
             return function(self.thing, *arguments, team=ALONE)
-        self.crew.exchange(("call", function, arguments, False))
-        return self.crew.call(self.thing, function, arguments, collect=False)
+        return self.crew.lead_call(self.thing, function, arguments, False)
 
     def collect(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
         """Each process's result."""
         if self.crew is None:
             return [self.call(function, *arguments)]
-        self.crew.exchange(("call", function, arguments, True))
-        return self.crew.call(self.thing, function, arguments, collect=True)
+        return self.crew.lead_call(self.thing, function, arguments, True)
 
 
 @contextmanager
@@ -105,6 +116,11 @@ def copied(thing: object) -> Iterator[Copies]:
 def process_count() -> int:
     """How many processes `copied` would reach."""
     return _joined.team.size if _joined and _joined.leading else 1
+
+
+def gpu_count() -> int:
+    """How many different GPUs those processes have."""
+    return len(set(filter(None, _joined.gpus))) if _joined else 0
 
 
 def led(command: Callable[[], Result], description: str) -> Result:
@@ -150,7 +166,10 @@ def _help(crew: _Crew) -> Any:
                 case ("drop",):
                     held.pop()
                 case "call", function, arguments, collect:
-                    crew.call(held[-1], function, arguments, collect)
+                    with crew.together():
+                        crew.compute(held[-1], function, arguments, collect)
+                case ("cancelled",):
+                    signals.clear()  # the leader knows
                 case "return", result:
                     return result
                 case "raise", error:
@@ -164,13 +183,16 @@ def _join() -> _Crew:
     if cuda:  # SLURM may show each task its own GPU alone
         torch.cuda.set_device(place.local_rank % torch.cuda.device_count())
     backend, ours = "cpu:gloo,cuda:nccl" if cuda else "gloo", not dist.is_initialized()
-    with in_contact():
+    gpu = str(torch.cuda.get_device_properties().uuid) if cuda else ""
+    with in_contact(), ending_on_signals():
         if ours:
             name_meeting_place()
             dist.init_process_group(backend, rank=place.rank, world_size=place.size)
         tensors: Any = dist.new_group(backend=backend)
         orders: Any = dist.new_group(backend="gloo", timeout=_WAIT_FOR_ORDERS)
-    crew = _Crew(Team(dist.get_rank(), dist.get_world_size(), tensors), orders)
+        gpus = [""] * dist.get_world_size()
+        dist.all_gather_object(gpus, gpu, orders)
+    crew = _Crew(Team(dist.get_rank(), len(gpus), tensors), orders, gpus)
 
     @atexit.register
     def leave() -> None:

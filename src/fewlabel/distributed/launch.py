@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 from fewlabel.errors import InputError
+from fewlabel.progress import say
 
 _FIRST_PORT, _PORTS = 20_000, 12_000  # below those that Linux hands out
 
@@ -23,7 +24,8 @@ def launch() -> Launch:
         local = int(given.get("LOCAL_RANK", 0)), int(given.get("LOCAL_WORLD_SIZE", 1))
         return Launch(int(given["RANK"]), int(given["WORLD_SIZE"]), *local)
     # Not SLURM_NTASKS, which a batch script also has when it starts no task at all.
-    if "SLURM_STEP_NUM_TASKS" in given:
+    # Under `srun --pty bash` only the first task has the shell, and the others run nothing.
+    if "SLURM_STEP_NUM_TASKS" in given and not ("SLURM_PTY_PORT" in given and os.isatty(0)):
         size = int(given["SLURM_STEP_NUM_TASKS"])
         local_size = math.ceil(size / int(given["SLURM_STEP_NUM_NODES"]))
         return Launch(int(given["SLURM_PROCID"]), size, int(given["SLURM_LOCALID"]), local_size)
@@ -43,3 +45,7 @@ def name_meeting_place() -> None:
             f"The processes cannot find each other without {missing[0]}. Start them with torchrun, "
             "or before srun: export MASTER_ADDR=$(scontrol show hostnames | head -n 1)"
         )
+    if not launch().rank:
+        alone = " To run alone, unset SLURM_STEP_NUM_TASKS." * ("RANK" not in given)
+        place = f"{given['MASTER_ADDR']}:{given['MASTER_PORT']}"
+        say(f"Waiting for {launch().size} processes at {place}.{alone}")

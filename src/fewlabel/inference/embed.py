@@ -1,19 +1,22 @@
 """Features of image files: the one path that fitting, evaluation and prediction all take."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fewlabel.bundle import Bundle
-from fewlabel.data.decode import decode_centre, decode_each, none_readable
+from fewlabel.data.decode import Decoded, decode_centre, decode_each, decoded_or_why, none_readable
 from fewlabel.data.scan import Images
 from fewlabel.distributed.crew import copied
 from fewlabel.distributed.team import Team
+from fewlabel.errors import InputError
 from fewlabel.hardware import Hardware
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.progress import track
@@ -42,7 +45,13 @@ def embed_images(
         shares, failures = zip(
             *copies.collect(_embed_share, deadline - time.monotonic()), strict=True
         )
-    for failed in failures:
+    for rank, failed in enumerate(failures):
+        for name, reason in failed.items():
+            if rank and isinstance(decoded_or_why(_decoder(bundle), images[name]), Decoded):
+                raise InputError(
+                    f"Process {rank} cannot read {images[name]}, though the first can: {reason}. "
+                    "Put the images at the same path on every machine."
+                )
         skipped.update(failed)
     rows = {name: row for row, name in enumerate(chain(*(share.names for share in shares)))}
     if not rows:
@@ -65,8 +74,7 @@ def _embed_share(
     preprocessing, size = bundle.preprocessing, bundle.image_size
     encoder = bundle.encoder.to(hardware.device).eval()
     batch_size = inference_batch_size(size, hardware)
-    decode = partial(decode_centre, side=size, crop_fraction=preprocessing.crop_fraction)
-    stream = decode_each(images, decode, skipped)
+    stream = decode_each(images, _decoder(bundle), skipped)
     names: list[str] = []
     features = torch.empty(len(images), encoder.width)
     with track("Embedding") as update:
@@ -80,6 +88,11 @@ def _embed_share(
             if time.monotonic() > deadline:
                 break
     return Embedded(names, features[: len(names)]), skipped
+
+
+def _decoder(bundle: Bundle) -> Callable[[Path], Decoded]:
+    fraction = bundle.preprocessing.crop_fraction
+    return partial(decode_centre, side=bundle.image_size, crop_fraction=fraction)
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from fewlabel.bundle import Bundle, identify, load_bundle
 from fewlabel.data.survey import Survey, survey
 from fewlabel.distributed.crew import process_count
 from fewlabel.errors import InputError
-from fewlabel.hardware import Hardware, select_hardware
+from fewlabel.hardware import Hardware, hardware_asked_for
 from fewlabel.jobs.inputs import Inputs, gather
 from fewlabel.methods.base import Setup
 from fewlabel.models.architectures import EncoderSpec, named_spec
@@ -43,12 +43,7 @@ class Run:
             self.length = Length.of(None, None, self.recipe.epochs)
         if self.recipe.method_settings.uses_labels:
             _require_labels_to_train_on(request)
-        self.conduct = conduct = request.conduct
-        self.hardware = replace(
-            select_hardware(conduct.device, conduct.precision),
-            micro_batch=conduct.micro_batch,
-            checkpoint_activations=conduct.checkpoint_activations,
-        )
+        self.conduct, self.hardware = request.conduct, hardware_asked_for(request.conduct)
         self._costs: dict[tuple[int, int], Cost] = {}
         self.inputs = inputs or gather(
             request.images, request.labels, request.test, seed=request.seed

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, first_line, is_out_of_memory
 from fewlabel.files import write_tensors
 from fewlabel.train.health import Health
 from fewlabel.train.trainer import Trainer
@@ -58,7 +58,12 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Position:
         }
         trainer.method.load_state_dict(method)
     except (SafetensorError, RuntimeError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged. Delete it to train from the start.") from error
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{path} seems damaged ({first_line(error)}). "
+            "Restore it, or move it away to train from the start."
+        ) from error
     names = {weight: name for name, weight in trainer.method.named_parameters()}
     weights = [weight for group in trainer.optimizer.param_groups for weight in group["params"]]
     numbers = {f"optimizer.{names[weight]}": number for number, weight in enumerate(weights)}

@@ -126,7 +126,8 @@ class Trainer:
     def _out_of_memory(self, team: Team) -> TrainingError:
         part = split(self.batch_size, team, self.hardware.micro_batch)[1][-1]
         images = part.stop - part.start
-        remedies = [f"--micro-batch {images // 2}"] * (images > 1)
+        fewest = FEWEST_FOR_BATCH_NORM if batch_norms(self.method.encoder) else 1
+        remedies = [f"--micro-batch {max(fewest, images // 2)}"] * (images > fewest)
         remedies += ["--checkpoint-activations"] * (not self.hardware.checkpoint_activations)
         same = f"Run the same command with {' or '.join(remedies)}, or use" if remedies else "Use"
         return TrainingError(
