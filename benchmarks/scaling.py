@@ -7,7 +7,6 @@ folder on the same disk. Memory is Linux's RssAnon, which leaves out the mapped 
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -20,7 +19,7 @@ from pathlib import Path
 
 from common import report
 
-COUNTS, STEPS, MOST_GROWTH_MEGABYTES = (20_000, 200_000), 400, 300
+COUNTS, WARM_UP_STEPS, STEPS, MOST_GROWTH_MEGABYTES = (20_000, 200_000), 20, 300, 300
 
 
 def link(images: Path, folder: Path, count: int) -> None:
@@ -30,15 +29,23 @@ def link(images: Path, folder: Path, count: int) -> None:
 
 
 def measure(images: Path, out: Path, variables: dict[str, str]) -> dict[str, float]:
-    words = ["pretrain", images, "--out", out, "--init", "none", "--steps", STEPS, "--json"]
+    """The start of a long run. A short one would decode only the images that it reaches."""
+    words = ["pretrain", images, "--out", out, "--init", "none", "--epochs", 100]
     began, peak = time.monotonic(), [0]
     process = subprocess.Popen(
         [sys.executable, "-m", "fewlabel", *map(str, words)],
         env=os.environ | variables,
-        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     )
+
+    def time_at(step: int) -> float:
+        metrics = out / "metrics.jsonl"
+        while not (metrics.exists() and f'"step": {step},' in metrics.read_text()):
+            if process.poll() is not None:
+                sys.exit(process.stderr.read())
+            time.sleep(0.05)
+        return time.monotonic()
 
     def watch() -> None:
         with suppress(OSError, IndexError):  # the process has ended
@@ -48,12 +55,18 @@ def measure(images: Path, out: Path, variables: dict[str, str]) -> dict[str, flo
                 time.sleep(0.05)
 
     threading.Thread(target=watch, daemon=True).start()
-    next(line for line in process.stderr if line.startswith("Training"))
-    start_up = time.monotonic() - began
-    result = json.loads(process.communicate()[0])
+    try:
+        plan = next(line for line in process.stderr if line.startswith("Training"))
+        start_up = time.monotonic() - began
+        if f"on {int(images.name):,} images" not in plan:
+            sys.exit(f"Only a sample is used: {plan}")
+        warm, done = time_at(WARM_UP_STEPS), time_at(WARM_UP_STEPS + STEPS)
+    finally:
+        process.kill()
+        process.communicate()
     return {
         "start_up_seconds": start_up,
-        "step_milliseconds": 1000 * result["images_seen"] / result["images_per_second"] / STEPS,
+        "step_milliseconds": 1000 * (done - warm) / STEPS,
         "megabytes": peak[0] * 1024 / 1e6,
     }
 
@@ -68,7 +81,11 @@ def main() -> None:
         link(args.images, args.work / str(count), count)
     cache = {"FEWLABEL_CACHE": str(args.work / "cache")}
     no_room = {"FEWLABEL_CACHE": str(args.work / "none"), "FEWLABEL_CACHE_LIMIT": "0"}
-    cases = {"first": (cache, 1), "cached": (cache, args.repeats), "streamed": (no_room, 1)}
+    cases = {
+        "first": (cache, 1),
+        "cached": (cache, args.repeats),
+        "streamed": (no_room, args.repeats),
+    }
     for case, (variables, repeats) in cases.items():
         runs: dict[int, list[dict[str, float]]] = {count: [] for count in COUNTS}
         for repeat in range(repeats):  # in turns, so that both sizes meet the same machine
