@@ -39,7 +39,7 @@ def rows(path):
 def test_the_main_job_and_prediction_in_a_fresh_process(cli, data, tmp_path):
     run = tmp_path / "run"
     words = ["fit", data / "train", "--labels", data / "labels.csv", "--test", data / "test"]
-    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 80, "--json")
+    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 200, "--json")
     result = outcome.json
     assert (result["classes"], result["images"], result["labelled"]) == (list(CLASSES), 48, 12)
     assert result["estimate"]["low"] < result["estimate"]["accuracy"] <= result["estimate"]["high"]
