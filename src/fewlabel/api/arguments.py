@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from fewlabel.budget import parse_duration
 from fewlabel.files import require_new_file
+from fewlabel.request import Conduct
 
 Item = TypeVar("Item")
 
@@ -35,5 +36,22 @@ def as_list(value: Item | Sequence[Item] | None) -> list[Item]:
     return [] if value is None else [value]
 
 
-def as_seconds(save_every: str | float | None) -> float | None:
-    return None if save_every is None else parse_duration(save_every, option="--save-every")
+def as_conduct(
+    device: str,
+    precision: str,
+    micro_batch: int | None,
+    checkpoint_activations: bool,
+    save_every: str | float | None,
+    logger: str | Sequence[str] | None,
+    finish_collapsed: bool,
+) -> Conduct:
+    seconds = None if save_every is None else parse_duration(save_every, option="--save-every")
+    return Conduct(
+        device=device,
+        precision=precision,
+        micro_batch=micro_batch,
+        checkpoint_activations=checkpoint_activations,
+        save_every=seconds,
+        loggers=as_list(logger),
+        finish_collapsed=finish_collapsed,
+    )

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fewlabel.api.arguments import as_list, as_overrides, as_path, as_seconds, as_start
+from fewlabel.api.arguments import as_conduct, as_overrides, as_path, as_start
 from fewlabel.api.command import command
 from fewlabel.budget import Length
-from fewlabel.request import ClassWeights, Conduct, Request
+from fewlabel.request import ClassWeights, Request
 from fewlabel.results import DryRunResult, FitResult, PretrainResult
 
 _DEMO_BUDGET = "90s"
@@ -38,6 +38,9 @@ def fit(
     finish_collapsed: bool = False,
 ) -> FitResult:
     """Learn from all the images, fit a classifier on the labelled ones, estimate its accuracy."""
+    conduct = as_conduct(
+        device, precision, micro_batch, checkpoint_activations, save_every, logger, finish_collapsed
+    )
     request = Request(
         command="fit",
         images=as_path(images),
@@ -50,15 +53,7 @@ def fit(
         recipe=str(recipe) if recipe else None,
         overrides=as_overrides(set, image_size),
         seed=seed,
-        conduct=Conduct(
-            device=device,
-            precision=precision,
-            micro_batch=micro_batch,
-            checkpoint_activations=checkpoint_activations,
-            save_every=as_seconds(save_every),
-            loggers=as_list(logger),
-            finish_collapsed=finish_collapsed,
-        ),
+        conduct=conduct,
         class_weights=class_weights,
     )
     from fewlabel.jobs import fit as job
@@ -92,6 +87,9 @@ def pretrain(
     finish_collapsed: bool = False,
 ) -> PretrainResult:
     """Learn an encoder from the images alone. `labels` and `test` only measure the result."""
+    conduct = as_conduct(
+        device, precision, micro_batch, checkpoint_activations, save_every, logger, finish_collapsed
+    )
     request = Request(
         command="pretrain",
         images=as_path(images),
@@ -104,15 +102,7 @@ def pretrain(
         recipe=str(recipe) if recipe else None,
         overrides=as_overrides(set, image_size),
         seed=seed,
-        conduct=Conduct(
-            device=device,
-            precision=precision,
-            micro_batch=micro_batch,
-            checkpoint_activations=checkpoint_activations,
-            save_every=as_seconds(save_every),
-            loggers=as_list(logger),
-            finish_collapsed=finish_collapsed,
-        ),
+        conduct=conduct,
         eval_every=eval_every,
     )
     from fewlabel.jobs import pretrain as job
@@ -145,6 +135,9 @@ def dry_run(
     finish_collapsed: bool = False,
 ) -> DryRunResult:
     """Resolve and check what `pretrain` would do, and estimate its cost. Nothing is written."""
+    conduct = as_conduct(
+        device, precision, micro_batch, checkpoint_activations, save_every, logger, finish_collapsed
+    )
     request = Request(
         command="pretrain",
         images=as_path(images),
@@ -157,15 +150,7 @@ def dry_run(
         recipe=str(recipe) if recipe else None,
         overrides=as_overrides(set, image_size),
         seed=seed,
-        conduct=Conduct(
-            device=device,
-            precision=precision,
-            micro_batch=micro_batch,
-            checkpoint_activations=checkpoint_activations,
-            save_every=as_seconds(save_every),
-            loggers=as_list(logger),
-            finish_collapsed=finish_collapsed,
-        ),
+        conduct=conduct,
         eval_every=eval_every,
     )
     from fewlabel.jobs import dry_run as job
