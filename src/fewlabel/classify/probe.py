@@ -26,10 +26,12 @@ def fit_probe(
     classes = tuple(sorted(set(labels)))
     index = {name: number for number, name in enumerate(classes)}
     numbers = torch.tensor([index[label] for label in labels])
-    # Each class counts once. With no intercept every boundary passes through this centre, and
-    # the plain mean of uneven labels lies inside the largest class. The protocols keep it.
-    mean = (features / numbers.bincount()[numbers, None]).sum(dim=0) / len(classes)
-    mean = features.mean(dim=0) if plain_mean else mean
+    if plain_mean:  # as the protocols have it
+        mean = features.mean(dim=0)
+    else:
+        # Each class counts once. With no intercept every boundary passes through this centre, and
+        # the plain mean of uneven labels lies inside the largest class.
+        mean = (features / numbers.bincount()[numbers, None]).sum(dim=0) / len(classes)
     # With two classes scikit-learn fits one row, the difference of ours, which doubles the
     # penalty for the same classifier.
     binary = len(classes) == 2
