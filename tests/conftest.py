@@ -5,6 +5,7 @@ os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # older releases would go onli
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests are small, and run side by side
 
 import json
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import settings
 from samples import write_classes
 
 from fewlabel.cli.main import main
+from fewlabel.train.trainer import Trainer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -46,6 +48,22 @@ def dinov2(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dinov2")
     Dinov2Model(config).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def signal_at(monkeypatch):
+    """Send this process each signal during the given step."""
+
+    def arrange(step_number, *signals):
+        def step(self, number, progress, team):
+            for each in signals * (number == step_number):
+                signal.raise_signal(each)
+            return plain(self, number, progress, team)
+
+        monkeypatch.setattr(Trainer, "step", step)
+
+    plain = Trainer.step
+    return arrange
 
 
 @dataclass

@@ -15,7 +15,6 @@ from fewlabel.data.decode import decode_whole
 from fewlabel.data.scan import scan
 from fewlabel.data.stream import StreamedImages
 from fewlabel.errors import TrainingError
-from fewlabel.train.trainer import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -80,15 +79,12 @@ def test_streaming_trains_the_same_weights_and_stores_nothing(data, tmp_path, mo
 
 
 @pytest.mark.parametrize(("first", "then"), [("0", "1GB"), ("1GB", "0")])
-def test_a_resume_is_exact_when_the_room_changes(first, then, damaged, tmp_path, monkeypatch):
-    def step(self, number, progress, team):
-        if number == 6:
-            signal.raise_signal(signal.SIGTERM)
-        return plain(self, number, progress, team)
-
+def test_a_resume_is_exact_when_the_room_changes(
+    first, then, signal_at, damaged, tmp_path, monkeypatch
+):
     monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", first)
-    plain, whole = Trainer.step, pretrain(damaged, tmp_path / "whole")
-    monkeypatch.setattr(Trainer, "step", step)
+    whole = pretrain(damaged, tmp_path / "whole")
+    signal_at(6, signal.SIGTERM)
     with pytest.raises(KeyboardInterrupt):
         pretrain(damaged, tmp_path / "broken")
     fewlabel.cache(clear=True)

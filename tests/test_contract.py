@@ -13,7 +13,6 @@ from variants import every_variant
 import fewlabel
 from fewlabel.methods import METHODS
 from fewlabel.train import loop
-from fewlabel.train.trainer import Trainer
 
 ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
 
@@ -40,7 +39,9 @@ def test_it_learns(method, settings, device):
 
 
 @every_variant
-def test_it_saves_loads_and_resumes_exactly(method, settings, data, tmp_path, monkeypatch):
+def test_it_saves_loads_and_resumes_exactly(
+    method, settings, signal_at, data, tmp_path, monkeypatch
+):
     def run(name):
         return fewlabel.pretrain(
             data / "train",
@@ -54,15 +55,10 @@ def test_it_saves_loads_and_resumes_exactly(method, settings, data, tmp_path, mo
             device="cpu",
         )
 
-    def interrupted(self, number, progress, team):
-        if number == 4:
-            signal.raise_signal(signal.SIGTERM)
-        return step(self, number, progress, team)
-
     monkeypatch.setattr(loop, "LOG_EVERY_STEPS", 4)
-    step, whole = Trainer.step, run("whole")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "step", interrupted)
+    whole = run("whole")
+    signal_at(4, signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt):
         run("broken")
     with pytest.raises(fewlabel.InputError, match="unfinished"):
         fewlabel.load(tmp_path / "broken")

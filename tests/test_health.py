@@ -1,6 +1,5 @@
 """Noticing a collapse, a start that was better, and a rare class; and where metrics go."""
 
-import json
 import math
 import signal
 
@@ -15,7 +14,6 @@ from fewlabel.classify.probe import fit_probe
 from fewlabel.losses.numerics import prototype_use
 from fewlabel.train.health import Health, effective_rank, feature_spread
 from fewlabel.train.metrics import read_metrics
-from fewlabel.train.trainer import Trainer
 
 SMALL = ["--init", "none", "--image-size", 16]
 NO_ME_MAX = ["--set", "msn.me_max_weight=0", "msn.sinkhorn_iterations=0"]
@@ -127,20 +125,15 @@ def test_a_long_tailed_set_shows_each_class(cli, tmp_path):
     assert "--class-weights was" in cli(*words, tmp_path / "a", "--class-weights", "balanced").err
 
 
-def test_the_loggers_follow_a_resumed_run(cli, data, tmp_path, monkeypatch):
+def test_the_loggers_follow_a_resumed_run(signal_at, cli, data, tmp_path, monkeypatch):
     import wandb
-
-    def step(self, number, progress, team):
-        if number == 13:
-            signal.raise_signal(signal.SIGTERM)
-        return plain(self, number, progress, team)
 
     def log(self, row):
         sent.append((self.id, row["step"], row["loss"]))
         send(self, row)
 
-    plain, send, sent, out = Trainer.step, wandb.Run.log, [], tmp_path / "run"
-    monkeypatch.setattr(Trainer, "step", step)
+    send, sent, out = wandb.Run.log, [], tmp_path / "run"
+    signal_at(13, signal.SIGTERM)
     monkeypatch.setattr(wandb.Run, "log", log)
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -150,7 +143,7 @@ def test_the_loggers_follow_a_resumed_run(cli, data, tmp_path, monkeypatch):
     assert cli(*words, "--logger", "tensorboard", "wandb").status == 1
     assert cli(*words, "--logger", "tensorboard", "wandb").json["steps"] == 20
     wandb.teardown()
-    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    rows = read_metrics(out / "metrics.jsonl")
     assert sent == [(sent[0][0], row["step"], row["loss"]) for row in rows]
     assert list(out.glob(f"wandb/offline-run-*/run-{sent[0][0]}.wandb"))
     events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")

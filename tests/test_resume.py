@@ -9,8 +9,6 @@ import time
 import pytest
 from processes import ended, started, wait_for
 
-from fewlabel.train.trainer import Trainer
-
 STEPS = 50
 
 
@@ -21,22 +19,6 @@ def command(data, out, *more, steps=STEPS):
 
 def stored(folder):
     return [(folder / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
-
-
-@pytest.fixture
-def signal_at(monkeypatch):
-    """Send this process each signal during the given step."""
-
-    def arrange(step_number, *signals):
-        def step(self, number, progress, team):
-            for each in signals * (number == step_number):
-                signal.raise_signal(each)
-            return plain(self, number, progress, team)
-
-        monkeypatch.setattr(Trainer, "step", step)
-
-    plain = Trainer.step
-    return arrange
 
 
 def test_kills_at_random_moments_and_during_a_save_change_no_bit(cli, data, tmp_path):
