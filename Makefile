@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test bench gpu
 
 install: .venv/installed
 
@@ -15,6 +15,15 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+# Our speed beside lightly's, as runs/bench/speed.json and speed.png.
+bench: .venv/installed-dev
+	$(BIN)/python benchmarks/speed.py
+
+gpu: .venv/installed-dev
+	$(BIN)/python -c "import torch, sys; torch.cuda.is_available() or sys.exit('No CUDA GPU here.')"
+	$(BIN)/pytest -q tests/test_fast_paths.py tests/test_contract.py
+	$(BIN)/python benchmarks/speed.py --batch-size 256 --out runs/bench-gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

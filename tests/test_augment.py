@@ -28,8 +28,8 @@ def photo(name="china.jpg"):
 
 
 def make_views(images, shapes, spec):
-    (draws,) = draw_views([spec], len(images), seeded())
-    return torch.cat([draw.render(images, shapes, torch.arange(len(images))) for draw in draws])
+    (draw,) = draw_views([spec], len(images), seeded())
+    return draw.render(images, shapes, torch.arange(len(images)))
 
 
 def views_of(image, count, size, **settings):

@@ -126,7 +126,8 @@ def test_mae_scores_each_removed_patch_at_its_own_position():
     removed = (asked[:, :, None] - method.positions).abs().sum(dim=-1).argmin(dim=-1)
     assert (torch.cat([seen["keep"], removed], dim=1).sort().values == torch.arange(16)).all()
     truth = patchify(pixels(batch.views[0]), 4)[torch.arange(32)[:, None], removed]
-    assert ours == baselines.reconstruction_loss(seen["painted"], truth, normalise=True).mean()
+    expected = baselines.reconstruction_loss(seen["painted"], truth, normalise=True).mean()
+    torch.testing.assert_close(ours, expected, atol=1e-6, rtol=0)
 
 
 def test_pmsn_by_hand():

@@ -62,9 +62,9 @@ def test_the_command_shows_the_cache_and_clears_only_what_is_ours(cli, data, mon
 
 
 def test_clearing_spares_a_decoding_under_way(data, monkeypatch):
-    def decode(path, side):
+    def decode(path, **options):
         fewlabel.cache(clear=True)
-        return decode_whole(path, side=side)
+        return decode_whole(path, **options)
 
     monkeypatch.setattr("fewlabel.data.cache.decode_whole", decode)
     assert len(decode_once(scan(data / "test"), side=8, skipped={})) == 18

@@ -86,7 +86,7 @@ def test_it_continues_from_public_weights(method, precision, data, dinov2, tmp_p
 @pytest.mark.parametrize(
     ("method", "views"),
     [
-        (name, {"msn": 12, "swav": 8, "dino": 10, "ibot": 12, "mae": 1}.get(name, 2))
+        (name, {"msn": 12, "msn-nn": 12, "swav": 8, "dino": 10, "ibot": 12, "mae": 1}.get(name, 2))
         for name in METHODS
     ],
 )

@@ -31,6 +31,7 @@ def test_the_public_surface_is_listed():
 def test_every_recipe_key_is_described(method):
     text = (DOCS / "methods.md").read_text() + (DOCS / "recipes.md").read_text()
     described = set(re.findall(r"`([\w.]+)`", text))
+    described |= {name.replace("msn.", "msn-nn.") for name in described}  # it has all of MSN's
     keys = recipe_from({"method": method}).flat()
     assert [key for key in keys if not {key, key.removeprefix(f"{method}.")} & described] == []
 

@@ -6,6 +6,7 @@ import torch
 from samples import CLASSES
 
 import fewlabel
+from fewlabel.bands import PICTURES
 from fewlabel.data.labels import read_class_folders
 from fewlabel.evaluation import finetune
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
@@ -22,7 +23,7 @@ def model(data, tmp_path_factory):
 
 
 def subsets_of(data, **asked):
-    return choose_subsets(read_class_folders(data / "train"), Evaluation(**asked), {})
+    return choose_subsets(read_class_folders(data / "train"), Evaluation(**asked), PICTURES, {})
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

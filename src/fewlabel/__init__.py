@@ -3,6 +3,7 @@
 from fewlabel.api.applying import Model, embed, load, predict
 from fewlabel.api.caching import cache
 from fewlabel.api.comparing import ablate, evaluate
+from fewlabel.api.inspecting import inspect
 from fewlabel.api.learning import demo, dry_run, fit, pretrain
 from fewlabel.errors import FewlabelError, InputError, TrainingError
 from fewlabel.results import (
@@ -12,6 +13,7 @@ from fewlabel.results import (
     Embeddings,
     EvaluateResult,
     FitResult,
+    InspectResult,
     Predictions,
     PretrainResult,
 )
@@ -26,6 +28,7 @@ __all__ = [
     "FewlabelError",
     "FitResult",
     "InputError",
+    "InspectResult",
     "Model",
     "Predictions",
     "PretrainResult",
@@ -37,6 +40,7 @@ __all__ = [
     "embed",
     "evaluate",
     "fit",
+    "inspect",
     "load",
     "predict",
     "pretrain",

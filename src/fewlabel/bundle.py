@@ -8,17 +8,19 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from fewlabel.bands import Bands
 from fewlabel.config import Settings
 from fewlabel.errors import InputError
 from fewlabel.files import read_json, write_json, write_tensors
 from fewlabel.losses.numerics import unit
-from fewlabel.models.architectures import EncoderSpec, load_encoder
+from fewlabel.models.architectures import EncoderSpec, load_encoder, with_channels
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
+from fewlabel.progress import say
 from fewlabel.rundir import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,22 @@ class Bundle:
     @property
     def image_size(self) -> int:
         return self.preprocessing.image_size
+
+    @property
+    def bands(self) -> Bands:
+        return self.preprocessing.bands
+
+    def for_bands(self, found: Bands) -> "Bundle":
+        """The encoder for a collection. A run's model keeps its own scale wherever that serves."""
+        if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
+            return self
+        spec, encoder = with_channels(self.spec, self.encoder, found.channels)
+        if encoder is not self.encoder:
+            say(f"Adapting the first layer from RGB to {found.channels} bands.")
+        preprocessing = self.preprocessing.model_copy(update={"bands": found})
+        return replace(
+            self, spec=spec, encoder=encoder, preprocessing=preprocessing, classifier=None
+        )
 
     def at_size(self, image_size: int | None) -> "Bundle":
         """The same weights for another image size, if one is given."""

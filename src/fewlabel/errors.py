@@ -1,6 +1,7 @@
 """The failures that fewlabel explains to its user."""
 
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class FewlabelError(Exception):
@@ -39,3 +40,9 @@ def some_of(names: Iterable[object], *, limit: int = 5) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, for use inside one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def require_extra(module: str, *, extra: str, purpose: str) -> None:
+    if not find_spec(module):
+        package = module.replace("_", "-")
+        raise InputError(f"{purpose} needs fewlabel's extra [{extra}]. Run: pip install {package}")

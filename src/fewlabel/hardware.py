@@ -2,8 +2,14 @@
 
 import ctypes
 import platform
+import shutil
+import sysconfig
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import torch
@@ -13,6 +19,8 @@ from fewlabel.distributed.launch import launch
 from fewlabel.errors import InputError, some_of
 from fewlabel.request import Conduct
 
+_OVERLAPPED_BYTES = 1 << 20  # a copy this large runs beside the previous step's work
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -20,6 +28,16 @@ class Hardware:
     bfloat16: bool
     micro_batch: int | None = None  # the most images that an encoder trains on at once
     checkpoint_activations: bool = False
+    compiles: bool = False  # the encoder's blocks, in training
+    int8: bool = False  # for embedding
+
+    @property
+    def can_compile(self) -> bool:
+        """On a GPU, with the tools that torch.compile calls. On a CPU it gained nothing."""
+        headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
+        return self.device.type == "cuda" and all(
+            [find_spec("triton"), shutil.which("gcc"), headers]
+        )
 
     def memory_bytes(self) -> int:
         """This process's share of all the memory, used or not, so that the answer never varies."""
@@ -27,7 +45,9 @@ class Hardware:
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total // launch().local_size
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.device.type == "meta":  # where a step is traced, not computed
+            return nullcontext()
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def synchronize(self) -> None:
@@ -56,7 +76,30 @@ class Hardware:
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy from the CPU. Only CUDA may skip the wait: elsewhere the source could be freed first."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if device.type != "cuda" or tensor.is_cuda:
+        return tensor.to(device)
+    pinned = tensor.pin_memory()  # from pageable memory, a copy makes the host wait
+    if tensor.nbytes < _OVERLAPPED_BYTES:
+        return pinned.to(device, non_blocking=True)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        sent = pinned.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    sent.record_stream(computing)
+    return sent
+
+
+def spare_bytes(device: torch.device) -> float:
+    """Room on a GPU for data. Three quarters of its memory may be planned for the training."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    return min(0.15 * total, free / 2)
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
@@ -75,13 +118,17 @@ def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
             f"Each of the {process_count()} processes needs a GPU of its own, and they have "
             f"{gpu_count()} in all. Start one process for each GPU, or give --device cpu."
         )
-    if precision not in ("auto", "float32", "bfloat16"):
-        raise InputError(f"Unknown --precision {precision!r}. Use auto, float32 or bfloat16.")
+    if precision not in ("auto", "float32", "bfloat16", "int8"):
+        raise InputError(f"Unknown --precision {precision!r}. Use auto, float32, bfloat16 or int8.")
     chosen = torch.device(name)
+    if precision == "int8" and not (name == "cpu" and torch.cpu.get_capabilities().get("avx2")):
+        raise InputError("--precision int8 needs an x86 CPU with AVX2, as --device. Leave it out.")
     if chosen.type == "cpu":
         _reuse_freed_memory()
+    elif chosen.type == "cuda":
+        torch.backends.cudnn.benchmark = True  # a run's shapes never change
     bfloat16 = _has_bfloat16(chosen) if precision == "auto" else precision == "bfloat16"
-    return Hardware(chosen, bfloat16)
+    return Hardware(chosen, bfloat16, int8=precision == "int8")
 
 
 def hardware_asked_for(conduct: Conduct) -> Hardware:

@@ -1,7 +1,7 @@
 """What the user asked for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +14,30 @@ PROTOCOLS = ("lowshot", "knn", "linear", "finetune", "partial", "transfer")
 LOGGERS = ("tensorboard", "wandb")
 
 ClassWeights = Literal["balanced"] | Mapping[str, float] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """Images or labels in the caller's memory: an array, a list or a Dataset."""
+
+    items: Any = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"the given {type(self.items).__name__}"
+
+
+Collection = Path | Held
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The label file's own names for its columns. None looks for the usual ones."""
+
+    path: str | None = None
+    label: str | None = None
+
+
+USUAL_COLUMNS = Columns()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +69,8 @@ class Request:
     """A run that learns from images."""
 
     command: str
-    images: Path
-    labels: Path | None
+    images: Collection
+    labels: Path | Held | None
     test: Path | None
     out: Path | None  # None for a dry run
     length: Length
@@ -58,6 +82,8 @@ class Request:
     conduct: Conduct
     eval_every: int | None = None
     class_weights: ClassWeights = None
+    bands: Sequence[int] = ()
+    columns: Columns = USUAL_COLUMNS
 
     def __post_init__(self) -> None:
         require_seed(self.seed)
@@ -86,6 +112,7 @@ class Evaluation:
     passes: int | None = None
     learning_rates: Sequence[float] = ()
     image_size: int | None = None
+    bands: Sequence[int] = ()
     seed: int = 0
 
     def __post_init__(self) -> None:

@@ -191,6 +191,39 @@ class Embeddings:
 
 
 @dataclass(frozen=True)
+class Leak:
+    test: str
+    training: str
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Suspect:
+    path: str
+    label: str
+    likely: str
+    evidence: str  # what has the likely label
+
+
+@dataclass(frozen=True)
+class InspectResult:
+    images: int
+    sizes: dict[str, int]
+    short_edges: list[int]  # the least, the median and the greatest
+    kinds: dict[str, int]
+    reading: str
+    counts: dict[str, int]
+    test_counts: dict[str, int]
+    duplicates: list[list[str]]
+    near_duplicates: list[list[str]]
+    test_in_training: list[Leak]
+    outliers: list[str]
+    suspect_labels: list[Suspect]
+    notes: list[str]
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
 class CacheResult:
     folder: str
     collections: int

@@ -15,11 +15,20 @@ RUN_RECORD = "run.json"
 MODEL_DESCRIPTION = "model.json"
 MODEL_WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+STORED_VIEWS = "views.safetensors"
 METRICS = "metrics.jsonl"
 TEST_PREDICTIONS = "test_predictions.csv"
 LEARNT_MODEL = "learnt"
 _LOCK = ".fewlabel-lock"
-_OURS = (MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, METRICS, TEST_PREDICTIONS, LEARNT_MODEL)
+_OURS = (
+    MODEL_DESCRIPTION,
+    MODEL_WEIGHTS,
+    CHECKPOINT,
+    STORED_VIEWS,
+    METRICS,
+    TEST_PREDICTIONS,
+    LEARNT_MODEL,
+)
 
 
 @contextmanager

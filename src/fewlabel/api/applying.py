@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fewlabel.api.arguments import as_new_file, as_path
+from fewlabel.api.arguments import ImagesArgument, as_images, as_list, as_new_file, as_path
 from fewlabel.api.command import command
-from fewlabel.data.scan import require_folder
+from fewlabel.data.kinds import require_images
 from fewlabel.errors import InputError
 from fewlabel.results import Embeddings, Predictions
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @command
 def predict(
     run: str | Path,
-    images: str | Path,
+    images: ImagesArgument,
     out: str | Path | None = None,
     *,
     overwrite: bool = False,
@@ -29,7 +30,7 @@ def predict(
     """Label every image in a folder, and write a CSV file if `out` is given."""
     if not as_path(run).exists():
         raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
-    require_folder(as_path(images))
+    require_images(as_images(images))
     as_new_file(out, overwrite)
     return load(run, device=device, precision=precision).predict(images, out, overwrite=overwrite)
 
@@ -37,19 +38,20 @@ def predict(
 @command
 def embed(
     model: str | Path,
-    images: str | Path,
+    images: ImagesArgument,
     out: str | Path | None = None,
     *,
     image_size: int | None = None,
+    bands: Sequence[int] | None = None,
     overwrite: bool = False,
     device: str = "auto",
     precision: str = "auto",
 ) -> Embeddings:
     """Compute every image's features, and write an .npz file if `out` is given."""
-    require_folder(as_path(images))
+    require_images(as_images(images))
     as_new_file(out, overwrite)
     loaded = load(model, device=device, precision=precision)
-    return loaded.embed(images, out, image_size=image_size, overwrite=overwrite)
+    return loaded.embed(images, out, image_size=image_size, bands=bands, overwrite=overwrite)
 
 
 def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Model:
@@ -78,23 +80,30 @@ class Model:
         return self._bundle.image_size
 
     def predict(
-        self, images: str | Path, out: str | Path | None = None, *, overwrite: bool = False
+        self, images: ImagesArgument, out: str | Path | None = None, *, overwrite: bool = False
     ) -> Predictions:
         from fewlabel.jobs import apply
 
         return apply.predict(
-            self._bundle, as_path(images), as_new_file(out, overwrite), self._hardware
+            self._bundle, as_images(images), as_new_file(out, overwrite), self._hardware
         )
 
     def embed(
         self,
-        images: str | Path,
+        images: ImagesArgument,
         out: str | Path | None = None,
         *,
         image_size: int | None = None,
+        bands: Sequence[int] | None = None,
         overwrite: bool = False,
     ) -> Embeddings:
         from fewlabel.jobs import apply
 
-        bundle = self._bundle.at_size(image_size)
-        return apply.embed(bundle, as_path(images), as_new_file(out, overwrite), self._hardware)
+        return apply.embed(
+            self._bundle,
+            as_images(images),
+            as_new_file(out, overwrite),
+            self._hardware,
+            image_size=image_size,
+            bands=as_list(bands),
+        )

@@ -1,18 +1,28 @@
 """From the forms that callers give to the ones that jobs take."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from fewlabel.budget import parse_duration
 from fewlabel.files import require_new_file
-from fewlabel.request import Conduct
+from fewlabel.request import Collection, Conduct, Held
 
 Item = TypeVar("Item")
+# A path; or an array, a list of images or paths, or a Dataset.
+ImagesArgument = Any
+# A path; or a label for each image, or a mapping from names to labels.
+LabelsArgument = Any
 
 
-def as_path(path: str | Path) -> Path:
+def as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser()
+
+
+def as_images(images: Any) -> Collection:
+    """Labels take the same two forms: a path, or something in memory."""
+    return as_path(images) if isinstance(images, str | os.PathLike) else Held(images)
 
 
 def as_start(init: str | Path | None) -> str | None:

@@ -25,6 +25,7 @@ def evaluate(
     passes: int | None = None,
     learning_rate: float | Sequence[float] | None = None,
     image_size: int | None = None,
+    bands: Sequence[int] | None = None,
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
@@ -43,6 +44,7 @@ def evaluate(
         passes=passes,
         learning_rates=as_list(learning_rate),
         image_size=image_size,
+        bands=as_list(bands),
         seed=seed,
     )
     conduct = Conduct(

@@ -4,10 +4,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fewlabel.api.arguments import as_conduct, as_overrides, as_path, as_start
+from fewlabel.api.arguments import (
+    ImagesArgument,
+    LabelsArgument,
+    as_conduct,
+    as_images,
+    as_list,
+    as_overrides,
+    as_path,
+    as_start,
+)
 from fewlabel.api.command import command
 from fewlabel.budget import Length
-from fewlabel.request import ClassWeights, Request
+from fewlabel.request import ClassWeights, Columns, Request
 from fewlabel.results import DryRunResult, FitResult, PretrainResult
 
 _DEMO_BUDGET = "90s"
@@ -15,11 +24,14 @@ _DEMO_BUDGET = "90s"
 
 @command
 def fit(
-    images: str | Path,
-    labels: str | Path,
+    images: ImagesArgument,
+    labels: LabelsArgument,
     out: str | Path,
     *,
     test: str | Path | None = None,
+    bands: Sequence[int] | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
     budget: str | float | None = None,
     steps: int | None = None,
     init: str | Path | None = "auto",
@@ -43,8 +55,8 @@ def fit(
     )
     request = Request(
         command="fit",
-        images=as_path(images),
-        labels=as_path(labels),
+        images=as_images(images),
+        labels=as_images(labels),
         test=as_path(test) if test else None,
         out=as_path(out),
         length=Length.of(budget, steps, None),
@@ -54,6 +66,8 @@ def fit(
         overrides=as_overrides(set, image_size),
         seed=seed,
         conduct=conduct,
+        bands=as_list(bands),
+        columns=Columns(path_column, label_column),
         class_weights=class_weights,
     )
     from fewlabel.jobs import fit as job
@@ -63,11 +77,14 @@ def fit(
 
 @command
 def pretrain(
-    images: str | Path,
+    images: ImagesArgument,
     out: str | Path,
     *,
-    labels: str | Path | None = None,
+    labels: LabelsArgument = None,
     test: str | Path | None = None,
+    bands: Sequence[int] | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
     budget: str | float | None = None,
     epochs: int | None = None,
     steps: int | None = None,
@@ -92,8 +109,8 @@ def pretrain(
     )
     request = Request(
         command="pretrain",
-        images=as_path(images),
-        labels=as_path(labels) if labels else None,
+        images=as_images(images),
+        labels=None if labels is None else as_images(labels),
         test=as_path(test) if test else None,
         out=as_path(out),
         length=Length.of(budget, steps, epochs),
@@ -103,6 +120,8 @@ def pretrain(
         overrides=as_overrides(set, image_size),
         seed=seed,
         conduct=conduct,
+        bands=as_list(bands),
+        columns=Columns(path_column, label_column),
         eval_every=eval_every,
     )
     from fewlabel.jobs import pretrain as job
@@ -112,10 +131,13 @@ def pretrain(
 
 @command
 def dry_run(
-    images: str | Path,
+    images: ImagesArgument,
     *,
-    labels: str | Path | None = None,
+    labels: LabelsArgument = None,
     test: str | Path | None = None,
+    bands: Sequence[int] | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
     budget: str | float | None = None,
     epochs: int | None = None,
     steps: int | None = None,
@@ -140,8 +162,8 @@ def dry_run(
     )
     request = Request(
         command="pretrain",
-        images=as_path(images),
-        labels=as_path(labels) if labels else None,
+        images=as_images(images),
+        labels=None if labels is None else as_images(labels),
         test=as_path(test) if test else None,
         out=None,
         length=Length.of(budget, steps, epochs),
@@ -151,6 +173,8 @@ def dry_run(
         overrides=as_overrides(set, image_size),
         seed=seed,
         conduct=conduct,
+        bands=as_list(bands),
+        columns=Columns(path_column, label_column),
         eval_every=eval_every,
     )
     from fewlabel.jobs import dry_run as job

@@ -30,3 +30,13 @@ def recolour(images: Tensor, maps: Tensor) -> Tensor:
     flat = images.flatten(2)
     offset = maps[:, 1] @ flat.mean(2, keepdim=True)
     return torch.baddbmm(offset, maps[:, 0], flat).clamp_(0, 1).view_as(images)
+
+
+def relight(images: Tensor, factors: Tensor) -> Tensor:
+    """Brightness and contrast `factors` [B, 2] for bands that are not colours.
+
+    No band is mixed with another, and the ratios of their means, which tell materials apart, stay.
+    """
+    brightness, contrast = factors.T[..., None, None, None]
+    means = images.mean(dim=(2, 3), keepdim=True)
+    return (brightness * torch.lerp(means, images, contrast)).clamp_(0, 1)

@@ -45,10 +45,13 @@ def resize_matrices(spans: Tensor, flipped: Tensor, *, source: int, size: int) -
     centres = start + length * torch.where(flipped[:, None, None], 1 - along, along)
     pixels = torch.arange(source, device=spans.device) + 0.5
     # Widening the kernel by the reduction factor is what antialiases.
-    x = ((pixels - centres) / (length / size).clamp(min=1)).abs_().clamp_(max=2)
-    weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (1 - 0.5 * x) * (x - 2) * (x - 1))
-    weights *= (pixels - start - length / 2).abs() < length / 2 + 0.499  # pixels in the crop
-    return weights / weights.sum(-1, keepdim=True)
+    reduction = (length / size).clamp(min=1)
+    near = (pixels / reduction - centres / reduction).abs_().neg_().add_(1)  # 1 - distance
+    outer, inner = near.add(1).relu_(), near.relu()
+    # Twice Keys' cubic, as truncated powers: these matrices are most of the work at small sizes.
+    weights = outer.square_().mul_(near).addcmul_(inner.square(), inner.mul_(-4).add_(2))
+    weights *= ((pixels - start - length / 2).abs() < length / 2 + 0.499).float()  # in the crop
+    return weights.div_(weights.sum(-1, keepdim=True))
 
 
 def blur_matrices(sigmas: Tensor, *, size: int) -> Tensor:

@@ -6,13 +6,13 @@ part of it. So a seed gives the same views on every device, however the batch is
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from fewlabel.augment.colour import colour_maps, recolour
+from fewlabel.augment.colour import colour_maps, recolour, relight
 from fewlabel.augment.geometry import blur_matrices, box_chances, crop_boxes, resize_matrices
 from fewlabel.config import AreaRange, Fraction, PositiveRange, Settings
 from fewlabel.hardware import send
@@ -49,65 +49,80 @@ class ViewSpec:
 
 
 @dataclass(frozen=True)
-class _Crop:
-    area: tuple[float, float]
-    chances: Tensor  # [B, ...] for crop_boxes
-    flips: Tensor  # [2, B], vertical and horizontal
-
-
-@dataclass(frozen=True)
 class Draw:
-    """The random choices for one view of each of B images."""
+    """The random choices for V views of each of B images."""
 
     size: int
-    crop: _Crop
-    sigmas: Tensor | None = None  # [B]
-    colours: Tensor | None = None  # [B, 2, C, C]
-    solarized: Tensor | None = None  # [B]
+    area: tuple[float, float]
+    chances: Tensor  # [V, B, ...] for crop_boxes
+    flips: Tensor  # [V, B, 2], vertical and horizontal
+    sigmas: Tensor | None = None  # [V, B]
+    factors: Tensor | None = None  # [V, B, 5] for colour_maps, the last of them grey
+    solarized: Tensor | None = None  # [V, B]
 
-    def render(self, images: Tensor, shapes: Tensor, chosen: Tensor) -> Tensor:
-        """Views [n, C, P, P] of `images` [n, C, S, S] in 0..1, which are the `chosen` [n] of B.
+    def __len__(self) -> int:
+        return len(self.chances)
+
+    def render(
+        self, images: Tensor, shapes: Tensor, chosen: Tensor, *, are_colours: bool = True
+    ) -> Tensor:
+        """Views [V * n, C, P, P] of `images` [n, C, S, S] in 0..1, which are the `chosen` [n] of B.
 
         `shapes` [n, 2] holds the heights and widths before the images were made square.
         """
-        (n, C, S, _), device, crop = images.shape, images.device, self.crop
-        boxes = send(crop_boxes(shapes, crop.area, crop.chances[chosen]), device)
-        rows, columns = (
-            resize_matrices(boxes[:, axis], flipped, source=S, size=self.size)
-            for axis, flipped in enumerate(send(crop.flips[:, chosen], device))
-        )
+        (n, C, S, _), V, P, device = images.shape, len(self), self.size, images.device
+
+        def own(choices: Tensor) -> Tensor:
+            return choices[:, chosen].flatten(0, 1)
+
+        boxes = send(crop_boxes(shapes.repeat(V, 1), self.area, own(self.chances)), device)
+        flips = send(own(self.flips), device)
+        both = resize_matrices(boxes.flatten(0, 1), flips.flatten(), source=S, size=P)
+        both = both.view(V * n, 2, P, S)
         if self.sigmas is not None:
-            blur = blur_matrices(send(self.sigmas[chosen], device), size=self.size)
-            rows, columns = blur @ rows, blur @ columns
-        narrowed = images.reshape(n, C * S, S) @ columns.mT
-        view = rows[:, None] @ narrowed.view(n, C, S, self.size)
-        if self.colours is None:
+            both = blur_matrices(send(own(self.sigmas), device), size=P)[:, None] @ both
+        rows, columns = both.view(V, n, 2, P, S).unbind(2)
+        # Each product takes all the channels at once, and the first all the views too.
+        narrowed = columns.transpose(0, 1).reshape(n, V * P, S) @ images.reshape(n, C * S, S).mT
+        turned = rows @ narrowed.view(n, V, P * C, S).transpose(0, 1).mT  # [V, n, P, P * C]
+        view = turned.view(V * n, P, P, C).permute(0, 3, 1, 2)
+        if self.factors is None:
             return view.clamp_(0, 1)
-        view = recolour(view, send(self.colours[chosen], device))
-        if self.solarized is not None:
-            solarized = send(self.solarized[chosen], device).view(n, 1, 1, 1)
-            view = torch.where(solarized & (view >= 0.5), 1 - view, view)
-        return view
+        factors = own(self.factors)
+        if are_colours:
+            view = recolour(view, send(colour_maps(factors[:, :4], factors[:, 4] > 0), device))
+            if self.solarized is not None:
+                solarized = send(own(self.solarized), device).view(-1, 1, 1, 1)
+                view = torch.where(solarized & (view >= 0.5), 1 - view, view)
+            return view
+        return relight(view, send(factors[:, :2], device))
 
 
 def draw_views(
     specs: Sequence[ViewSpec], batch_size: int, generator: torch.Generator
-) -> list[list[Draw]]:
-    """For each spec, its `count` draws."""
+) -> list[Draw]:
     chance, first = _Chance(batch_size, generator), list[Draw]()
 
     def one_view(spec: ViewSpec) -> Draw:
         if spec.shares == "everything":
             return first[0]
-        crop = first[0].crop if spec.shares == "geometry" else _crop(spec.augmentation, chance)
-        draw = Draw(spec.size, crop)
+        if spec.shares == "geometry":
+            draw = Draw(spec.size, first[0].area, first[0].chances, first[0].flips)
+        else:
+            draw = _crop(spec, chance)
         if not spec.augmentation.crops_only:
             draw = _with_colours(draw, spec.augmentation, chance)
         if not first:
             first.append(draw)
         return draw
 
-    return [[one_view(spec) for _ in range(spec.count)] for spec in specs]
+    return [_together([one_view(spec) for _ in range(spec.count)]) for spec in specs]
+
+
+def _together(draws: list[Draw]) -> Draw:
+    names = [name for name, value in vars(draws[0]).items() if isinstance(value, Tensor)]
+    joined: dict[str, Any] = {n: torch.stack([vars(draw)[n] for draw in draws]) for n in names}
+    return replace(draws[0], **joined)
 
 
 @dataclass(frozen=True)
@@ -124,10 +139,10 @@ class _Chance:
         return self.uniform(0, 1) < probability
 
 
-def _crop(settings: Augmentation, chance: _Chance) -> _Crop:
-    chances = box_chances(chance.count, chance.generator)
+def _crop(spec: ViewSpec, chance: _Chance) -> Draw:
+    settings, chances = spec.augmentation, box_chances(chance.count, chance.generator)
     flips = [chance.happens(flip) for flip in (settings.vertical_flip, settings.horizontal_flip)]
-    return _Crop(settings.crop_area, chances, torch.stack(flips))
+    return Draw(spec.size, settings.crop_area, chances, torch.stack(flips, dim=1))
 
 
 def _with_colours(draw: Draw, settings: Augmentation, chance: _Chance) -> Draw:
@@ -137,6 +152,7 @@ def _with_colours(draw: Draw, settings: Augmentation, chance: _Chance) -> Draw:
     strengths = [settings.brightness, settings.contrast, settings.saturation, settings.hue]
     changes = torch.stack([chance.uniform(-strength, strength) for strength in strengths], dim=1)
     changes *= chance.happens(settings.jitter)[:, None]
-    colours = colour_maps(torch.tensor([1.0, 1, 1, 0]) + changes, chance.happens(settings.grey))
+    changes[:, :3] += 1
+    factors = torch.cat([changes, chance.happens(settings.grey)[:, None]], dim=1)
     solarized = chance.happens(settings.solarize) if settings.solarize else None
-    return replace(draw, sigmas=sigmas, colours=colours, solarized=solarized)
+    return replace(draw, sigmas=sigmas, factors=factors, solarized=solarized)

@@ -1,4 +1,4 @@
-"""Classification by weighted nearest neighbours."""
+"""Nearest neighbours, and classification by their weighted votes."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,27 @@ import torch
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
+
+_CHUNK_SIMILARITIES = 1 << 24
+
+
+def nearest(
+    known: Tensor,  # [N, D]
+    queries: Tensor | None = None,  # [M, D]; by default, each known row among the others
+    *,
+    k: int,
+    chunk_similarities: int = _CHUNK_SIMILARITIES,
+) -> tuple[Tensor, Tensor]:
+    """The dot products and the rows [M, k] of the nearest, in order. Fewer if there are fewer."""
+    asked = known if queries is None else queries
+    k = min(k, len(known) - (queries is None))
+    best, rows = known.new_empty(len(asked), k), torch.empty(len(asked), k, dtype=torch.int64)
+    for own in torch.arange(len(asked)).split(max(1, chunk_similarities // len(known))):
+        similarities = asked[own] @ known.T
+        if queries is None:
+            similarities.scatter_(1, own[:, None], -torch.inf)
+        best[own], rows[own] = similarities.topk(k, dim=1)
+    return best, rows
 
 
 def knn_votes(
@@ -15,7 +36,7 @@ def knn_votes(
     *,
     k: int = 20,
     temperature: float = 0.07,
-    chunk_similarities: int = 1 << 24,
+    chunk_similarities: int = _CHUNK_SIMILARITIES,
     leave_own_out: bool = False,  # the queries are `known` itself
 ) -> Tensor:
     """Votes [M, classes] of each query's `k` cosine neighbours, by exp(similarity / temperature).
@@ -25,12 +46,7 @@ def knn_votes(
     classes = sorted(set(labels))
     index = {name: number for number, name in enumerate(classes)}
     numbers = torch.tensor([index[label] for label in labels])
-    known = unit(known)
-    votes = queries.new_zeros(len(queries), len(classes))
-    for own in torch.arange(len(queries)).split(max(1, chunk_similarities // len(known))):
-        similarities = unit(queries[own]) @ known.T
-        if leave_own_out:
-            similarities.scatter_(1, own[:, None], -torch.inf)
-        best, rows = similarities.topk(min(k, len(known)), dim=1)
-        votes[own] = votes[own].scatter_add_(1, numbers[rows], (best / temperature).exp())
-    return votes
+    asked = None if leave_own_out else unit(queries)
+    best, rows = nearest(unit(known), asked, k=k, chunk_similarities=chunk_similarities)
+    votes = best.new_zeros(len(queries), len(classes))
+    return votes.scatter_add_(1, numbers[rows], (best / temperature).exp())

@@ -46,6 +46,7 @@ def evaluate(
         list[float] | None, Option(metavar="RATE ...", help="Of several, validation chooses one.")
     ] = None,
     image_size: o.ImageSize = None,
+    bands: o.Bands = None,
     seed: o.Seed = 0,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
@@ -67,6 +68,7 @@ def evaluate(
         passes=passes,
         learning_rate=learning_rate,
         image_size=image_size,
+        bands=o.parse_bands(bands),
         seed=seed,
         device=device,
         precision=precision,

@@ -12,8 +12,6 @@ from fewlabel.cli import summaries
 from fewlabel.cli.output import report
 from fewlabel.errors import InputError
 
-_LABELS_HELP = "A CSV file with path,label, or a folder of class folders."
-
 
 def demo(
     out: o.RunOut = Path("runs/demo"),
@@ -33,9 +31,12 @@ def demo(
 
 def fit(
     images: o.Images,
-    labels: Annotated[Path, Option("--labels", metavar="LABELS", help=_LABELS_HELP)],
+    labels: Annotated[Path, Option("--labels", metavar="LABELS", help=o.LABELS_HELP)],
     out: o.RunOut,
     test: o.Test = None,
+    bands: o.Bands = None,
+    path_column: o.PathColumn = None,
+    label_column: o.LabelColumn = None,
     budget: o.Budget = None,
     steps: o.Steps = None,
     init: o.Init = "auto",
@@ -63,6 +64,9 @@ def fit(
         labels,
         out,
         test=test,
+        bands=o.parse_bands(bands),
+        path_column=path_column,
+        label_column=label_column,
         budget=budget,
         steps=steps,
         init=init,
@@ -87,9 +91,12 @@ def pretrain(
     images: o.Images,
     out: Annotated[Path | None, Option(metavar="RUN", help=o.RUN_HELP)] = None,
     labels: Annotated[
-        Path | None, Option("--labels", metavar="LABELS", help=f"To measure by. {_LABELS_HELP}")
+        Path | None, Option("--labels", metavar="LABELS", help=f"To measure by. {o.LABELS_HELP}")
     ] = None,
     test: o.Test = None,
+    bands: o.Bands = None,
+    path_column: o.PathColumn = None,
+    label_column: o.LabelColumn = None,
     budget: o.Budget = None,
     epochs: o.Epochs = None,
     steps: o.Steps = None,
@@ -118,6 +125,9 @@ def pretrain(
     options: dict[str, Any] = {
         "labels": labels,
         "test": test,
+        "bands": o.parse_bands(bands),
+        "path_column": path_column,
+        "label_column": label_column,
         "budget": budget,
         "epochs": epochs,
         "steps": steps,

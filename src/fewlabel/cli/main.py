@@ -1,13 +1,15 @@
 """The `fewlabel` command."""
 
+import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 from typer import Exit, Option, Typer
 
 import fewlabel
-from fewlabel.cli import applying, caching, comparing, learning
+from fewlabel.cli import applying, caching, comparing, inspecting, learning
 from fewlabel.cli.options import repeat_list_options
 from fewlabel.distributed.launch import launch
 from fewlabel.errors import FewlabelError, InputError
@@ -24,6 +26,7 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(learning.demo)
+app.command()(inspecting.inspect)
 app.command()(learning.fit)
 app.command()(learning.pretrain)
 app.command()(comparing.evaluate)
@@ -49,6 +52,10 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    # Decoders remark on odd files without naming them. Those that cannot be read are reported.
+    warnings.filterwarnings("ignore", module="PIL|openpyxl")
+    for name in ("tifffile", "imagecodecs", "PIL"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         words = sys.argv[1:] if arguments is None else arguments
         with raising_on_signals():

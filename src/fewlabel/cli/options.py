@@ -11,7 +11,10 @@ from typer import Argument, Option
 from fewlabel.errors import InputError
 from fewlabel.request import DEFAULT_START, LOGGERS, ClassWeights
 
-Images = Annotated[Path, Argument(metavar="IMAGES", help="A folder, searched at any depth.")]
+Images = Annotated[
+    Path,
+    Argument(metavar="IMAGES", help="A folder, searched at any depth; or .tar or .parquet shards."),
+]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, hub id, timm name or weights file.")
 ]
@@ -37,8 +40,19 @@ Init = Annotated[
 ]
 Method = Annotated[
     str | None,
-    Option(metavar="NAME", help="msn (default), nnclr, simclr, moco, byol, swav, dino, mae, ibot."),
+    Option(metavar="NAME", help="msn, nnclr, msn-nn, simclr, moco, byol, swav, dino, mae, ibot."),
 ]
+Bands = Annotated[
+    list[str] | None,
+    Option(metavar="N ...", help="The bands to use, from 1: 4 3 2. All by default."),
+]
+PathColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column of LABELS that holds the paths.")
+]
+LabelColumn = Annotated[
+    str | None, Option(metavar="NAME", help="The column of LABELS that holds the labels.")
+]
+LABELS_HELP = "A CSV or Excel file with path,label, or a folder of class folders."
 ImageSize = Annotated[int | None, Option(metavar="PX", help="Side of the encoder's input.")]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="A built-in or TOML recipe.")]
 Set = Annotated[
@@ -46,7 +60,9 @@ Set = Annotated[
 ]
 Seed = Annotated[int, Option(metavar="N", help="Seed for everything random.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
-Precision = Annotated[str, Option(metavar="NAME", help="auto, float32 or bfloat16.")]
+Precision = Annotated[
+    str, Option(metavar="NAME", help="auto, float32, bfloat16, or int8 for embedding.")
+]
 MicroBatch = Annotated[
     int | None,
     Option(metavar="N", help="Images a process trains on at once. The batch is unchanged."),
@@ -70,6 +86,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on standard 
 _LIST_VALUES = {
     **dict.fromkeys(("--shots", "--seeds", "--percent", "--learning-rate"), r"[\d.]+(e-?\d+)?"),
     **dict.fromkeys(("--set", "--class-weights"), r"[^-].*=.*"),
+    "--bands": r"[\d,]+",
     "--logger": "|".join(LOGGERS),
     "--subset": r"[^-].*\.txt",
 }
@@ -88,6 +105,13 @@ def parse_settings(assignments: Sequence[str] | None) -> dict[str, Any]:
             value = None if text.lower() == "none" else text
         settings[key.strip()] = value
     return settings
+
+
+def parse_bands(words: list[str] | None) -> list[int]:
+    try:
+        return [int(number) for word in words or () for number in word.replace(",", " ").split()]
+    except ValueError as error:
+        raise InputError("Give --bands numbers, counted from 1, as in --bands 4 3 2.") from error
 
 
 def parse_weights(words: list[str] | None) -> ClassWeights:

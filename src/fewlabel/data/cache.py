@@ -11,80 +11,87 @@ from typing import Any
 
 import numpy as np
 
-from fewlabel.data.cache_folder import cache_folder, filling, make_room
+from fewlabel.bands import PICTURES, Bands
+from fewlabel.data.cache_folder import cache_folder, drop, filling, make_room
 from fewlabel.data.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.scan import Images
+from fewlabel.data.origins import Images, Item, stamp
 from fewlabel.data.source import DecodedImages, ImageSource, Numbers, class_numbers
 from fewlabel.data.stream import StreamedImages
 from fewlabel.files import atomic
 from fewlabel.progress import track
 
-_LAYOUT = 1  # part of the key: raise it when decoding changes
+_LAYOUT = 2  # part of the key: raise it when decoding changes
 
 
 class CachedImages(DecodedImages):
     def __init__(
-        self, file: Path, images: Images, side: int, shapes: Numbers, labels: Numbers
+        self, file: Path, images: Images, side: int, bands: Bands, shapes: Numbers, labels: Numbers
     ) -> None:
-        pixels = np.memmap(file, np.uint8, "r", shape=(len(shapes), side, side, 3))
-        super().__init__(pixels, shapes, labels)
-        self._origin = (file, images, side, shapes, labels)
+        shape = (len(shapes), side, side, bands.channels)
+        super().__init__(np.memmap(file, bands.pixel_type, "r", shape=shape), shapes, labels)
+        self._origin = (file, images, side, bands, shapes, labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopened, self._origin
 
 
 def _reopened(
-    file: Path, images: Images, side: int, shapes: Numbers, labels: Numbers
+    file: Path, images: Images, side: int, bands: Bands, shapes: Numbers, labels: Numbers
 ) -> ImageSource:
     """A process that cannot see the leader's cache gets the same pixels from the files."""
     if file.exists():
-        return CachedImages(file, images, side, shapes, labels)
-    return StreamedImages(images, side, labels)
+        return CachedImages(file, images, side, bands, shapes, labels)
+    return StreamedImages(images, side, labels, bands)
 
 
 def decode_once(
-    images: Images, *, side: int, skipped: dict[str, str], numbers: Mapping[str, int] | None = None
+    images: Images,
+    *,
+    side: int,
+    skipped: dict[str, str],
+    numbers: Mapping[str, int] | None = None,
+    bands: Bands = PICTURES,
 ) -> CachedImages | None:
     """The readable images at `side` pixels, with any class `numbers`; others go to `skipped`.
 
     None if the cache has no room for them.
     """
-    index_file = cache_folder() / f"{_key(images, side)}.json"
+    index_file = cache_folder() / f"{_key(images, side, bands)}.json"
     pixel_file = index_file.with_suffix(".rgb")
 
     def is_there() -> bool:
         return index_file.exists() and pixel_file.exists()
 
     if not is_there():
-        if not make_room(len(images) * side * side * 3):
+        if not make_room(len(images) * bands.decoded_bytes(side)):
             return None
         with filling(pixel_file):  # waits for a run that is decoding the same images
             if not is_there():
-                _fill(images, side, pixel_file, index_file)
+                _fill(images, side, bands, pixel_file, index_file)
     pixel_file.touch()
     index = json.loads(index_file.read_bytes())
     skipped.update(index["skipped"])
     kept = {name: path for name, path in images.items() if name not in index["skipped"]}
     shapes = np.array(index["shapes"], dtype=np.int64)
-    return CachedImages(pixel_file, kept, side, shapes, class_numbers(kept, numbers))
+    cached = CachedImages(pixel_file, kept, side, bands, shapes, class_numbers(kept, numbers))
+    if isinstance(next(iter(images.values())), Item):  # no later run could recognise them
+        with suppress(OSError):  # Windows cannot remove an open file
+            drop(pixel_file)
+    return cached
 
 
-def _key(images: Images, side: int) -> str:
-    digest = hashlib.sha256(f"{_LAYOUT} {side}".encode())
-    for name, path in images.items():
-        digest.update(os.fsencode(f"{name}\0{path}\0"))
-        with suppress(OSError):  # a file that is gone is reported when it is decoded
-            status = path.stat()
-            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_mode}".encode())
-    return digest.hexdigest()[:32]
+def _key(images: Images, side: int, bands: Bands) -> str:
+    stamps = (f"{name}\0{stamp(origin)}" for name, origin in images.items())
+    text = "\0".join([f"{_LAYOUT} {side} {bands.model_dump_json()}", *stamps])
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
 
 
-def _fill(images: Images, side: int, pixel_file: Path, index_file: Path) -> None:
+def _fill(images: Images, side: int, bands: Bands, pixel_file: Path, index_file: Path) -> None:
+    decode = partial(decode_whole, side=side, bands=bands)
     shapes: list[tuple[int, int]] = []
     skipped: dict[str, str] = {}
     with atomic(pixel_file) as scratch, scratch.open("wb") as file, track("Decoding") as update:
-        for _, decoded in decode_each(images, partial(decode_whole, side=side), skipped):
+        for _, decoded in decode_each(images, decode, skipped):
             file.write(decoded.pixels.tobytes())
             shapes.append(decoded.shape)
             update(len(shapes) + len(skipped), len(images))

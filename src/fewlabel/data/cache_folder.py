@@ -57,14 +57,14 @@ def make_room(needed_bytes: int) -> bool:
     for file, size in held.items():
         needed_bytes += size
         if needed_bytes > room:
-            _drop(file)
+            drop(file)
     return True
 
 
 def clear() -> None:
     """A run under way keeps the file that it has open, and decodes again if it is resumed."""
     for file in collections():
-        _drop(file)
+        drop(file)
     _remove_abandoned()
 
 
@@ -79,6 +79,6 @@ def _remove_abandoned() -> None:
             shutil.rmtree(file.parent, ignore_errors=True)
 
 
-def _drop(pixel_file: Path) -> None:
+def drop(pixel_file: Path) -> None:
     pixel_file.with_suffix(".json").unlink(missing_ok=True)
     pixel_file.unlink(missing_ok=True)

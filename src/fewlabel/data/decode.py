@@ -1,23 +1,32 @@
-"""From an image file to upright 8-bit RGB pixels."""
+"""From a stored image to upright, square pixels with the model's channels."""
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageMode, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fewlabel.data.scan import Images
+from fewlabel.bands import PICTURES, Bands
+from fewlabel.data.opening import opened
+from fewlabel.data.origins import Images, Origin
+from fewlabel.data.raster import Raster, other_bands
 from fewlabel.errors import InputError, first_line
 
-Pixels = NDArray[np.uint8]  # [H, W, C]
+Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, over the type's whole range
+Outcome = TypeVar("Outcome")
 THREADS = min(os.cpu_count() or 1, 16)
+
+_LARGE_VALUES = 1 << 26
+_ONE_LARGE_IMAGE = threading.Lock()  # so that memory does not grow with the cores
 
 
 @dataclass(frozen=True)
@@ -26,38 +35,33 @@ class Decoded:
     shape: tuple[int, int]  # height and width of the upright original
 
 
-def decode_whole(path: Path, *, side: int) -> Decoded:
+def decode_whole(origin: Origin, *, side: int, bands: Bands = PICTURES) -> Decoded:
     """The whole image squeezed into a square; random crops undo the squeeze from `shape`."""
-    image, shape = _open(path, shortest=side)
-    square = image.resize((side, side), Image.Resampling.BICUBIC)
-    return Decoded(np.asarray(square), shape)
+    return _decode(origin, side, None, bands)
 
 
-def decode_centre(path: Path, *, side: int, crop_fraction: float) -> Decoded:
+def decode_centre(
+    origin: Origin, *, side: int, crop_fraction: float, bands: Bands = PICTURES
+) -> Decoded:
     """The central square that spans `crop_fraction` of the shorter edge."""
-    image, shape = _open(path, shortest=math.ceil(side / crop_fraction))
-    edge = min(image.size) * crop_fraction
-    left, top = (image.width - edge) / 2, (image.height - edge) / 2
-    box = (left, top, left + edge, top + edge)
-    square = image.resize((side, side), Image.Resampling.BICUBIC, box)
-    return Decoded(np.asarray(square), shape)
+    return _decode(origin, side, crop_fraction, bands)
 
 
-def decoded_or_why(decode: Callable[[Path], Decoded], path: Path) -> Decoded | str:
+def decoded_or_why(decode: Callable[[Origin], Outcome], origin: Origin) -> Outcome | str:
     try:
-        return decode(path)
+        return decode(origin)
     except UnidentifiedImageError:
         return "not an image, or in a format that cannot be read"
-    except Exception as error:  # Pillow's plug-ins raise all sorts on a damaged file
+    except Exception as error:  # decoders raise all sorts on a damaged file
         return getattr(error, "strerror", None) or first_line(error)
 
 
 def decode_each(
-    images: Images, decode: Callable[[Path], Decoded], skipped: dict[str, str]
-) -> Iterator[tuple[str, Decoded]]:
+    images: Images, decode: Callable[[Origin], Outcome], skipped: dict[str, str]
+) -> Iterator[tuple[str, Outcome]]:
     """Decode in order on all cores, a little ahead. Failures go to `skipped`, with the reason."""
 
-    def attempt_all(names: list[str]) -> list[tuple[str, Decoded | str]]:
+    def attempt_all(names: list[str]) -> list[tuple[str, Outcome | str]]:
         return [(name, decoded_or_why(decode, images[name])) for name in names]
 
     names = iter(images)
@@ -78,20 +82,66 @@ def none_readable(images: Images, skipped: dict[str, str]) -> InputError:
     name = next(name for name in images if name in skipped)
     return InputError(
         f"None of the {len(images):,} images can be read; for example {name!r}: {skipped[name]}. "
-        "Save them as 8-bit JPEG, PNG or TIFF."
+        "Correct that, or give other images."
     )
 
 
-def _open(path: Path, *, shortest: int) -> tuple[Image.Image, tuple[int, int]]:
-    """An image and its full shape. A JPEG is read at a reduced size, not below `shortest`."""
-    with Image.open(path) as file:
-        # Pillow would clip these to white on conversion.
-        if np.dtype(ImageMode.getmode(file.mode).typestr).itemsize > 1:
-            raise ValueError("16-bit and floating-point images are not supported")
-        short, long = sorted(file.size)
-        file.draft("RGB", (shortest, shortest))
-        image = ImageOps.exif_transpose(file)
-    if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image.convert("RGB"), (short, long) if image.height < image.width else (long, short)
+def _decode(origin: Origin, side: int, crop_fraction: float | None, bands: Bands) -> Decoded:
+    def square(image: Image.Image) -> Image.Image:
+        if crop_fraction is None:
+            same = image.size == (side, side)
+            return image if same else image.resize((side, side), Image.Resampling.BICUBIC)
+        edge = min(image.size) * crop_fraction
+        left, top = (image.width - edge) / 2, (image.height - edge) / 2
+        box = (left, top, left + edge, top + edge)
+        return image.resize((side, side), Image.Resampling.BICUBIC, box)
+
+    with opened(origin) as image:
+        if isinstance(image, Raster):
+            with _room_for(math.prod(image.shape)):
+                return _from_raster(image, square, bands)
+        short, long = sorted(image.size)
+        shortest = math.ceil(side / (crop_fraction or 1))
+        if short >= 2 * shortest:
+            image.draft("RGB", (shortest, shortest))  # a JPEG is then read at a reduced size
+        with _room_for(4 * image.width * image.height):
+            ImageOps.exif_transpose(image, in_place=True)
+            shape = (short, long) if image.height < image.width else (long, short)
+            return Decoded(_from_picture(image, square, bands), shape)
+
+
+def _room_for(values: int) -> "threading.Lock | nullcontext[None]":
+    return _ONE_LARGE_IMAGE if values > _LARGE_VALUES else nullcontext()
+
+
+def _from_picture(
+    image: Image.Image, square: Callable[[Image.Image], Image.Image], bands: Bands
+) -> Pixels:
+    if bands.count == 4 and image.has_transparency_data:  # asked for by --bands
+        pixels = np.asarray(square(Image.merge("RGBX", image.convert("RGBA").split())))
+    elif bands.count in (None, 3):
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        pixels = np.asarray(square(image if image.mode == "RGB" else image.convert("RGB")))
+    else:
+        raise other_bands(len(image.getbands()), bands)
+    if bands.picked:
+        pixels = pixels[..., [number - 1 for number in bands.picked]]
+    return pixels * np.uint16(257) if bands.wide else pixels
+
+
+def _from_raster(
+    raster: Raster, square: Callable[[Image.Image], Image.Image], bands: Bands
+) -> Decoded:
+    sources = raster.sources(bands)
+    values = raster.upright()
+    if raster.depth is None and raster.no_data is None and raster.shape[2] in (1, 3):
+        picture = Image.fromarray(values[..., 0] if raster.shape[2] == 1 else values)
+        return Decoded(_from_picture(picture, square, bands), values.shape[:2])
+    planes = [
+        np.asarray(square(Image.fromarray(raster.scaled(values, bands, channel))))
+        for channel in range(len(sources))
+    ]
+    pixels = np.stack(planes, axis=-1).clip(0, 1) * np.iinfo(bands.pixel_type).max
+    return Decoded(pixels.round().astype(bands.pixel_type), values.shape[:2])

@@ -1,23 +1,29 @@
-"""Labels, from a CSV file or from a folder of class folders."""
+"""Labels: from a table, from class folders, from archives, or from the caller."""
 
-import csv
 import hashlib
-import io
 import json
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from fewlabel.data.scan import EXTENSIONS, Images, fingerprint, scan, spread
-from fewlabel.data.tables import unprotect
-from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.data.archives import Packed
+from fewlabel.data.kinds import is_archive
+from fewlabel.data.matching import Matcher, composed
+from fewlabel.data.origins import Images, Origin
+from fewlabel.data.scan import fingerprint, scan, spread
+from fewlabel.data.sheets import NoHeader, Row, read_rows
+from fewlabel.errors import InputError, some_of
+from fewlabel.progress import say
+from fewlabel.request import USUAL_COLUMNS, Collection, Columns, Held
+
+_METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names
 
 
 @dataclass(frozen=True)
 class Labelled:
-    images: dict[str, Path]
+    images: dict[str, Origin]
     labels: dict[str, str]  # by the same names
 
     def __len__(self) -> int:
@@ -59,31 +65,47 @@ class Labelled:
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-def read_class_folders(folder: Path) -> Labelled:
-    """Label each image with the name of its top folder."""
-    images = scan(folder)
-    if loose := [name for name in images if "/" not in name]:
+def read_class_folders(source: Path, columns: Columns = USUAL_COLUMNS) -> Labelled:
+    """Images that bring their labels: in a metadata file, in their shards, or as top folders."""
+    images = scan(source)
+    for table in (source / name for name in _METADATA):
+        if table.is_file():
+            with suppress(NoHeader):  # it holds captions, say
+                return _from_table(table, images, source, columns)
+    packed = {n: o.label for n, o in images.items() if isinstance(o, Packed) and o.label}
+    if packed:
+        return _labelled(images, {n: (f"{n!r}", label) for n, label in packed.items()}, source)
+    # In a folder of shards, the classes are the top folders inside them.
+    inner = {
+        name: name.partition(f"{origin.archive.name}/")[2] or name
+        for name, origin in images.items()
+        if isinstance(origin, Packed)
+    } or {name: name for name in images}
+    if loose := [name for name, path in inner.items() if "/" not in path]:
         raise InputError(
-            f"{folder} should hold one folder for each class, but {some_of(loose, limit=3)} "
+            f"{source} should hold one folder for each class, but {some_of(loose, limit=3)} "
             "lie outside any. Move them into class folders."
         )
-    return Labelled(images, {name: composed(name.partition("/")[0]) for name in images})
+    return Labelled(images, {n: composed(path.partition("/")[0]) for n, path in inner.items()})
 
 
-def read_labels(source: Path, images: Images, folder: Path) -> Labelled:
+def read_labels(
+    source: Path | Held, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
+) -> Labelled:
     """Read `source`, for the `images` found in `folder`. Images there keep their names."""
+    if isinstance(source, Held):
+        return _from_memory(source, images, folder)
     if not source.exists():
         raise InputError(
             f"{source} does not exist. Give --labels a CSV file with the columns path,label, "
             "or a folder of class folders."
         )
-    if source.is_file():
-        labels = _read_table(source, images, folder)
-        return Labelled({name: images[name] for name in labels}, labels)
-    found = read_class_folders(source)
+    if not source.is_dir() and not is_archive(source.name):
+        return _from_table(source, images, folder, columns)
+    found = read_class_folders(source, columns)
     outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
-    paths, labels = {}, {}
+    paths, labels = {}, dict[str, str]()
     for inner, path in found.images.items():
         name = known.get(path, f"{outside}/{inner}")
         if labels.setdefault(name, found.labels[inner]) != found.labels[inner]:
@@ -92,7 +114,7 @@ def read_labels(source: Path, images: Images, folder: Path) -> Labelled:
     return Labelled(paths, labels)
 
 
-def require_two_classes(labelled: Labelled, source: Path | str) -> None:
+def require_two_classes(labelled: Labelled, source: object) -> None:
     if len(classes := labelled.counts()) < 2:
         found = f"only one class, {some_of(classes)}" if classes else "no labels"
         raise InputError(
@@ -112,67 +134,88 @@ def unknown_class_notes(test: Labelled, train: Labelled, source: Path) -> list[s
     return [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
 
 
-def composed(text: str) -> str:
-    """One spelling for accented letters: macOS stores names with the accents separate."""
-    return unicodedata.normalize("NFC", text)
+def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
+    if not source.is_file():
+        raise InputError(f"{source} is a stream, and labels are read twice. Save them to a file.")
+    return _from_rows(list(read_rows(source, columns)), images, folder, source)
 
 
-def _read_table(source: Path, images: Images, folder: Path) -> dict[str, str]:
-    names = {composed(name): name for name in images}
-    labels: dict[str, str] = {}
+def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
+    def text(value: object) -> str:
+        value = value.item() if hasattr(value, "item") else value
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        return "" if value is None or value != value or value == -1 else str(value)
+
+    if isinstance(source.items, Mapping):
+        pairs = [(str(name), text(label)) for name, label in source.items.items()]
+    elif isinstance(folder, Path) and folder.suffix.lower() != ".npy":
+        raise InputError("A folder's images have no order. Give labels as {path: label}.")
+    elif not isinstance(source.items, Iterable) or len(labels := [*source.items]) != len(images):
+        raise InputError(
+            f"Give one label for each of the {len(images):,} images, with None or -1 where "
+            "there is none."
+        )
+    else:
+        pairs = list(zip(images, map(text, labels), strict=True))
+    rows = [Row(number, *pair) for number, pair in enumerate(pairs) if pair[1].strip()]
+    return _from_rows(rows, images, folder, source)
+
+
+def _from_rows(
+    rows: Sequence[Row], images: Images, folder: Collection, source: Path | Held
+) -> Labelled:
+    table = source if isinstance(source, Path) else None
+    matcher = Matcher(
+        images,
+        [row.path for row in rows],
+        folder=folder if isinstance(folder, Path) else None,
+        beside=table.parent if table else Path(),
+    )
+    unit, is_metadata = "line" if table else "item", table and table.name in _METADATA
+    found: dict[str, Row] = {}
     missing = []
-    for line, path, label in _rows(source):
-        spellings = (path, PurePosixPath(path.strip().replace("\\", "/")).as_posix())
-        name = next((names[s] for s in map(composed, spellings) if s in names), None)
-        if name is None:
-            missing.append((line, path))
-        elif labels.setdefault(name, label) != label:
+    for row in rows:
+        names = (is_metadata and matcher.beside(row.path)) or matcher.find(row.path)
+        place = f"{source}, {unit} {row.line}: {row.path!r}"
+        if len(names) > 1:
+            raise InputError(f"{place} could be {some_of(names)}. Write its whole path.")
+        if not names:
+            missing.append(place)
+            continue
+        earlier = found.setdefault(names[0], row)
+        if composed(earlier.label.strip()) != composed(row.label.strip()):
             raise InputError(
-                f"{source}, line {line}: {path!r} is labelled {label!r} here and "
-                f"{labels[name]!r} above. Keep one of the two."
+                f"{place} is labelled {row.label!r} here and {earlier.label!r} above, in {unit} "
+                f"{earlier.line}. Keep one of the two."
             )
     if missing:
-        line, path = missing[0]
         more = f", nor are {len(missing) - 1:,} others" if missing[1:] else ""
         raise InputError(
-            f"{source}, line {line}: {path!r} is not an image in {folder}{more}. Remove such rows, "
+            f"{missing[0]} is not an image in {folder}{more}. Remove such rows, "
             f"or write paths relative to that folder, like {next(iter(images))!r}."
         )
-    return dict(sorted(labels.items()))
+    return _labelled(images, {n: (f"{unit} {r.line}", r.label) for n, r in found.items()}, source)
 
 
-def _rows(source: Path) -> Iterator[tuple[int, str, str]]:
-    """The line number, path and label of each row that has a label."""
-    try:
-        text = source.read_text(encoding="utf-8-sig")
-        for delimiter in ",;\t":
-            reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            rows = [(reader.line_num, row) for row in reader]
-            lowered = [[cell.strip().lower() for cell in row] for _, row in rows]
-            if header := next((row for row in lowered if {"path", "label"} <= set(row)), None):
-                break
-        else:
-            raise InputError(f"{source} has no header row. Start it with the line path,label.")
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(
-            f"{source} is not a UTF-8 CSV file ({first_line(error)}). Save it as 'CSV UTF-8'."
-        ) from error
-    header_line = rows[lowered.index(header)][0]
-    for line, row in rows:
-        cells = dict(zip(header, map(unprotect, row), strict=False))
-        path, label = cells.get("path", ""), cells.get("label", "").strip()
-        # Above the header there may be a title; or rows, if the file was sorted with it.
-        if line <= header_line and not path.strip().lower().endswith(EXTENSIONS):
-            continue
-        if any(row[len(header) :]):
+def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: object) -> Labelled:
+    """`found` has each image's place in the `source`, and its label as it was written."""
+    places: dict[str, str] = {}
+    for place, label in found.values():
+        places.setdefault(composed(label), place)
+    spellings: dict[str, str] = {}
+    for label, place in places.items():
+        other = spellings.setdefault("".join(label.split()).casefold(), label)
+        if other.strip() != label.strip():
             raise InputError(
-                f"{source}, line {line} has more cells than the header. "
-                f"Put quotes around a path or label that holds {delimiter!r}."
+                f"{source}, {place}: the class {label!r} differs from {other!r} "
+                f"({places[other]}) only in case or spaces. Spell them alike or, if they are two "
+                "classes, rename one."
             )
-        if "\n" in path + label:
-            raise InputError(
-                f"{source}: a quote in the row for {path[:60]!r} swallows the "
-                "lines after it. Close the quote, or remove it."
+        if other != label:
+            say(
+                f"{source}, {place}: {label!r} and {other!r} ({places[other]}) differ only in "
+                "the spaces around them, and are read as one class."
             )
-        if label:
-            yield line, path, composed(label)
+    labels = {name: composed(found[name][1].strip()) for name in sorted(found)}
+    return Labelled({name: images[name] for name in labels}, labels)

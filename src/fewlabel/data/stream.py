@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fewlabel.bands import PICTURES, Bands
 from fewlabel.data.decode import (
     THREADS,
     Decoded,
@@ -14,7 +15,7 @@ from fewlabel.data.decode import (
     decode_whole,
     decoded_or_why,
 )
-from fewlabel.data.scan import Images
+from fewlabel.data.origins import Images
 from fewlabel.data.source import ImageSource, Numbers
 from fewlabel.errors import TrainingError
 from fewlabel.progress import track
@@ -25,14 +26,15 @@ _MOST_UNREADABLE = 200  # in a row; more means that the disk is gone, not that f
 class StreamedImages(ImageSource):
     """The next readable image stands in for an unreadable one, so that batches keep their size."""
 
-    def __init__(self, images: Images, side: int, labels: Numbers) -> None:
+    def __init__(self, images: Images, side: int, labels: Numbers, bands: Bands = PICTURES) -> None:
         super().__init__(labels)
         self._images, self._names, self._side = images, list(images), side
+        self._bands = bands
         self._pool = ThreadPoolExecutor(THREADS)
         self._coming: dict[int, Future[Decoded]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StreamedImages, (self._images, self._side, self.labels)
+        return StreamedImages, (self._images, self._side, self.labels, self._bands)
 
     def read(self, rows: Numbers) -> tuple[Pixels, Numbers]:
         decoded = [job.result() for job in [self._job(row) for row in rows.tolist()]]
@@ -45,9 +47,10 @@ class StreamedImages(ImageSource):
         return self._coming.get(row) or self._pool.submit(self._decode, row)
 
     def _decode(self, row: int) -> Decoded:
+        decode = partial(decode_whole, side=self._side, bands=self._bands)
         for turn in range(_MOST_UNREADABLE):
             name = self._names[(row + turn) % len(self)]
-            outcome = decoded_or_why(partial(decode_whole, side=self._side), self._images[name])
+            outcome = decoded_or_why(decode, self._images[name])
             if isinstance(outcome, Decoded):
                 return outcome
             self.unreadable[name] = outcome
@@ -57,11 +60,11 @@ class StreamedImages(ImageSource):
         )
 
 
-def readable(images: Images, skipped: dict[str, str]) -> Images:
+def readable(images: Images, bands: Bands, skipped: dict[str, str]) -> Images:
     """Try every file first. Where labels are trained on, no image can stand in for another."""
     found = {}
     with track("Checking images") as update:
-        for name, _ in decode_each(images, partial(decode_whole, side=8), skipped):
+        for name, _ in decode_each(images, partial(decode_whole, side=8, bands=bands), skipped):
             found[name] = images[name]
             update(len(found), len(images))
     return found

@@ -8,8 +8,9 @@ from itertools import islice
 
 import numpy as np
 
+from fewlabel.bands import Bands
 from fewlabel.data.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.scan import Images
+from fewlabel.data.origins import Images
 from fewlabel.data.source import DecodedImages
 
 _SAMPLE = 32
@@ -27,11 +28,11 @@ class Survey:
         return count * (self.short_edge**2 + _OPENING_PIXELS) <= _QUICK_PIXELS
 
 
-def survey(images: Images) -> Survey:
+def survey(images: Images, bands: Bands) -> Survey:
     """Judge the collection by its first readable images."""
-    decode_sample(images, side=8, count=1)  # Pillow loads its plug-ins on first use
+    decode_sample(images, bands, side=8, count=1)  # Pillow loads its plug-ins on first use
     began = time.monotonic()
-    sample = decode_sample(images, side=64, count=min(_SAMPLE, len(images)))
+    sample = decode_sample(images, bands, side=64, count=min(_SAMPLE, len(images)))
     seconds = (time.monotonic() - began) / len(sample)
     return Survey(statistics.median_low(sample.shapes.min(axis=1).tolist()), seconds)
 
@@ -41,10 +42,10 @@ def cached_side(image_size: int, short_edge: int) -> int:
     return max(8, min(short_edge, round(image_size * 1.5)))
 
 
-def decode_sample(images: Images, *, side: int, count: int) -> DecodedImages:
+def decode_sample(images: Images, bands: Bands, *, side: int, count: int) -> DecodedImages:
     """`count` images held in memory: the first few, repeated as needed."""
     skipped: dict[str, str] = {}
-    stream = decode_each(images, partial(decode_whole, side=side), skipped)
+    stream = decode_each(images, partial(decode_whole, side=side, bands=bands), skipped)
     found = [decoded for _, decoded in islice(stream, min(count, _SAMPLE))]
     if not found:
         raise none_readable(images, skipped)

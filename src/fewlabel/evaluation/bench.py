@@ -10,7 +10,7 @@ from fewlabel.bundle import Bundle
 from fewlabel.data.cache import decode_once
 from fewlabel.data.decode import none_readable
 from fewlabel.data.labels import Labelled
-from fewlabel.data.scan import Images
+from fewlabel.data.origins import Images
 from fewlabel.data.source import ImageSource, class_numbers
 from fewlabel.data.stream import StreamedImages, readable
 from fewlabel.data.survey import cached_side, survey
@@ -53,13 +53,16 @@ class Bench:
 
     def decoded(self, train: Labelled, classes: list[str]) -> ImageSource:
         """The images ready for augmentation, numbered by their place in `classes`."""
-        side = cached_side(self.bundle.image_size, survey(train.images).short_edge)
+        bands = self.bundle.bands
+        side = cached_side(self.bundle.image_size, survey(train.images, bands).short_edge)
         index = {label: number for number, label in enumerate(classes)}
         numbers = {name: index[label] for name, label in train.labels.items()}
-        if cached := decode_once(train.images, side=side, skipped=self.skipped, numbers=numbers):
+        if cached := decode_once(
+            train.images, side=side, skipped=self.skipped, numbers=numbers, bands=bands
+        ):
             return cached
-        images = readable(train.images, self.skipped)
-        return StreamedImages(images, side, class_numbers(images, numbers))
+        images = readable(train.images, bands, self.skipped)
+        return StreamedImages(images, side, class_numbers(images, numbers), bands)
 
     def with_seed(self, seed: int) -> "Bench":
         return replace(self, asked=replace(self.asked, seed=seed))

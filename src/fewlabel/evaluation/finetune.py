@@ -11,7 +11,7 @@ from torch import nn
 from fewlabel.augment.views import ViewSpec
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.data.labels import Labelled
-from fewlabel.data.scan import Images
+from fewlabel.data.origins import Images
 from fewlabel.errors import Diverged
 from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
 from fewlabel.evaluation.subsets import hold_out

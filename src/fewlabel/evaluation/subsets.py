@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from fewlabel.bands import Bands
 from fewlabel.data.decode import decode_each, decode_whole
-from fewlabel.data.labels import Labelled, composed
+from fewlabel.data.labels import Labelled
+from fewlabel.data.matching import composed
 from fewlabel.errors import InputError, first_line
 from fewlabel.request import Evaluation
 
@@ -25,7 +27,9 @@ class Subsets:
     files: list[str] = field(default_factory=list)
 
 
-def choose_subsets(train: Labelled, asked: Evaluation, skipped: dict[str, str]) -> list[Subsets]:
+def choose_subsets(
+    train: Labelled, asked: Evaluation, bands: Bands, skipped: dict[str, str]
+) -> list[Subsets]:
     lowshot = asked.protocol == "lowshot"
     draws = asked.draws or (_LOWSHOT_DRAWS if lowshot else 1)
     stated = asked.shots or asked.percent or asked.subsets
@@ -44,7 +48,10 @@ def choose_subsets(train: Labelled, asked: Evaluation, skipped: dict[str, str]) 
         ]
         drawn = {name for subsets in chosen for draw in subsets.draws for name in draw.images}
         unchecked = train.only(sorted(drawn - checked)).images
-        checked |= {n for n, _ in decode_each(unchecked, partial(decode_whole, side=8), skipped)}
+        checked |= {
+            n
+            for n, _ in decode_each(unchecked, partial(decode_whole, side=8, bands=bands), skipped)
+        }
         if drawn <= checked:
             return chosen + _from_lists(train, asked.subsets)
         # Draw again without the files that proved unreadable.

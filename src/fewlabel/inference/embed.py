@@ -1,11 +1,10 @@
 """Features of image files: the one path that fitting, evaluation and prediction all take."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,11 +12,13 @@ from torch import Tensor
 
 from fewlabel.bundle import Bundle
 from fewlabel.data.decode import Decoded, decode_centre, decode_each, decoded_or_why, none_readable
-from fewlabel.data.scan import Images
+from fewlabel.data.origins import Images, Origin
 from fewlabel.distributed.crew import copied
 from fewlabel.distributed.team import Team
 from fewlabel.errors import InputError
 from fewlabel.hardware import Hardware
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.int8 import in_int8
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.progress import track
 
@@ -71,16 +72,11 @@ def _embed_share(
     """The images are dealt out in turn, so none is embedded twice and a first part stays even."""
     (bundle, every, hardware), deadline = work, time.monotonic() + seconds
     images, skipped = dict(islice(every.items(), team.rank, None, team.size)), dict[str, str]()
-    preprocessing, size = bundle.preprocessing, bundle.image_size
-    encoder = bundle.encoder.to(hardware.device).eval()
-    batch_size = inference_batch_size(size, hardware)
-    stream = decode_each(images, _decoder(bundle), skipped)
+    encoder = _ready(bundle, hardware)
     names: list[str] = []
     features = torch.empty(len(images), encoder.width)
     with track("Embedding") as update:
-        while batch := dict(islice(stream, batch_size)):
-            pixels = torch.from_numpy(np.stack([decoded.pixels for decoded in batch.values()]))
-            inputs = preprocessing.normalise(to_unit_range(pixels, hardware.device))
+        for batch, inputs in centres(bundle, images, hardware, skipped):
             with hardware.autocast():
                 features[len(names) : len(names) + len(batch)] = encoder(inputs)
             names += batch
@@ -90,16 +86,35 @@ def _embed_share(
     return Embedded(names, features[: len(names)]), skipped
 
 
-def _decoder(bundle: Bundle) -> Callable[[Path], Decoded]:
+def centres(
+    bundle: Bundle, images: Images, hardware: Hardware, skipped: dict[str, str]
+) -> Iterator[tuple[list[str], Tensor]]:
+    """Batches of the readable images' names, and their centres as the encoder takes them."""
+    stream = decode_each(images, _decoder(bundle), skipped)
+    while batch := dict(islice(stream, inference_batch_size(bundle.image_size, hardware))):
+        pixels = torch.from_numpy(np.stack([decoded.pixels for decoded in batch.values()]))
+        yield list(batch), bundle.preprocessing.normalise(to_unit_range(pixels, hardware.device))
+
+
+def _ready(bundle: Bundle, hardware: Hardware) -> Encoder:
+    encoder = bundle.encoder.to(hardware.device).eval()
+    return in_int8(encoder) if hardware.int8 else encoder
+
+
+def _decoder(bundle: Bundle) -> Callable[[Origin], Decoded]:
     fraction = bundle.preprocessing.crop_fraction
-    return partial(decode_centre, side=bundle.image_size, crop_fraction=fraction)
+    return partial(
+        decode_centre, side=bundle.image_size, crop_fraction=fraction, bands=bundle.bands
+    )
 
 
 @torch.no_grad()
 def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
     """Time the encoder alone: the quickest of three batches, the first of which warms it up."""
-    encoder, size = bundle.encoder.to(hardware.device).eval(), bundle.image_size
-    inputs = torch.ones(inference_batch_size(size, hardware), 3, size, size, device=hardware.device)
+    encoder, size = _ready(bundle, hardware), bundle.image_size
+    inputs = torch.ones(
+        inference_batch_size(size, hardware), encoder.channels, size, size, device=hardware.device
+    )
     timings = []
     for _ in range(3):
         began = time.monotonic()

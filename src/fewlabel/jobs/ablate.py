@@ -153,7 +153,7 @@ def _finish(run: Run, evaluator: Evaluator) -> _Outcome:
         run.cost(plan.image_size, plan.batch_size),
         bundle.uses_labels,
         {entry.path: entry.reason for entry in evaluated.skipped}
-        | {f"{run.request.images.as_posix()}/{n}": why for n, why in training.skipped.items()},
+        | {f"{run.request.images}/{n}": why for n, why in training.skipped.items()},
     )
     run.remember("outcome", outcome)
     return outcome

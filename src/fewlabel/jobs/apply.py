@@ -1,38 +1,67 @@
 """`predict` and `embed`: putting a finished model to work."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from fewlabel.bundle import Bundle
+from fewlabel.data.band_statistics import measure_bands
+from fewlabel.data.origins import Images
 from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.files import atomic
 from fewlabel.hardware import Hardware
 from fewlabel.inference.embed import embed_images
 from fewlabel.inference.predict import label_embedded, write_predictions
+from fewlabel.progress import say
+from fewlabel.request import Collection
 from fewlabel.results import Embeddings, Predictions, skipped_list
 
 
-def predict(bundle: Bundle, folder: Path, out: Path | None, hardware: Hardware) -> Predictions:
+def predict(
+    bundle: Bundle, source: Collection, out: Path | None, hardware: Hardware
+) -> Predictions:
     if bundle.classifier is None:
         raise InputError(
             "This model has no classifier. Give it one with: "
             "fewlabel fit IMAGES --labels LABELS --init MODEL --steps 0 --out RUN"
         )
-    skipped: dict[str, str] = {}
-    embedded = embed_images(bundle, scan(folder), hardware, skipped)
+    images, skipped = scan(source), dict[str, str]()
+    embedded = embed_images(ready_for(bundle, images), images, hardware, skipped)
     predictions = label_embedded(bundle.classifier, embedded, skipped)
     if out:
         write_predictions(out, predictions)
     return predictions
 
 
-def embed(bundle: Bundle, folder: Path, out: Path | None, hardware: Hardware) -> Embeddings:
-    skipped: dict[str, str] = {}
-    embedded = embed_images(bundle, scan(folder), hardware, skipped)
+def embed(
+    bundle: Bundle,
+    source: Collection,
+    out: Path | None,
+    hardware: Hardware,
+    *,
+    image_size: int | None,
+    bands: Sequence[int],
+) -> Embeddings:
+    images, skipped = scan(source), dict[str, str]()
+    bundle = ready_for(bundle, images, bands).at_size(image_size)
+    embedded = embed_images(bundle, images, hardware, skipped)
     result = Embeddings(embedded.names, embedded.features.numpy(), skipped_list(skipped))
     if out:
         with atomic(out) as scratch, scratch.open("wb") as file:
             np.savez(file, paths=np.array(result.paths), embeddings=result.embeddings)
     return result
+
+
+def ready_for(bundle: Bundle, images: Images, picked: Sequence[int] = ()) -> Bundle:
+    """Public weights take their scale from these images. A run's model has its own."""
+    found = measure_bands(images, picked)
+    if picked or not bundle.size_is_settled:
+        return bundle.for_bands(found)
+    if found.wide != bundle.bands.wide:
+        say(
+            f"Warning: the model learnt from other values ({bundle.bands}) than these images have "
+            f"({found}), so they may look too dark or too bright to it."
+        )
+    return bundle

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fewlabel.bundle import Bundle
+from fewlabel.data.band_statistics import measure_bands
 from fewlabel.data.labels import read_class_folders, require_two_classes, unknown_class_notes
 from fewlabel.data.survey import decode_sample
 from fewlabel.evaluation.bench import Bench
@@ -25,9 +26,11 @@ class Evaluator:
             say(note)
         if shared := len(set(train.images.values()) & set(self.test.images.values())):
             say(f"Warning: {shared:,} test images are also in --train, so the scores are too high.")
-        decode_sample(self.test.images, side=8, count=1)  # refuse an unreadable set before training
+        self.bands = measure_bands(train.images, asked.bands)
+        # Refuse an unreadable set before training.
+        decode_sample(self.test.images, self.bands, side=8, count=1)
         self.asked, self.skipped = asked, dict[str, str]()
-        self.subsets = choose_subsets(train, asked, self.skipped)
+        self.subsets = choose_subsets(train, asked, self.bands, self.skipped)
         for subsets in self.subsets:
             for number, draw in enumerate(subsets.draws):
                 require_two_classes(draw, subsets.files[number] if subsets.files else train_folder)
@@ -35,7 +38,7 @@ class Evaluator:
                     hold_out(draw, seed=asked.seed)
 
     def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
-        bundle = model.at_size(self.asked.image_size)
+        bundle = model.for_bands(self.bands).at_size(self.asked.image_size)
         bench = Bench(bundle, self.test.images, self.asked, hardware, self.skipped)
         scores = [score(bench, subsets, self.test) for subsets in self.subsets]
         tested = len(self.test.images.keys() - self.skipped.keys())

@@ -4,11 +4,12 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fewlabel.bundle import save_bundle
+from fewlabel.bundle import Bundle, save_bundle
 from fewlabel.errors import Collapsed, InputError, some_of
-from fewlabel.jobs.learning import check_recipe, check_unused_images, learn
+from fewlabel.jobs.last_block import last_block_recipe, learn_last_block
+from fewlabel.jobs.learning import Training, check_recipe, check_unused_images, learn
 from fewlabel.jobs.run import Run
-from fewlabel.jobs.scoring import Judge, learning_helped
+from fewlabel.jobs.scoring import Candidate, Judge, learning_helped
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import FitResult, skipped_list
@@ -45,11 +46,8 @@ def _fit(run: Run) -> FitResult:
         )
     learnt, steps = None, 0
     if run.trains:
-        sizes = judge.useful_sizes(start)
         try:
-            bundle, training = learn(
-                run, out / LEARNT_MODEL, sizes=sizes, time_to_score=judge.time_to_score
-            )
+            bundle, training = _learn(run, judge, start)
             if training.collapse:
                 raise Collapsed(training.collapse)
         except Collapsed as error:
@@ -88,6 +86,15 @@ def _fit(run: Run) -> FitResult:
     if kept is learnt:
         shutil.rmtree(out / LEARNT_MODEL)  # the same encoder is now in the run folder itself
     return result
+
+
+def _learn(run: Run, judge: Judge, start: Candidate) -> tuple[Bundle, Training]:
+    destination, time_to_score = run.folder.path / LEARNT_MODEL, judge.time_to_score
+    if recipe := last_block_recipe(run):
+        return learn_last_block(
+            run, recipe, destination, labelled=judge.labelled, time_to_score=time_to_score
+        )
+    return learn(run, destination, sizes=judge.useful_sizes(start), time_to_score=time_to_score)
 
 
 def _class_notes(asked: dict[str, int], counts: dict[str, int]) -> list[str]:

@@ -1,8 +1,12 @@
 """The images, labels and test set of a run, checked before any work starts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fewlabel.bands import PICTURES, Bands
+from fewlabel.data.band_statistics import measure_bands
+from fewlabel.data.copies import exact_copies
 from fewlabel.data.labels import (
     Labelled,
     read_class_folders,
@@ -10,30 +14,42 @@ from fewlabel.data.labels import (
     require_two_classes,
     unknown_class_notes,
 )
+from fewlabel.data.origins import Images, Origin
 from fewlabel.data.scan import fingerprint, scan, spread
 from fewlabel.data.survey import decode_sample
 from fewlabel.errors import InputError
+from fewlabel.progress import say
+from fewlabel.request import USUAL_COLUMNS, Collection, Columns, Held
 
 
 @dataclass
 class Inputs:
     """Each set is in an order whose first part, of any length, is a fair sample."""
 
-    images: dict[str, Path]
+    images: dict[str, Origin]
     labelled: Labelled | None
     test: Labelled | None
     test_prefix: str  # starts the test names, so that none is taken for a training image
+    bands: Bands  # of the images to learn from
     fingerprints: dict[str, str | None]
     notes: list[str]  # what the user should know about the result
     skipped: dict[str, str] = field(default_factory=dict)  # unreadable files, with the reason
 
 
-def gather(folder: Path, labels: Path | None, test: Path | None, *, seed: int) -> Inputs:
+def gather(
+    folder: Collection,
+    labels: Path | Held | None,
+    test: Path | None,
+    *,
+    seed: int,
+    bands: Sequence[int] = (),
+    columns: Columns = USUAL_COLUMNS,
+) -> Inputs:
     images = scan(folder)
     labelled = held_out = None
     notes: list[str] = []
     if labels:
-        labelled = read_labels(labels, images, folder)
+        labelled = read_labels(labels, images, folder, columns)
         require_two_classes(labelled, labels)
     if test:
         if not labelled:
@@ -41,17 +57,25 @@ def gather(folder: Path, labels: Path | None, test: Path | None, *, seed: int) -
         found = read_class_folders(test)
         held_out = _scorable(found, test, labelled, notes)
         images = _without_test(images, found, notes)
+    measured = measure_bands(images, bands)
+    if measured != PICTURES:
+        say(f"Reading {measured}.")
+    prefix = f"{test.as_posix()}/" if test else ""
+    if labelled and held_out:
+        # Refuse an unreadable set now, not at the end.
+        decode_sample(held_out.images, measured, side=8, count=1)
+        notes += _copy_notes(images | labelled.images, labelled, held_out.under(prefix).images)
     fingerprints = {
         "images": fingerprint(images),
         "labels": labelled.fingerprint() if labelled else None,
         "test images": held_out.fingerprint() if held_out else None,
     }
-    prefix = f"{test.as_posix()}/" if test else ""
     return Inputs(
         spread(images, seed),
         labelled and labelled.by_turns(),
         held_out and held_out.only(spread(held_out.images, seed)).under(prefix),
         prefix,
+        measured,
         fingerprints,
         notes,
     )
@@ -59,7 +83,6 @@ def gather(folder: Path, labels: Path | None, test: Path | None, *, seed: int) -
 
 def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str]) -> Labelled:
     notes += unknown_class_notes(found, labelled, folder)
-    decode_sample(found.images, side=8, count=1)  # refuse an unreadable set now, not at the end
     used = set(labelled.images.values())
     test = found.only(name for name, path in found.images.items() if path not in used)
     if not test:
@@ -72,7 +95,7 @@ def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str
     return test
 
 
-def _without_test(images: dict[str, Path], test: Labelled, notes: list[str]) -> dict[str, Path]:
+def _without_test(images: dict[str, Origin], test: Labelled, notes: list[str]) -> dict[str, Origin]:
     held_out = set(test.images.values())
     rest = {name: path for name, path in images.items() if path not in held_out}
     if len(rest) == len(images):
@@ -82,3 +105,25 @@ def _without_test(images: dict[str, Path], test: Labelled, notes: list[str]) -> 
         return images
     notes.append(f"{len(images) - len(rest):,} test images lie in IMAGES, and are not learnt from.")
     return rest
+
+
+def _copy_notes(training: Images, labelled: Labelled, test: Images) -> list[str]:
+    itself = set(test.values())
+    others = {name: origin for name, origin in training.items() if origin not in itself}
+    groups = exact_copies(others | dict(test), across=test)
+    if not groups:
+        return []
+    copies = [[name for name in group if name in test] for group in groups]
+    of_labels = sum(
+        len(names)
+        for names, group in zip(copies, groups, strict=True)
+        if labelled.labels.keys() & set(group)
+    )
+    original = next(name for name in groups[0] if name not in test)
+    note = (
+        f"Warning: exact copies of training images are in the test set ({sum(map(len, copies)):,}, "
+        f"{of_labels:,} of them labelled), such as {copies[0][0]!r} of {original!r}. They are "
+        "learnt from, so the test score may be too high. `fewlabel inspect --test` lists them."
+    )
+    say(note)  # now, while stopping still saves time
+    return [note]

@@ -17,15 +17,18 @@ from fewlabel.jobs.training_images import training_images
 from fewlabel.progress import say, track
 from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
-from fewlabel.recipes.recipe import recipe_from
+from fewlabel.recipes.recipe import Recipe, recipe_from
 from fewlabel.recipes.sizes import SMALLEST_BATCH
 from fewlabel.rundir import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.journal import open_journal
 from fewlabel.train.loggers import Identity
-from fewlabel.train.loop import describe_collapse, train
+from fewlabel.train.loop import Monitor, describe_collapse, train
+from fewlabel.train.trainer import Trainer
 
 _SAVING_SECONDS = 1.0
+# Compiling takes about a minute, so a run of 20 needs only a twentieth in return.
+_COMPILING_PAYS_SECONDS, _COMPILING_PAYS_STEPS = 1200, 10_000
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,19 @@ def learn(
     def time_after(size: int) -> float:
         return _SAVING_SECONDS + time_to_score(model_size(run, size))
 
-    training = run.recall("training", Training)
-    if training is None:
+    def plan_and_train() -> Training:
         saved = run.folder.recorded("plan")
         plan, outlook = (Plan(**saved), "") if saved else _make_plan(run, sizes, time_after)
-        training = _train(run, plan, destination, outlook, time_after(plan.image_size))
+        return _train(run, plan, destination, outlook, time_after(plan.image_size))
+
+    return once(run, destination, plan_and_train)
+
+
+def once(run: Run, destination: Path, work: Callable[[], Training]) -> tuple[Bundle, Training]:
+    """The model that `work` saves in `destination`, unless an earlier process has done so."""
+    training = run.recall("training", Training)
+    if training is None:
+        training = work()
         run.remember("training", training)
     (run.folder.path / CHECKPOINT).unlink(missing_ok=True)
     run.inputs.skipped.update(training.skipped)
@@ -86,7 +97,9 @@ def check_unused_images(run: Run) -> None:
         return
     deadline = time.monotonic() + 0.1 * run.length.budget.seconds
     with track("Checking images") as update:
-        stream = decode_each(images, partial(decode_whole, side=8), run.inputs.skipped)
+        stream = decode_each(
+            images, partial(decode_whole, side=8, bands=run.bands), run.inputs.skipped
+        )
         for done, _ in enumerate(stream, start=1):
             update(done, len(images))
             if time.monotonic() > deadline:
@@ -107,7 +120,7 @@ def time_step(run: Run, size: int, batch_size: int, *, patience: float) -> float
     trainer = build_trainer(
         run.recipe,
         run.start_at(size),
-        decode_sample(run.inputs.images, side=side, count=batch_size),
+        decode_sample(run.inputs.images, run.bands, side=side, count=batch_size),
         batch_size=batch_size,
         hardware=run.hardware_for(size, batch_size),
         seed=run.seed,
@@ -150,7 +163,14 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
     if batch_size < (recipe.batch_size or 0):
         say(f"batch_size={recipe.batch_size} is more than the images, so a batch is all of them.")
     start = run.start_at(plan.image_size)
+    budget = run.length.budget
+    long = (
+        budget.seconds >= _COMPILING_PAYS_SECONDS
+        if budget.limited
+        else plan.steps >= _COMPILING_PAYS_STEPS
+    )
     hardware = run.hardware_for(plan.image_size, batch_size)
+    hardware = replace(hardware, compiles=long and hardware.can_compile)
     trainer = build_trainer(
         recipe, start, images, batch_size=batch_size, hardware=hardware, seed=run.seed
     )
@@ -159,39 +179,70 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
     run.folder.record("plan", plan.model_dump())
     run.remember("roster", roster)
 
-    checkpoint = run.folder.path / CHECKPOINT
-    position = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else Position(plan.steps)
-    resumed_from = position.step
-    say(
-        f"Training {recipe.method} on {len(images):,} images: {plan.image_size} px, "
-        f"batch {batch_size}, {trainer.method.describe()}, {position.steps:,} steps, "
-        f"on {run.hardware}."
-    )
+    remarks = []
     if hardware.micro_batch and hardware.micro_batch * process_count() < batch_size:
         norm = bool(batch_norms(start.encoder)) * " Batch norm sees only one turn's images."
-        say(f"Each batch is taken in turns of --micro-batch {hardware.micro_batch}.{norm}")
-    if resumed_from:
-        say(f"Resuming after step {resumed_from:,}.")
-    elif fitting_heads(start, trainer.method):
-        say("Continuing with the checkpoint's own head.")
+        remarks.append(
+            f"Each batch is taken in turns of --micro-batch {hardware.micro_batch}.{norm}"
+        )
+    if hardware.compiles:
+        remarks.append("Compiling the encoder first, which takes a minute or two.")
+    if fitting_heads(start, trainer.method):
+        remarks.append("Continuing with the checkpoint's own head.")
     elif start.heads:
-        say("The checkpoint's head does not fit this recipe, so a new one is trained.")
+        remarks.append("The checkpoint's head does not fit this recipe, so a new one is trained.")
     learnt = replace(start, encoder=trainer.method.learnt_encoder(), classifier=None)
     learnt = replace(learnt, uses_labels=start.uses_labels or recipe.method_settings.uses_labels)
     learnt = learnt.at_size(model_size(run, plan.image_size))
-    keeps_time = run.length.timed and not resumed_from
+    return take_steps(
+        run,
+        recipe,
+        trainer,
+        plan.steps,
+        title=f"{recipe.method} on {len(images):,} images: {plan.image_size} px, ",
+        save=partial(save_bundle, learnt, destination),
+        skipped=roster.left_out,
+        remarks=remarks,
+        deadline=run.length.budget.at(1) - time_after if run.length.timed else None,
+        monitor=knn_monitor(run, learnt),
+    )
+
+
+def take_steps(
+    run: Run,
+    recipe: Recipe,
+    trainer: Trainer,
+    steps: int,
+    *,
+    title: str,
+    save: Callable[[], None],
+    skipped: dict[str, str],
+    remarks: Sequence[str] = (),
+    deadline: float | None = None,
+    monitor: Monitor | None = None,
+) -> Training:
+    """Train from the run's checkpoint, if it has one, and `save` the model."""
+    checkpoint, batch_size = run.folder.path / CHECKPOINT, trainer.batch_size
+    position = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else Position(steps)
+    resumed_from = position.step
+    say(
+        f"Training {title}batch {batch_size}, {trainer.method.describe()}, "
+        f"{position.steps:,} steps, on {trainer.hardware}."
+    )
+    for remark in [*remarks, *[f"Resuming after step {resumed_from:,}."] * bool(resumed_from)]:
+        say(remark)
     conduct, identity = run.conduct, Identity(run.folder.path, resumed_from, recipe.flat())
     with open_journal(identity, loggers=conduct.loggers, save_every=conduct.save_every) as journal:
         train(
             trainer,
             position,
             journal,
-            deadline=run.length.budget.at(1) - time_after if keeps_time else None,
-            max_steps=recipe.max_epochs * (len(images) // batch_size),
-            monitor=knn_monitor(run, learnt),
+            deadline=None if resumed_from else deadline,
+            max_steps=recipe.max_epochs * (len(trainer.images) // batch_size),
+            monitor=monitor,
             finish_collapsed=conduct.finish_collapsed,
         )
-        save_bundle(learnt, destination)
+        save()
     seen = position.step * batch_size
     return Training(
         position.step,
@@ -199,6 +250,6 @@ def _train(run: Run, plan: Plan, destination: Path, outlook: str, time_after: fl
         seen / position.seconds,
         position.loss,
         resumed_from,
-        roster.left_out | position.skipped,
+        skipped | position.skipped,
         describe_collapse(trainer, position) if position.health.symptom else None,
     )

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from fewlabel.bands import Bands
 from fewlabel.budget import Length
 from fewlabel.bundle import Bundle, identify, load_bundle
 from fewlabel.data.survey import Survey, survey
@@ -43,10 +44,19 @@ class Run:
             self.length = Length.of(None, None, self.recipe.epochs)
         if self.recipe.method_settings.uses_labels:
             _require_labels_to_train_on(request)
+        if self.recipe.learns == "last-block" and request.command != "fit":
+            raise InputError(
+                "Labels choose where a last block reads. Use `fit`, or another recipe."
+            )
         self.conduct, self.hardware = request.conduct, hardware_asked_for(request.conduct)
         self._costs: dict[tuple[int, int], Cost] = {}
         self.inputs = inputs or gather(
-            request.images, request.labels, request.test, seed=request.seed
+            request.images,
+            request.labels,
+            request.test,
+            seed=request.seed,
+            bands=request.bands,
+            columns=request.columns,
         )
 
     @cached_property
@@ -63,6 +73,7 @@ class Run:
             "--init": identify(self.init) if self.init else "none",
             "--recipe": built_in,
             "--seed": request.seed,
+            "--bands": list(request.bands) or None,
             "--class-weights": dict(weights) if isinstance(weights, Mapping) else weights,
             **{key: value for key, value in self.recipe.flat().items() if key in ("method", *own)},
         }
@@ -81,9 +92,13 @@ class Run:
             say(f"The run in {self.folder.path} is already finished.")
         return result
 
+    @property
+    def bands(self) -> Bands:
+        return self.pretrained.bands if self.pretrained else self.inputs.bands
+
     @cached_property
     def survey(self) -> Survey:
-        return survey(self.inputs.images)
+        return survey(self.inputs.images, self.bands)
 
     @cached_property
     def pretrained(self) -> Bundle | None:
@@ -91,17 +106,19 @@ class Run:
             return None
         unused = "architecture" in self._stated
         say(f"Loading {self.init}{unused * ', in place of the architecture in the recipe'}.")
-        return load_bundle(self.init)
+        return load_bundle(self.init).for_bands(self.inputs.bands)
 
     def spec_at(self, image_size: int) -> EncoderSpec:
         if self.pretrained:
             return self.pretrained.spec
-        return named_spec(self.recipe.architecture, image_size=image_size)
+        return named_spec(
+            self.recipe.architecture, image_size=image_size, channels=self.bands.channels
+        )
 
     def start_at(self, image_size: int) -> Bundle:
         """The starting encoder, pretrained or random, for images of this size."""
         start = self.pretrained or random_start(
-            self.recipe.architecture, image_size=image_size, seed=self.seed
+            self.recipe.architecture, image_size=image_size, seed=self.seed, bands=self.bands
         )
         return start.at_size(image_size)
 

@@ -53,6 +53,7 @@ class Judge:
         self.run = run
         self.labelled = labelled
         self._fitting_seconds = 0.0
+        self._kept_labels: dict[str, str] = {}  # what the kept model says of the test images
         self.allowance = self._allow()
         if self.allowance.labels < len(labelled):
             self.labelled = labelled.only(first(labelled.images, self.allowance.labels))
@@ -115,6 +116,7 @@ class Judge:
         )
         scores, predictions = self._test(candidate, deadline, "the saved model")
         if predictions and inputs.test:
+            self._kept_labels = dict(zip(predictions.paths, predictions.labels, strict=True))
             paths = [name.removeprefix(inputs.test_prefix) for name in predictions.paths]
             table = self.run.folder.path / TEST_PREDICTIONS
             write_predictions(table, replace(predictions, paths=paths))
@@ -130,7 +132,16 @@ class Judge:
         """Measure the other encoder, on as many images as there is time for."""
         budget = self.run.length.budget
         seconds = max(self._runner_up_seconds, budget.left() if budget.limited else 0.0)
-        return self._test(candidate, time.monotonic() + seconds, "the other encoder")[0]
+        scores, predictions = self._test(candidate, time.monotonic() + seconds, "the other encoder")
+        kept, test = self._kept_labels, self.run.inputs.test
+        if predictions and test and len(predictions.paths) < len(kept):
+            names = [name for name in predictions.paths if name in kept]
+            accuracy = measure([kept[name] for name in names], test.of(names)).accuracy
+            self.run.inputs.notes.append(
+                f"The other encoder had time for only {len(names):,} test images. To compare "
+                f"the two: on those same images, the saved model scores {accuracy:.1%}."
+            )
+        return scores
 
     @property
     def _runner_up_seconds(self) -> float:

@@ -29,17 +29,19 @@ def training_images(run: Run, plan: Plan) -> tuple[ImageSource, Roster]:
             "nnclr.positive=oracle needs labels for the images that it trains on, but --labels "
             "holds other files. Give it the same class folders as IMAGES, or a CSV file."
         )
+    bands = run.bands
     earlier, skipped = run.recall("roster", Roster), dict[str, str]()
     if not (earlier and earlier.streamed):
-        cached = decode_once(chosen, side=side, skipped=skipped, numbers=numbers)
+        cached = decode_once(chosen, side=side, skipped=skipped, numbers=numbers, bands=bands)
         if cached and (earlier is None or skipped.keys() == earlier.left_out.keys()):
             return cached, Roster(False, skipped)
+    gigabytes = len(chosen) * bands.decoded_bytes(side) / 1e9
     say(
-        f"Streaming the images, which would take {len(chosen) * side * side * 3 / 1e9:,.1f} GB "
-        "decoded. A larger cache (`fewlabel cache`) makes a new run faster."
+        f"Streaming the images, which would take {gigabytes:,.1f} GB decoded. "
+        "A larger cache (`fewlabel cache`) makes a new run faster."
     )
     if earlier is None and uses_labels:
-        readable(chosen, skipped)
+        readable(chosen, bands, skipped)
     roster = earlier or Roster(True, skipped)
     kept = {name: path for name, path in chosen.items() if name not in roster.left_out}
-    return StreamedImages(kept, side, class_numbers(kept, numbers)), roster
+    return StreamedImages(kept, side, class_numbers(kept, numbers), bands), roster

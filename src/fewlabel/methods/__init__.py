@@ -7,6 +7,7 @@ from fewlabel.methods.ibot import IBOTSettings
 from fewlabel.methods.mae import MAESettings
 from fewlabel.methods.moco import MoCoSettings
 from fewlabel.methods.msn import MSNSettings
+from fewlabel.methods.msn_nn import MSNNNSettings
 from fewlabel.methods.nnclr import NNCLRSettings
 from fewlabel.methods.simclr import SimCLRSettings
 from fewlabel.methods.swav import SwAVSettings
@@ -16,6 +17,7 @@ METHODS: dict[str, type[MethodSettings]] = {
     for settings in (
         MSNSettings,
         NNCLRSettings,
+        MSNNNSettings,
         SimCLRSettings,
         MoCoSettings,
         BYOLSettings,

@@ -76,8 +76,9 @@ class MSN(Method):
         settings = self.settings
         target_view, *anchor_views = batch.views
         with torch.no_grad():
+            projections = self.target_head(target_view.through(self.target_encoder))
             targets = target_probabilities(
-                self.target_head(target_view.through(self.target_encoder)),
+                self.to_predict(projections, batch),
                 self.prototypes,
                 temperature=settings.target_temperature,
                 sinkhorn_iterations=settings.sinkhorn_iterations,
@@ -100,6 +101,10 @@ class MSN(Method):
             {"cross_entropy": terms.cross_entropy, "me_max": terms.me_max, **terms.use},
         )
 
+    def to_predict(self, projections: Tensor, batch: Batch) -> Tensor:
+        """The vectors [B, D] whose prototypes the anchors must find."""
+        return projections
+
     def after_step(self, progress: float) -> None:
         settings = self.settings
         follow(
@@ -112,13 +117,14 @@ class MSN(Method):
         return self.target_encoder if self.settings.final_encoder == "target" else self.encoder
 
     def collapse_advice(self) -> str:
-        settings = self.settings
+        settings, name = self.settings, self.settings.name
         if settings.target_temperature >= settings.temperature:
             return (
-                "The targets are not sharpened: set msn.target_temperature below msn.temperature."
+                f"The targets are not sharpened: set {name}.target_temperature below "
+                f"{name}.temperature."
             )
         if not settings.me_max_weight and not settings.sinkhorn_iterations:
-            return "Nothing keeps the prototypes in use: raise msn.me_max_weight from 0."
+            return f"Nothing keeps the prototypes in use: raise {name}.me_max_weight from 0."
         return super().collapse_advice()
 
     def describe(self) -> str:
@@ -135,28 +141,32 @@ def _anchors(
     """The randomly masked anchors, then the focal ones."""
     size, grid, ratio = setup.image_size, encoder.mask_grid(setup.image_size), settings.mask_ratio
     anchors: list[tuple[ViewSpec, Masker]] = []
+    name = settings.name
     if settings.random_views:
         if not kept_count(grid**2, ratio):
             raise InputError(
-                f"msn.mask_ratio={ratio} leaves none of the {grid**2} patches of a "
+                f"{name}.mask_ratio={ratio} leaves none of the {grid**2} patches of a "
                 f"{size} px image. Lower it, or use a larger image size."
             )
         spec = ViewSpec(size, setup.augmentation, settings.random_views, settings.views_share)
         anchors.append((spec, partial(random_keep, patches=grid**2, mask_ratio=ratio)))
     if settings.focal_views:
-        focal_size = small_size(settings.focal_size, encoder, setup, option="msn.focal_size")
+        focal_size = small_size(settings.focal_size, encoder, setup, option=f"{name}.focal_size")
         if settings.focal_mode == "block":
             side = max(1, round(grid * focal_size / size))
             spec = ViewSpec(size, setup.augmentation, settings.focal_views, settings.views_share)
             anchors.append((spec, partial(block_keep, grid=grid, side=side)))
         elif settings.views_share != "nothing":
             raise InputError(
-                f"msn.views_share={settings.views_share} gives anchors the target's crop, but "
-                "focal views are crops of their own. Set msn.focal_mode=block or msn.focal_views=0."
+                f"{name}.views_share={settings.views_share} gives anchors the target's crop, but "
+                f"focal views are crops of their own. Set {name}.focal_mode=block or "
+                f"{name}.focal_views=0."
             )
         else:
             focal = setup.augmentation.model_copy(update={"crop_area": settings.focal_area})
             anchors.append((ViewSpec(focal_size, focal, settings.focal_views), None))
     if not anchors:
-        raise InputError("MSN needs an anchor view. Raise msn.random_views or msn.focal_views.")
+        raise InputError(
+            f"MSN needs an anchor view. Raise {name}.random_views or {name}.focal_views."
+        )
     return anchors

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -24,10 +25,10 @@ _VIT_SIZES = {
 }
 
 
-def named_spec(name: str, *, image_size: int) -> EncoderSpec:
+def named_spec(name: str, *, image_size: int, channels: int = 3) -> EncoderSpec:
     """Describe `convnet`, `vit-SIZE/PATCH` or a timm model, for training from scratch."""
     if name == "convnet":
-        return ConvNetSpec()
+        return ConvNetSpec(channels=channels)
     if match := re.fullmatch(rf"vit-({'|'.join(_VIT_SIZES)})/([1-9]\d*)", name):
         width, depth, heads = _VIT_SIZES[match[1]]
         patch_size = int(match[2])
@@ -38,9 +39,10 @@ def named_spec(name: str, *, image_size: int) -> EncoderSpec:
             heads=heads,
             mlp_width=4 * width,
             grid=max(1, image_size // patch_size),
+            channels=channels,
         )
     if match := re.fullmatch(r"(resnet(?:18|34|50))/small-stem", name):
-        return TimmSpec(name=match[1], small_stem=True)
+        return TimmSpec(name=match[1], channels=channels, small_stem=True)
     import timm
 
     if name not in timm.list_models():
@@ -49,7 +51,7 @@ def named_spec(name: str, *, image_size: int) -> EncoderSpec:
             "resnet18/small-stem, or vit-SIZE/PATCH such as vit-small/16, where SIZE is one of "
             f"{some_of(_VIT_SIZES)}."
         )
-    return TimmSpec(name=name)
+    return TimmSpec(name=name, channels=channels)
 
 
 def build_encoder(spec: EncoderSpec) -> Encoder:
@@ -71,3 +73,31 @@ def load_encoder(spec: EncoderSpec, weights: Mapping[str, Tensor], *, source: ob
         )
     encoder.load_state_dict(weights)
     return encoder
+
+
+def with_channels(
+    spec: EncoderSpec, encoder: Encoder, channels: int
+) -> tuple[EncoderSpec, Encoder]:
+    """An RGB encoder for another number of bands.
+
+    The bands are shared out in order among red, green and blue, and the first layer sees the mean
+    of each share. Neighbours in a spectrum are alike, so this keeps the most contrast between them.
+    """
+    if encoder.channels == channels:
+        return spec, encoder
+    if encoder.channels != 3:
+        raise InputError(
+            f"The model reads {encoder.channels} bands, and these images have {channels}. Give "
+            f"--bands {encoder.channels} of them, or start from a model for colour pictures."
+        )
+    mix = torch.eye(channels).repeat_interleave(3, dim=0).view(3, channels, channels).mean(dim=1)
+    spec = spec.model_copy(update={"channels": channels})
+    with torch.device("meta"):
+        wanted = build_encoder(spec).state_dict()
+    weights = {
+        name: weight
+        if weight.shape == wanted[name].shape
+        else torch.einsum("oc...,cb->ob...", weight.cpu(), mix)
+        for name, weight in encoder.state_dict().items()
+    }
+    return spec, load_encoder(spec, weights, source="the model")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fewlabel.config import Settings
 from fewlabel.errors import InputError, first_line
 from fewlabel.models.encoder import PixelMaskedEncoder
+from fewlabel.models.winograd import use_winograd
 
 
 class ConvNetSpec(Settings):
@@ -22,6 +23,7 @@ class TimmSpec(Settings):
     kind: Literal["timm"] = "timm"
     name: str
     arguments: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    channels: PositiveInt = 3
     small_stem: bool = False  # a ResNet's 3x3 stem without pooling, as is usual at 32 px
 
 
@@ -30,7 +32,7 @@ class ConvNet(PixelMaskedEncoder):
 
     def __init__(self, spec: ConvNetSpec) -> None:
         super().__init__()
-        self.width = spec.widths[-1]
+        self.width, self.channels = spec.widths[-1], spec.channels
         self.blocks = nn.Sequential(
             *(
                 nn.Sequential(
@@ -56,11 +58,14 @@ class TimmBackbone(PixelMaskedEncoder):
         import timm  # takes seconds, and the default path does not need it
 
         super().__init__()
-        self.model = timm.create_model(spec.name, **(spec.arguments | {"num_classes": 0}))
+        self.channels = spec.channels
+        ours = {"num_classes": 0, "in_chans": spec.channels}
+        self.model = timm.create_model(spec.name, **(spec.arguments | ours))
         if spec.small_stem:
             stem = self.model.conv1
             self.model.conv1 = nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=False)
             self.model.maxpool = nn.Identity()
+        use_winograd(self.model)
         # Some backbones (MobileNet, VGG) widen their features after pooling.
         self.width = getattr(self.model, "head_hidden_size", None) or self.model.num_features
         config = self.model.pretrained_cfg
@@ -84,7 +89,7 @@ class TimmBackbone(PixelMaskedEncoder):
         super().require_size(size, option=option)
         was_training = self.training
         try:
-            self.eval()(next(self.parameters()).new_zeros(1, 3, size, size))
+            self.eval()(next(self.parameters()).new_zeros(1, self.channels, size, size))
         except (RuntimeError, AssertionError) as error:
             raise InputError(
                 f"This backbone cannot take images of {size} px ({first_line(error)}). "

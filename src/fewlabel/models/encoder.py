@@ -1,7 +1,9 @@
 """What the rest of fewlabel needs from a backbone."""
 
 from abc import ABC, abstractmethod
-from functools import partial
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +12,22 @@ from torch.utils.checkpoint import checkpoint
 from fewlabel.errors import InputError
 
 
+def _call(block: nn.Module, inputs: Tensor, **options: bool) -> Tensor:
+    return block(inputs, **options)
+
+
+@cache
+def _compiled_call() -> Callable[..., Tensor]:
+    return torch.compile(_call, dynamic=False)
+
+
 class Encoder(nn.Module, ABC):
     """Maps normalised images [B, C, H, W] to features [B, D]."""
 
     width: int
+    channels: int
     patch_size: int  # image sizes are multiples of this; 1 for a convnet
-    _recomputes = False
+    _recomputes = _compiles = False
 
     @abstractmethod
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
@@ -33,10 +45,16 @@ class Encoder(nn.Module, ABC):
         """Keep only each block's input for the backward pass, and compute the rest again."""
         self._recomputes = True
 
-    def _run(self, block: nn.Module, inputs: Tensor, **options: bool) -> Tensor:
+    def compile_blocks(self) -> None:
+        """Use torch.compile in training. Blocks of one shape share their compiled code."""
+        self._compiles = True
+
+    def _run(self, block: nn.Module, inputs: Tensor, **options: Any) -> Tensor:
+        call: Callable[..., Tensor]
+        call = _compiled_call() if self._compiles and self.training else _call
         if self._recomputes and torch.is_grad_enabled():
-            return checkpoint(partial(block, **options), inputs, use_reentrant=False)
-        return block(inputs, **options)
+            return checkpoint(call, block, inputs, use_reentrant=False, **options)
+        return call(block, inputs, **options)
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
         """Refuse an image size that this encoder cannot take."""
@@ -49,10 +67,13 @@ class Encoder(nn.Module, ABC):
             )
 
     def freeze(self, fraction: float) -> None:
-        """Stop training the stem and this share of the blocks; 0 trains everything."""
+        """Stop training the stem and this share of the blocks; 0 trains everything.
+
+        A stem for other channels than three goes on learning: no public weights were made for it.
+        """
         if fraction:
             stages = self.stages()
-            for stage in stages[: 1 + round(fraction * (len(stages) - 1))]:
+            for stage in stages[self.channels != 3 : 1 + round(fraction * (len(stages) - 1))]:
                 for parameter in stage:
                     parameter.requires_grad_(False)
 

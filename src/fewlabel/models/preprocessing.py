@@ -4,6 +4,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
+from fewlabel.bands import PICTURES, Bands
 from fewlabel.config import Settings
 from fewlabel.hardware import send
 
@@ -15,14 +16,22 @@ class Preprocessing(Settings):
     crop_fraction: float = 224 / 256  # of the shorter edge, when not training
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    bands: Bands = PICTURES
 
     def normalise(self, images: Tensor) -> Tensor:
         """Standardise `images` [B, C, H, W] in 0..1."""
-        statistics = send(torch.tensor([self.mean, self.std]), images.device)
+        statistics = send(
+            torch.tensor([self.bands.mean or self.mean, self.bands.std or self.std]), images.device
+        )
         mean, std = statistics[..., None, None]
         return (images - mean).div_(std)
 
 
 def to_unit_range(pixels: Tensor, device: torch.device) -> Tensor:
-    """Move bytes [B, H, W, C] to `device`, as floats [B, C, H, W] in 0..1."""
-    return send(pixels, device).permute(0, 3, 1, 2).contiguous().float().div_(255)
+    """Move decoded `pixels` [B, H, W, C] to `device`, as floats [B, C, H, W] in 0..1."""
+    return (
+        send(pixels, device)
+        .permute(0, 3, 1, 2)
+        .to(torch.float32, memory_format=torch.contiguous_format)
+        .div_(torch.iinfo(pixels.dtype).max)
+    )

@@ -3,6 +3,7 @@
 B images, N tokens, D width, C H W image.
 """
 
+from collections.abc import Iterator
 from typing import Literal
 
 import torch
@@ -113,6 +114,7 @@ class ViT(Encoder):
     def __init__(self, spec: ViTSpec) -> None:
         super().__init__()
         self.spec, self.width, self.patch_size = spec, spec.width, spec.patch_size
+        self.channels = spec.channels
 
         def tokens(count: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(1, count, spec.width).normal_(std=0.02))
@@ -150,6 +152,13 @@ class ViT(Encoder):
         for block in self.blocks:
             tokens = self._run(block, tokens)
         return self.norm(torch.cat([tokens[:, :1], tokens[:, 1 + self.spec.registers :]], dim=1))
+
+    def streams(self, images: Tensor, depth: int) -> Iterator[Tensor]:
+        """The tokens [B, N, D] after each of the first `depth` blocks."""
+        tokens = self._sequence(self.patch_embed(images, None), images, None)
+        for block in self.blocks[:depth]:
+            tokens = block(tokens)
+            yield tokens
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
         B, _, H, W = images.shape

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
+from fewlabel.bands import PICTURES, Bands
 from fewlabel.bundle import Bundle
 from fewlabel.data.source import ImageSource
 from fewlabel.hardware import Hardware
@@ -15,10 +16,12 @@ from fewlabel.recipes.recipe import Recipe
 from fewlabel.train.trainer import Trainer
 
 
-def random_start(architecture: str, *, image_size: int, seed: int) -> Bundle:
+def random_start(
+    architecture: str, *, image_size: int, seed: int, bands: Bands = PICTURES
+) -> Bundle:
     torch.manual_seed(seed)
-    spec = named_spec(architecture, image_size=image_size)
-    return Bundle(spec, build_encoder(spec), Preprocessing(image_size=image_size))
+    spec = named_spec(architecture, image_size=image_size, channels=bands.channels)
+    return Bundle(spec, build_encoder(spec), Preprocessing(image_size=image_size, bands=bands))
 
 
 def fitting_heads(start: Bundle, method: Method) -> dict[str, Tensor]:

@@ -82,7 +82,9 @@ def count_cost(
 
     def view(spec: ViewSpec) -> View:
         def render(images: Tensor) -> Tensor:
-            return torch.empty(spec.count * len(images), 3, spec.size, spec.size, device="meta")
+            return torch.empty(
+                spec.count * len(images), encoder.channels, spec.size, spec.size, device="meta"
+            )
 
         return View(spec.count, torch.arange(B), render, run)
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, SerializeAsAny
 
@@ -18,7 +18,7 @@ from fewlabel.train.optimizer import OptimizerSettings
 DEFAULT_METHOD = "msn"
 BUILT_IN = {
     path.stem: path
-    for folder in ("short", "papers")
+    for folder in ("short", "papers", "bench")
     for path in sorted((Path(__file__).parent / folder).glob("[!_]*.toml"))
 }
 
@@ -34,6 +34,7 @@ class Recipe(Settings):
     epochs: PositiveInt | None = None  # the run's length, unless the command gives one
     max_epochs: PositiveInt = 800  # a time budget is not spent beyond this
     enough_images: PositiveInt = 1_000_000  # images grow only if the budget still covers this many
+    learns: Literal["encoder", "last-block"] = "encoder"
     frozen_fraction: Fraction = 0.0
     unsourced: tuple[str, ...] = ()  # keys or tables whose values we found in no publication
     augment: Augmentation = Augmentation()

@@ -1,8 +1,9 @@
 """From rows of the training images to a batch of views on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewlabel.augment.views import Draw, ViewSpec, draw_views
-from fewlabel.data.source import ImageSource
+from fewlabel.data.source import DecodedImages, ImageSource, StoredViews
 from fewlabel.distributed.passes import Compute, Passes
 from fewlabel.distributed.team import ALONE
-from fewlabel.hardware import send
+from fewlabel.hardware import send, spare_bytes
 from fewlabel.losses.numerics import full_precision
 from fewlabel.methods.batch import Batch, View
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
@@ -37,24 +38,75 @@ class BatchMaker:
             drawn = torch.randint(len(self.images), (len(rows),), generator=generator)
             return self.make(drawn.numpy(), [spec], generator, progress, passes)
 
-        @lru_cache(maxsize=1)  # with a single part, all the views share one copy
-        def load(places: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-            pixels, shapes = self.images.read(rows[list(places)])
-            return to_unit_range(torch.from_numpy(pixels), self.device), torch.from_numpy(shapes)
-
-        def render(draws: list[Draw], places: Tensor) -> Tensor:
-            images, shapes = load(tuple(places.tolist()))
-            with full_precision(images):
-                views = [draw.render(images, shapes, places) for draw in draws]
-            return self.preprocessing.normalise(views[0] if len(views) == 1 else torch.cat(views))
-
-        run = passes.run if passes else _whole
+        if isinstance(self.images, StoredViews):
+            renderers = self._stored(self.images, rows, specs, generator)
+        else:
+            renderers = self._drawn(rows, specs, generator)
         views = [
-            View(len(draws), torch.arange(len(rows)), partial(render, draws), run)
-            for draws in draw_views(specs, len(rows), generator)
+            View(spec.count, torch.arange(len(rows)), render, passes.run if passes else _whole)
+            for spec, render in zip(specs, renderers, strict=True)
         ]
         labels = send(torch.from_numpy(self.images.labels[rows]), self.device)
         return Batch(views, labels, generator, progress, another, passes.team if passes else ALONE)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchMaker, (self.images, self.preprocessing, self.device)  # not the device's copy
+
+    def _drawn(
+        self, rows: NDArray[np.int64], specs: Sequence[ViewSpec], generator: torch.Generator
+    ) -> list[Callable[[Tensor], Tensor]]:
+        are_colours = self.preprocessing.bands.are_colours
+
+        @lru_cache(maxsize=1)  # with a single part, all the views share one copy
+        def load(places: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+            pixels, shapes = self._read(rows[list(places)])
+            return to_unit_range(pixels, self.device), torch.from_numpy(shapes)
+
+        def render(draw: Draw, places: Tensor) -> Tensor:
+            images, shapes = load(tuple(places.tolist()))
+            with full_precision(images):
+                views = draw.render(images, shapes, places, are_colours=are_colours)
+            return self.preprocessing.normalise(views)
+
+        return [partial(render, draw) for draw in draw_views(specs, len(rows), generator)]
+
+    def _stored(
+        self,
+        images: StoredViews,
+        rows: NDArray[np.int64],
+        specs: Sequence[ViewSpec],
+        generator: torch.Generator,
+    ) -> list[Callable[[Tensor], Tensor]]:
+        """The method's views are the stored ones in turn, from a random one for each image."""
+        vectors = torch.from_numpy(images.vectors[:, rows])
+        first = torch.randint(len(vectors), (len(rows),), generator=generator)
+
+        def render(turns: Tensor, places: Tensor) -> Tensor:
+            numbers = (first[places] + turns[:, None]) % len(vectors)
+            return send(vectors[numbers, places].flatten(0, 1), self.device)
+
+        counts = [spec.count for spec in specs]
+        return [partial(render, turns) for turns in torch.arange(sum(counts)).split(counts)]
+
+    def _read(self, rows: NDArray[np.int64]) -> tuple[Tensor, NDArray[np.int64]]:
+        images = self.images
+        if not isinstance(images, DecodedImages) or self._resident is None:
+            pixels, shapes = images.read(rows)
+            return torch.from_numpy(pixels), shapes
+        chosen = self._resident.index_select(0, send(torch.from_numpy(rows), self.device))
+        return chosen.view(getattr(torch, images.pixels.dtype.name)), images.shapes[rows]
+
+    @cached_property
+    def _resident(self) -> Tensor | None:
+        """All the pixels on the device, if they fit. As bytes, since few kernels take uint16."""
+        assert isinstance(self.images, DecodedImages)
+        pixels = self.images.pixels.view(np.uint8)
+        if pixels.nbytes > spare_bytes(self.device):
+            return None
+        held = torch.empty(pixels.shape, dtype=torch.uint8, device=self.device)
+        for start in range(0, len(pixels), 256):
+            held[start : start + 256] = torch.tensor(pixels[start : start + 256])
+        return held
 
 
 def _whole(count: int, compute: Compute) -> Tensor:

@@ -54,6 +54,7 @@ def train(
         return not finish_collapsed and position.health.collapsed_for(position.step, patience)
 
     first_step, pace = position.step, 0.0
+    warm = first_step + trainer.hardware.compiles  # the step that compiles says nothing of the pace
     with (
         copied(trainer) as copies,
         noting_signals() as signals,
@@ -63,9 +64,9 @@ def train(
         while position.step < position.steps and not signals and not gives_up():
             books.take_step()
             before, now = now, time.monotonic()
-            if deadline is not None:
+            if deadline is not None and position.step > warm:
                 window = max(_PACE_STEPS, position.steps // 20)
-                pace += (now - before - pace) / min(position.step - first_step, window)
+                pace += (now - before - pace) / min(position.step - warm, window)
                 position.steps = _revised_steps(position, pace, deadline - now, max_steps)
             last = position.step == position.steps
             if monitor and (last or position.step % monitor.every == 0):

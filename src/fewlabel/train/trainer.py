@@ -10,12 +10,13 @@ from torch import Tensor
 
 from fewlabel.data.source import ImageSource
 from fewlabel.distributed.batch_norm import batch_norms
-from fewlabel.distributed.crew import copied
+from fewlabel.distributed.crew import copied, process_count
 from fewlabel.distributed.passes import Passes, split
 from fewlabel.distributed.team import ALONE, Team
 from fewlabel.errors import InputError, TrainingError, is_out_of_memory
 from fewlabel.hardware import Hardware
 from fewlabel.methods.base import Method
+from fewlabel.models.encoder import Encoder
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.health import feature_spread
@@ -48,6 +49,11 @@ class Trainer:
             )
         if hardware.checkpoint_activations:
             method.encoder.checkpoint_activations()
+        # Batch norm that spans processes changes its layers for each pass, which would recompile.
+        if hardware.compiles and not (process_count() > 1 and batch_norms(method.encoder)):
+            for module in method.modules():
+                if isinstance(module, Encoder):
+                    module.compile_blocks()
         self.method = method.to(hardware.device).train()
         self.optimizer = build_optimizer(method, settings, batch_size=batch_size)
         self.images, self.settings = images, settings

@@ -1,0 +1,40 @@
+"""The function that audits a collection."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fewlabel.api.arguments import ImagesArgument, LabelsArgument, as_images, as_list, as_path
+from fewlabel.api.command import command
+from fewlabel.data.kinds import require_images
+from fewlabel.request import Columns
+from fewlabel.results import InspectResult
+
+
+@command
+def inspect(
+    images: ImagesArgument,
+    *,
+    labels: LabelsArgument = None,
+    test: str | Path | None = None,
+    model: str | Path | None = None,
+    bands: Sequence[int] | None = None,
+    path_column: str | None = None,
+    label_column: str | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> InspectResult:
+    """Find what would spoil a run: unreadable files, copies, leaks, outliers, wrong labels."""
+    require_images(as_images(images))
+    from fewlabel.bundle import load_bundle
+    from fewlabel.hardware import select_hardware
+    from fewlabel.jobs import inspect as job
+
+    return job.inspect(
+        as_images(images),
+        None if labels is None else as_images(labels),
+        as_path(test) if test else None,
+        load_bundle(model) if model else None,
+        select_hardware(device, precision),
+        bands=as_list(bands),
+        columns=Columns(path_column, label_column),
+    )

@@ -1,0 +1,53 @@
+"""Which files count as images, and how large they may be."""
+
+from pathlib import Path
+
+from fewlabel.errors import InputError
+from fewlabel.request import Collection
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),
+    *(".pgm", ".ppm", ".heic", ".heif", ".npy"),
+)
+ARCHIVE_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".parquet")
+
+MOST_PIXELS = 300_000_000
+MOST_BANDS = 1024
+MOST_FILE_BYTES = 2 << 30  # of one image's values, and of one file in an archive
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVE_EXTENSIONS)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def require_images(source: Collection) -> None:
+    if not isinstance(source, Path) or source.is_dir():
+        return
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Give the folder that holds the images.")
+    if not is_image(source.name) and not is_archive(source.name):
+        raise InputError(
+            f"{source} is not a folder, an image, or a .tar or .parquet file. "
+            "Give the folder that holds the images."
+        )
+
+
+def require_within_limits(height: int, width: int, bands: int, value_bytes: int) -> None:
+    """Called with what a header claims, before any memory is taken for it."""
+    if bands > MOST_BANDS:
+        raise ValueError(f"it has {bands:,} bands, and the limit is {MOST_BANDS:,}: save fewer")
+    if height * width > MOST_PIXELS or height * width * bands * value_bytes > MOST_FILE_BYTES:
+        raise ValueError(
+            f"it is {width:,} by {height:,} pixels, and the limit is {MOST_PIXELS // 10**6} "
+            f"megapixels and {MOST_FILE_BYTES >> 30} GiB decoded: cut it into tiles"
+        )
+    if not height * width * bands:
+        raise ValueError("it has no pixels")

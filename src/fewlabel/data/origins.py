@@ -1,0 +1,80 @@
+"""Where an image is kept: a file, a part of an archive, or an item in the caller's memory."""
+
+import hashlib
+import io
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+from uuid import uuid4
+
+from fewlabel.request import Held
+
+_ONE_READER = threading.Lock()  # a caller's Dataset need not be safe among threads
+
+
+class Member(ABC):
+    """An image file inside an archive."""
+
+    archive: Path
+    size: int
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Item:
+    held: Held
+    index: int
+
+    def image(self) -> Any:
+        with _ONE_READER:
+            item = self.held.items[self.index]
+        if isinstance(item, Mapping):
+            return next(item[key] for key in ("image", "img", "pixel_values", *item) if key in item)
+        return item[0] if isinstance(item, tuple | list) else item
+
+
+Origin = Path | Member | Item
+# The name that we show and write (relative, with forward slashes), and the image it stands for.
+Images = Mapping[str, Origin]
+
+
+def open_file(origin: Path | Member) -> IO[bytes]:
+    return io.BytesIO(origin.read()) if isinstance(origin, Member) else origin.open("rb")
+
+
+def size_of(origin: Origin) -> int | None:
+    """Bytes in its file; 0 for an item, and None if it cannot be read."""
+    if isinstance(origin, Path):
+        return origin.stat().st_size if os.access(origin, os.R_OK) else None
+    return origin.size if isinstance(origin, Member) else 0
+
+
+def content(origin: Origin, limit: int) -> bytes:
+    """The first `limit` bytes of a file, or a digest of an item's pixels. Empty if unreadable."""
+    try:
+        if isinstance(origin, Item):
+            import numpy as np
+
+            return hashlib.sha256(np.asarray(origin.image()).tobytes()).digest()
+        with open_file(origin) as file:
+            return file.read(limit)
+    except Exception:  # a Dataset may raise anything; decoding names the image and the reason
+        return b""
+
+
+def stamp(origin: Origin) -> str:
+    """Text that changes when the image does, found without reading it."""
+    if isinstance(origin, Item):
+        return uuid4().hex  # nothing tells whether it did
+    file = origin.archive if isinstance(origin, Member) else origin
+    try:
+        status = file.stat()
+    except OSError:  # a file that is gone is reported when it is decoded
+        return str(origin)
+    return f"{origin}\0{status.st_size} {status.st_mtime_ns} {status.st_mode}"

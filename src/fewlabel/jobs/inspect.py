@@ -1,0 +1,187 @@
+"""`inspect`: an audit of a collection, before hours are spent on it."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewlabel.bands import Bands
+from fewlabel.bundle import Bundle
+from fewlabel.classify import audit
+from fewlabel.data.band_statistics import measure_bands
+from fewlabel.data.copies import exact_copies
+from fewlabel.data.decode import Decoded, decode_each, decode_whole, none_readable
+from fewlabel.data.labels import Labelled, read_class_folders, read_labels
+from fewlabel.data.opening import opened
+from fewlabel.data.origins import Images, Origin
+from fewlabel.data.raster import Raster
+from fewlabel.data.scan import scan
+from fewlabel.errors import some_of
+from fewlabel.hardware import Hardware
+from fewlabel.inference.embed import embed_images
+from fewlabel.losses.numerics import unit
+from fewlabel.models.preprocessing import Preprocessing, to_unit_range
+from fewlabel.progress import track
+from fewlabel.request import DEFAULT_START, Collection, Columns, Held
+from fewlabel.results import InspectResult, Leak, Suspect, skipped_list
+
+_UNEVEN = 10  # the ratio of the commonest class to the rarest that is worth a note
+
+
+@dataclass(frozen=True)
+class _Glances:
+    """The readable images, each at a glance."""
+
+    names: list[str]
+    shapes: list[tuple[int, int]]
+    kinds: list[str]
+    details: Tensor
+    appearances: Tensor
+
+
+def inspect(
+    source: Collection,
+    labels: Path | Held | None,
+    test: Path | None,
+    model: Bundle | None,
+    hardware: Hardware,
+    *,
+    bands: Sequence[int],
+    columns: Columns,
+) -> InspectResult:
+    images, skipped = scan(source), dict[str, str]()
+    labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
+    held_out = read_class_folders(test).under(f"{test.as_posix()}/") if test else Labelled({}, {})
+    # As in `fit`, a test folder inside IMAGES is not learnt from.
+    in_test = set(held_out.images.values())
+    images = {n: origin for n, origin in images.items() if origin not in in_test} or images
+    training = images | labelled.images
+    measured = measure_bands(images, bands)
+    seen = _glance(training | held_out.images, measured, skipped)
+    rows = [row for row, name in enumerate(seen.names) if name in training]
+    if not rows:
+        raise none_readable(training, skipped)
+    names = [seen.names[row] for row in rows]
+    readable = {name: (held_out.images.get(name) or training[name]) for name in seen.names}
+    exact = exact_copies(readable)
+    near = [[seen.names[row] for row in group] for group in audit.near_copies(seen.details)]
+
+    if model:
+        chosen = {name: training[name] for name in names}
+        embedded = embed_images(model.for_bands(measured), chosen, hardware, skipped)
+        names, vectors = embedded.names, unit(embedded.features - embedded.features.mean(dim=0))
+    else:
+        vectors = audit.on_a_sphere(seen.appearances[rows])
+    known = [row for row, name in enumerate(names) if name in labelled.labels]
+    labelled = labelled.only(names[row] for row in known)
+    doubts = audit.doubtful_labels(vectors[known], labelled.of(labelled.images)) if known else []
+    suspects = [
+        Suspect(names[known[row]], labelled.labels[names[known[row]]], other, "its neighbours")
+        for row, other in doubts or ()
+    ]
+    duplicates, near_duplicates = _among(exact, training), _among(near, training)
+    first_copy = {name: group[0] for group in duplicates for name in group}
+    blank = [seen.names[row] for row in rows if not seen.details[row].any()]
+    edges = [min(seen.shapes[row]) for row in rows]
+    sizes = Counter("{1}x{0}".format(*seen.shapes[row]) for row in rows)
+    return InspectResult(
+        images=len(rows),
+        sizes=dict(sizes.most_common()),
+        short_edges=[min(edges), statistics.median_low(edges), max(edges)],
+        kinds=dict(Counter(seen.kinds[row] for row in rows).most_common()),
+        reading=str(measured),
+        counts=labelled.counts(),
+        test_counts=held_out.only(n for n in held_out.images if n not in skipped).counts(),
+        duplicates=duplicates,
+        near_duplicates=[g for g in near_duplicates if len({first_copy.get(n, n) for n in g}) > 1],
+        test_in_training=_leaks(exact, near, training),
+        outliers=list(dict.fromkeys([*blank, *(names[row] for row in audit.outliers(vectors))])),
+        suspect_labels=_once([*_conflicts([*duplicates, *near_duplicates], labelled), *suspects]),
+        notes=[*_notes(labelled, held_out, judged=doubts is not None, by_model=bool(model))],
+        skipped=skipped_list(skipped),
+    )
+
+
+def _glance(images: Images, bands: Bands, skipped: dict[str, str]) -> _Glances:
+    def look(origin: Origin) -> tuple[Decoded, str]:
+        with opened(origin) as image:
+            if isinstance(image, Raster):
+                count, kind = image.shape[2], image.value_type.name
+            else:
+                count, kind = 3 if image.mode == "P" else len(image.getbands()), "uint8"
+        decoded = decode_whole(origin, side=audit.THUMBNAIL, bands=bands)
+        return decoded, f"{kind}, {count} band{'s' * (count > 1)}"
+
+    stream, preprocessing = decode_each(images, look, skipped), Preprocessing(bands=bands)
+    names, shapes, kinds = list[str](), list[tuple[int, int]](), list[str]()
+    details, appearances = [], []
+    with track("Inspecting") as update:
+        while batch := dict(islice(stream, 256)):
+            pixels = torch.from_numpy(np.stack([decoded.pixels for decoded, _ in batch.values()]))
+            thumbnails = preprocessing.normalise(to_unit_range(pixels, pixels.device))
+            details.append(audit.detail(thumbnails))
+            appearances.append(audit.appearance(thumbnails))
+            names += batch
+            shapes += [decoded.shape for decoded, _ in batch.values()]
+            kinds += [kind for _, kind in batch.values()]
+            update(len(names), len(images))
+    if not names:
+        raise none_readable(images, skipped)
+    return _Glances(names, shapes, kinds, torch.cat(details), torch.cat(appearances))
+
+
+def _among(groups: list[list[str]], images: Images) -> list[list[str]]:
+    inside = ([name for name in group if name in images] for group in groups)
+    return sorted(sorted(group) for group in inside if len(group) > 1)
+
+
+def _leaks(exact: list[list[str]], near: list[list[str]], training: Images) -> list[Leak]:
+    leaks: dict[str, Leak] = {}
+    for groups in (near, exact):
+        for group in groups:
+            if original := next((name for name in group if name in training), None):
+                leaks |= {n: Leak(n, original, groups is exact) for n in group if n not in training}
+    return [leaks[name] for name in sorted(leaks)]
+
+
+def _conflicts(groups: list[list[str]], labelled: Labelled) -> Iterator[Suspect]:
+    for group in groups:
+        copies = {labelled.labels[name]: name for name in group if name in labelled.labels}
+        for name in filter(labelled.labels.__contains__, group):
+            own = labelled.labels[name]
+            if other := next((label for label in copies if label != own), None):
+                yield Suspect(name, own, other, f"its copy {copies[other]}")
+
+
+def _once(suspects: list[Suspect]) -> list[Suspect]:
+    first: dict[str, Suspect] = {}
+    return [each for each in suspects if first.setdefault(each.path, each) is each]
+
+
+def _notes(labelled: Labelled, test: Labelled, *, judged: bool, by_model: bool) -> Iterator[str]:
+    counts = labelled.counts()
+    if counts and max(counts.values()) >= _UNEVEN * min(counts.values()):
+        yield (
+            f"The classes are uneven: from {min(counts.values()):,} to {max(counts.values()):,} "
+            "labels. Judge by balanced accuracy, and consider --class-weights balanced."
+        )
+    if single := [name for name, count in counts.items() if count == 1]:
+        yield f"No accuracy can be estimated for {some_of(single)}, with one label each."
+    if counts and (unknown := sorted(test.counts().keys() - counts.keys())):
+        yield f"The test classes {some_of(unknown)} have no label."
+    if not judged:
+        yield (
+            "Labels were not checked against their neighbours: that takes four labels a class, "
+            "and features that tell the classes apart."
+        )
+    if not by_model:
+        yield (
+            "Outliers and labels were judged by colour and texture alone. "
+            f"--model {DEFAULT_START}, or a run, judges by content and takes longer."
+        )

@@ -1,0 +1,139 @@
+"""A new last block for a frozen ViT, which can learn from features that were computed once.
+
+It reads one vector for each image: the class token, or the mean of the tokens, after some block.
+That is whitened and goes through one hidden layer. Once trained it is written out as an ordinary
+transformer block, so the model stays a plain ViT. N images, D width.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.vit import Block, ViT, ViTSpec
+
+_GRID = 8
+_KEPT_DIRECTIONS = 128
+_RIDGE = 0.03  # of the mean variance between views, so that no direction is trusted without limit
+_ENOUGH_READINGS = 20_000
+_LOUDER = 50  # how far a branch outweighs the residual stream, which it is to replace
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Where the new block reads."""
+
+    depth: int  # blocks before it
+    mean: bool  # of all the tokens; otherwise the class token
+
+
+def read_taps(encoder: ViT, images: Tensor, depth: int) -> Tensor:
+    """After each of the first blocks, the class token and the mean token: [B, depth, 2, D]."""
+    return torch.stack(
+        [
+            torch.stack([tokens[:, 0], F.layer_norm(tokens, [encoder.width]).mean(dim=1)], dim=1)
+            for tokens in encoder.streams(images, depth)
+        ],
+        dim=1,
+    ).float()
+
+
+class LastBlock(Encoder):
+    """Its inputs are whitened vectors [B, n], and its mask hides groups of their entries."""
+
+    patch_size = 1
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.channels, self.width = inputs, width
+        self.layer, self.norm = nn.Linear(inputs, width, bias=False), nn.BatchNorm1d(width)
+
+    def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        if keep is not None:
+            visible = images.new_zeros(len(images), _GRID**2).scatter_(1, keep, 1.0)
+            images = images * visible.repeat(1, _KEPT_DIRECTIONS // _GRID**2)[:, : self.channels]
+        return F.gelu(self.norm(self.layer(images)))
+
+    def mask_grid(self, image_size: int) -> int:
+        return _GRID
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        return [list(self.parameters())]
+
+
+class Reader:
+    """The fixed part of the block, measured on the tap's readings [V, N, 2, D] of V views."""
+
+    def __init__(self, tap: Tap, readings: Tensor) -> None:
+        self.tap, readings = tap, readings[:, : _ENOUGH_READINGS // len(readings)]
+        classes, means = readings.flatten(0, 1).unbind(1)
+        self.centre, self.spread = means.mean(dim=0), _spread(means)
+        self.gain = _LOUDER * float(classes.square().mean().sqrt()) * tap.mean
+        stream = self._stream(readings)
+        self.loudness = float(stream.square().mean().sqrt())
+        normed = F.layer_norm(stream, stream.shape[-1:])
+        self.shift, self.scale = normed.mean(dim=(0, 1)), _spread(normed.flatten(0, 1))
+        self.whitening = _whitening((normed - self.shift) / self.scale)
+
+    def __call__(self, readings: Tensor) -> Tensor:
+        normed = F.layer_norm(self._stream(readings), readings.shape[-1:])
+        return (normed - self.shift) / self.scale @ self.whitening
+
+    def _stream(self, readings: Tensor) -> Tensor:
+        """The class token after the new block's attention."""
+        return readings[..., 0, :] + self.gain * (readings[..., 1, :] - self.centre) / self.spread
+
+
+def _spread(vectors: Tensor) -> Tensor:
+    deviations = vectors.std(dim=0)
+    return deviations.clamp(min=1e-6 + 0.01 * float(deviations.mean()))
+
+
+def _whitening(views: Tensor) -> Tensor:
+    """The directions [D, n] that vary most between images for how much they vary between views.
+
+    This is linear discriminant analysis with each image as a class.
+    """
+    V, N, _ = views.shape
+    every, deviations = (
+        views.flatten(0, 1).double(),
+        (views - views.mean(dim=0)).flatten(0, 1).double(),
+    )
+    between_views, overall = deviations.T @ deviations / (N * (V - 1)), every.T @ every / (N * V)
+    values, vectors = torch.linalg.eigh(between_views)
+    # With hardly more views than directions, most of these variances are not known to be small.
+    ridge = max(_RIDGE, (len(values) / (N * (V - 1))) ** 2) * values.mean() + 1e-6
+    evened = vectors / (values.clamp(min=0) + ridge).sqrt()
+    directions = torch.linalg.eigh(evened.T @ overall @ evened).eigenvectors
+    return (evened @ directions[:, -_KEPT_DIRECTIONS:]).float()
+
+
+@torch.no_grad()
+def with_last_block(start: ViT, reader: Reader, learnt: LastBlock) -> tuple[ViTSpec, ViT]:
+    """The blocks of `start` up to the tap, and then one that computes `learnt`."""
+    depth, D = reader.tap.depth, start.width
+    spec = start.spec.model_copy(update={"depth": depth + 1})
+    model, weights = ViT(spec), start.state_dict()
+    own = (f"blocks.{depth}.", "norm.")
+    model.load_state_dict({n: w for n, w in weights.items() if not n.startswith(own)}, strict=False)
+    block, norm = model.blocks[depth], learnt.cpu().norm
+    assert isinstance(block, Block)
+    for layer in (block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2):
+        layer.weight.zero_()
+        layer.bias.zero_()
+    # With no queries or keys, attention is the mean. The norms do the centring, since they stay in
+    # float32 when the products are in bfloat16.
+    block.norm1.weight.copy_(1 / reader.spread)
+    block.norm1.bias.copy_(-reader.centre / reader.spread)
+    block.attn.qkv.weight[2 * D :] = torch.eye(D)
+    block.attn.proj.weight.copy_(reader.gain * torch.eye(D))
+    block.norm2.weight.copy_(1 / reader.scale)
+    block.norm2.bias.copy_(-reader.shift / reader.scale)
+    assert norm.running_mean is not None and norm.running_var is not None
+    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
+    block.mlp.fc1.weight[:D] = gain[:, None] * learnt.layer.weight @ reader.whitening.T
+    block.mlp.fc1.bias[:D] = norm.bias - gain * norm.running_mean
+    block.mlp.fc2.weight[:, :D] = 2 * _LOUDER * reader.loudness * torch.eye(D)
+    return spec, model

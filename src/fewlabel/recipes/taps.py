@@ -1,0 +1,49 @@
+"""Planning a new last block: where it reads, at what size, and from how many views."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fewlabel.models.last_block import Tap
+
+FEWEST_IMAGES = 1000  # that a size must leave time for, in two views each
+_ENOUGH_IMAGES = 8000  # beyond these, better features gain more than more images do
+_MOST_VIEWS, _MOST_READINGS = 8, 120_000  # the latter take 370 MB with a ViT-S
+_NEARLY_AS_GOOD = 0.95  # fifty labels do not measure a separation more finely
+
+
+@dataclass(frozen=True)
+class Option:
+    tap: Tap
+    image_size: int
+    separation: float
+    seconds: float  # for one view
+    time: float  # for all the views
+
+    def images(self, views: int = 2) -> int:
+        return int(min(self.time / self.seconds, _MOST_READINGS) / views)
+
+
+@dataclass(frozen=True)
+class TapPlan:
+    tap: Tap
+    image_size: int
+    image_count: int
+    views: int
+    steps: int
+
+
+def taps_to_try(depth: int) -> list[Tap]:
+    """The last blocks are tuned to the objects in photos. Other images do better before them."""
+    middle = {max(1, round(depth * share)) for share in (1 / 2, 2 / 3, 5 / 6)}
+    return [Tap(depth, mean=False), *(Tap(each, mean=True) for each in sorted(middle))]
+
+
+def plan_tap(options: Sequence[Option], *, available: int, steps: int) -> TapPlan:
+    """The best option that leaves time for enough images; or else the quickest good one."""
+    best = max(option.separation for option in options)
+    good = [option for option in options if option.separation >= _NEARLY_AS_GOOD * best]
+    roomy = [option for option in good if option.images() >= min(available, _ENOUGH_IMAGES)]
+    chosen = max(roomy, key=lambda o: o.separation) if roomy else min(good, key=lambda o: o.seconds)
+    count = min(available, max(chosen.images(), 64))
+    views = min(max(chosen.images(views=1) // count, 2), _MOST_VIEWS)
+    return TapPlan(chosen.tap, chosen.image_size, count, views, steps)

@@ -1,0 +1,129 @@
+"""Each optimisation against its plain version. A GPU's run on the CPU too, where they can."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from trainers import batch_for, gradients, pixels, scrambled, trainer_for
+
+import fewlabel
+from fewlabel.augment.views import Augmentation, ViewSpec, draw_views
+from fewlabel.methods import METHODS
+from fewlabel.models import encoder as encoder_module
+from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.int8 import in_int8
+from fewlabel.models.winograd import use_winograd
+from fewlabel.train import batches
+
+on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+on_x86 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+FLOAT32 = {"bfloat16": False}
+
+
+def cosine(a, b):
+    return torch.cosine_similarity(a.cpu(), b.cpu(), dim=-1)
+
+
+@on_x86
+def test_int8_is_close_to_float32_and_no_image_affects_another():
+    encoder = scrambled(build_encoder(named_spec("vit-mini/4", image_size=16)))
+    images = torch.randn(6, 3, 16, 16)
+    with torch.no_grad():
+        plain, quick = encoder(images), in_int8(encoder)(images)
+        alone = in_int8(encoder)(torch.cat([images[:1], 50 * images[1:]]))[0]
+    mean = plain.mean(dim=0)
+    assert cosine(plain - mean, quick - mean).min() > 0.99 and not torch.equal(plain, quick)
+    torch.testing.assert_close(alone, quick[0])
+
+
+@on_x86
+def test_int8_is_offered_for_vits_alone(data, dinov2, tmp_path):
+    plain, quick = (fewlabel.embed(dinov2, data / "test", precision=p) for p in ("float32", "int8"))
+    assert 0 < np.abs(plain.embeddings - quick.embeddings).max() < 0.05
+    fewlabel.pretrain(data / "test", tmp_path, init=None, steps=0)
+    with pytest.raises(fewlabel.InputError, match="for ViTs"):
+        fewlabel.embed(tmp_path, data / "test", precision="int8")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_cuda)])
+def test_images_held_on_the_device_give_the_same_views(device, monkeypatch):
+    views = []
+    for room in (0, 1e9):
+        monkeypatch.setattr(batches, "spare_bytes", lambda device, room=room: room)
+        trainer = trainer_for("msn", device=device)
+        views.append(pixels(batch_for(trainer).views[0]))
+        assert (trainer.batches._resident is not None) == bool(room)
+        assert "_resident" not in vars(copy.copy(trainer.batches))
+    assert torch.equal(*views)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_cuda)])
+def test_compiled_blocks_give_the_same_gradients(device, monkeypatch):
+    if device == "cpu":  # tracing alone: a C++ compiler would take a minute
+        traced = torch.compile(encoder_module._call, backend="eager", fullgraph=True)
+        monkeypatch.setattr(encoder_module, "_compiled_call", lambda: traced)
+    found = []
+    for compiles in (False, True):
+        trainer = trainer_for("msn", "vit-mini/4", device, machine=FLOAT32 | {"compiles": compiles})
+        trainer.find_gradients(0, 0.5)
+        found.append(gradients(trainer))
+    assert cosine(*found) > 0.9999
+
+
+@on_cuda
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_never_waits_for_the_gpu(method):
+    trainer = trainer_for(method, "vit-mini/4", "cuda")
+    trainer.step(0, 0.5)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metrics = trainer.step(1, 0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert metrics["loss"].isfinite()
+
+
+@pytest.mark.parametrize("method", ["msn", "nnclr"])
+def test_a_step_reads_no_value_back(method):
+    """Meta tensors hold no values, so whatever would make the host wait for a GPU raises."""
+    machine = FLOAT32 | {"device": torch.device("meta")}
+    trainer = trainer_for(method, "vit-mini/4", machine=machine, **{"optimizer.name": "lars"})
+    assert trainer.step(0, 0.5)["loss"].is_meta
+
+
+@on_cuda
+@pytest.mark.parametrize("method", ["msn", "nnclr"])
+def test_a_gpu_finds_the_cpus_gradients(method):
+    found = []
+    for device in ("cpu", "cuda"):
+        trainer = trainer_for(method, "vit-mini/4", device, machine=FLOAT32)
+        trainer.find_gradients(0, 0.5)
+        found.append(gradients(trainer))
+    assert cosine(*found) > 0.999
+
+
+@pytest.mark.parametrize("shape", [(40, 8, 8), (12, 7, 10), (1, 48, 50)])
+def test_winograd_equals_the_plain_convolution(shape):
+    plain = torch.nn.Conv2d(128, 136, 3, padding=1, bias=False)
+    use_winograd(quick := copy.deepcopy(plain))
+    images = torch.randn(shape[0], 128, *shape[1:], requires_grad=True)
+    weights, found = torch.randn(shape[0], 136, *shape[1:]), []
+    for layer in (plain, quick):
+        output = layer(images)
+        assert ("Winograd" in output.grad_fn.name()) == (layer is quick)
+        loss = output.add_(1).mul(weights).sum()  # residual networks add in place
+        found.append([output, *torch.autograd.grad(loss, [images, layer.weight])])
+    for expected, result in zip(*found, strict=True):
+        assert (result - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_views_drawn_together_equal_views_drawn_apart():
+    images, shapes, rows = torch.rand(5, 3, 24, 24), torch.full((5, 2), 24), torch.arange(5)
+
+    def views(*counts):
+        specs = [ViewSpec(8, Augmentation(solarize=0.5), count) for count in counts]
+        draws = draw_views(specs, 5, torch.Generator().manual_seed(0))
+        return torch.cat([draw.render(images, shapes, rows) for draw in draws])
+
+    torch.testing.assert_close(views(3), views(1, 1, 1))

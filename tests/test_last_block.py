@@ -1,0 +1,116 @@
+"""Learning a new last block from views that a frozen ViT reads once."""
+
+import json
+import signal
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from safetensors.torch import load_file
+from trainers import scrambled
+
+import fewlabel
+from fewlabel.jobs import last_block
+from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.last_block import LastBlock, Reader, Tap, read_taps, with_last_block
+from fewlabel.recipes.taps import Option, plan_tap
+
+
+@pytest.mark.parametrize("tap", [Tap(2, mean=True), Tap(4, mean=False)])
+@torch.no_grad()
+def test_the_written_block_computes_what_was_trained(tap):
+    start = scrambled(build_encoder(named_spec("vit-mini/4", image_size=16)))
+    images = torch.randn(100, 3, 16, 16)
+    views = (images, images + 0.3 * torch.randn_like(images))
+    readings = torch.stack([read_taps(start, view, tap.depth)[:, -1] for view in views])
+    reader, block = Reader(tap, readings), LastBlock(128, start.width)
+    block(reader(readings[0]))  # gives the batch norm statistics of its own
+    expected = F.layer_norm(scrambled(block)(reader(readings[0])), [start.width])
+    spec, model = with_last_block(start, reader, block)
+    assert spec.depth == tap.depth + 1
+    assert torch.cosine_similarity(model(images), expected).min() > 0.999
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.cosine_similarity(model(images[:8]), expected[:8]).min() > 0.98
+
+
+def test_whitening_favours_what_two_views_share():
+    torch.manual_seed(0)
+    shared, noise = torch.randn(1, 500, 2, 4), torch.randn(2, 500, 2, 12)
+    readings = torch.cat([shared + 0.05 * noise[..., :4], 3 * noise[..., 4:]], dim=-1)
+    first, second = Reader(Tap(1, mean=True), readings)(readings)
+    assert torch.cosine_similarity(*readings[:, :, 1]).mean() < 0.2
+    assert torch.cosine_similarity(first, second).mean() > 0.6
+
+
+@pytest.mark.parametrize(
+    ("time", "size", "images", "views"), [(20, 56, 2000, 2), (900, 84, 9000, 8)]
+)
+def test_more_time_buys_better_features_and_then_more_views(time, size, images, views):
+    cases = [(28, 0.5, 0.001), (56, 0.69, 0.005), (84, 0.71, 0.01), (224, 0.72, 0.1)]
+    options = [Option(Tap(6, mean=True), *case, time) for case in cases]
+    plan = plan_tap(options, available=9000, steps=1)
+    assert (plan.image_size, plan.image_count, plan.views) == (size, images, views)
+
+
+def test_a_budget_on_a_cpu_learns_a_last_block_unless_told_otherwise(dinov2, tmp_path, monkeypatch):
+    monkeypatch.setattr(last_block, "_STEPS", 60)
+    random = np.random.default_rng(0)
+    # A faint tint tells the classes apart, under lighting that varies far more.
+    for part, tint, number in product(("train", "test"), range(3), range(40)):
+        pixels = (128 + 4 * np.eye(3)[tint] + random.normal(0, 4, (16, 16, 3))) * random.uniform(
+            0.6, 1.4
+        )
+        (tmp_path / part / str(tint)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{part}/{tint}/{number}.png")
+    labels = {f"{tint}/{number}.png": tint for tint, number in product(range(3), range(4))}
+
+    def fit(name, **options):
+        usual = {"test": tmp_path / "test", "init": dinov2, "device": "cpu", "budget": "10m"}
+        result = fewlabel.fit(tmp_path / "train", labels, tmp_path / name, **usual, **options)
+        return result, json.loads((tmp_path / name / "run.json").read_text())["recipe"]
+
+    result, recipe = fit("quick")
+    assert (recipe["learns"], recipe["method"], result.kept) == ("last-block", "nnclr", "learnt")
+    assert result.learnt.test.accuracy > result.start.test.accuracy + 0.1
+    assert fit("told", set={"max_epochs": 1})[1]["learns"] == "encoder"
+
+
+@pytest.mark.parametrize("method", ["nnclr", "msn", "msn-nn"])
+def test_a_run_stopped_in_either_stage_resumes_exactly(
+    method, data, dinov2, tmp_path, signal_at, monkeypatch
+):
+    def fit(name):
+        options = {"init": dinov2, "recipe": f"{method}-last-block", "steps": 6, "device": "cpu"}
+        fewlabel.fit(data / "train", data / "labels.csv", tmp_path / name, **options)
+        learnt = tmp_path / name / "learnt"
+        return load_file((learnt if learnt.exists() else learnt.parent) / "model.safetensors")
+
+    def counted(*arguments):
+        calls.append(arguments)
+        if len(calls) == stop:
+            raise KeyboardInterrupt
+        return read_taps(*arguments)
+
+    monkeypatch.setattr(last_block, "inference_batch_size", lambda *_: 80)
+    monkeypatch.setattr(last_block, "read_taps", counted)
+    calls, stop = [], None
+    whole, needed = fit("whole"), len(calls)
+    stop = needed + 4
+    signal_at(2, signal.SIGTERM)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            fit("broken")
+    torch.testing.assert_close(fit("broken"), whole, atol=0, rtol=0)
+    assert len(calls) == 2 * needed + 1  # only the batch under way was read again
+    assert not (tmp_path / "broken" / "views.safetensors").exists()
+
+
+def test_it_needs_fit_and_a_pretrained_vit(data, tmp_path):
+    options = {"recipe": "msn-last-block", "init": None, "steps": 1}
+    with pytest.raises(fewlabel.InputError, match="pretrained ViT"):
+        fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)
+    with pytest.raises(fewlabel.InputError, match="Use `fit`"):
+        fewlabel.pretrain(data / "train", tmp_path, **options)
