@@ -311,3 +311,14 @@ def test_timm_weights_are_adapted_too(tmp_path):
     encoder, colours = build_encoder(spec).eval(), torch.randn(2, 3, 32, 32)
     _, wide = with_channels(spec, encoder, 6)
     torch.testing.assert_close(wide.eval()(colours.repeat_interleave(2, dim=1)), encoder(colours))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("subsampling", [0, 2])
+def test_the_quick_path_for_tiles_gives_pillows_pixels(mode, subsampling, tmp_path):
+    path, noise = tmp_path / "a.jpg", RANDOM.integers(256, size=(33, 33, 3), dtype=np.uint8)
+    Image.fromarray(noise).convert(mode).save(path, subsampling=subsampling)
+    assert opening._is_plain_tile(path.read_bytes()) == (mode == "RGB")
+    assert (decode_whole(path, side=33).pixels == np.asarray(Image.open(path).convert("RGB"))).all()
+    path.write_bytes(path.read_bytes()[:-99])
+    assert "truncated" in decoded_or_why(quarters, path)

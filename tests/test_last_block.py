@@ -56,11 +56,11 @@ def test_more_time_buys_better_features_and_then_more_views(time, size, images, 
 
 
 def test_a_budget_on_a_cpu_learns_a_last_block_unless_told_otherwise(dinov2, tmp_path, monkeypatch):
-    monkeypatch.setattr(last_block, "_STEPS", 60)
+    monkeypatch.setattr(last_block, "_STEPS", 20)
     random = np.random.default_rng(0)
     # A faint tint tells the classes apart, under lighting that varies far more.
     for part, tint, number in product(("train", "test"), range(3), range(40)):
-        pixels = (128 + 4 * np.eye(3)[tint] + random.normal(0, 4, (16, 16, 3))) * random.uniform(
+        pixels = (128 + 3 * np.eye(3)[tint] + random.normal(0, 4, (16, 16, 3))) * random.uniform(
             0.6, 1.4
         )
         (tmp_path / part / str(tint)).mkdir(parents=True, exist_ok=True)

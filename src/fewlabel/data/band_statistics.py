@@ -63,8 +63,8 @@ def _sample(images: Images) -> Iterator[Origin]:
 
 def _look(origin: Origin) -> _Seen:
     with opened(origin) as image:
-        if isinstance(image, Image.Image):
-            return _Seen(None, 3 + image.has_transparency_data)
+        if not isinstance(image, Raster):
+            return _Seen(None, 3 + (isinstance(image, Image.Image) and image.has_transparency_data))
         values = image.upright()
     height, width, count = values.shape
     extremes = np.array([[np.inf], [-np.inf]]).repeat(count, axis=1)

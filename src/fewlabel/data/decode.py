@@ -66,7 +66,7 @@ def decode_each(
 
     names = iter(images)
     with ThreadPoolExecutor(THREADS) as pool:
-        chunks = iter(lambda: list(islice(names, 8)), [])
+        chunks = iter(lambda: list(islice(names, 16)), [])
         jobs = (pool.submit(attempt_all, chunk) for chunk in chunks)
         ahead = deque(islice(jobs, THREADS))
         while ahead:
@@ -100,6 +100,10 @@ def _decode(origin: Origin, side: int, crop_fraction: float | None, bands: Bands
         if isinstance(image, Raster):
             with _room_for(math.prod(image.shape)):
                 return _from_raster(image, square, bands)
+        if isinstance(image, np.ndarray):
+            if image.shape[:2] == (side, side) and not (crop_fraction or bands.count or bands.wide):
+                return Decoded(image, (side, side))
+            return Decoded(_from_picture(Image.fromarray(image), square, bands), image.shape[:2])
         short, long = sorted(image.size)
         shortest = math.ceil(side / (crop_fraction or 1))
         if short >= 2 * shortest:

@@ -1,4 +1,4 @@
-"""Opening an image by what it holds, whatever it is called. Only its header is read."""
+"""Opening an image by what it holds, whatever it is called. But for tiles, only its header is read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +14,14 @@ from fewlabel.data.origins import Item, Origin, open_file
 from fewlabel.data.raster import Raster, Values
 from fewlabel.errors import require_extra
 
-Opened = Image.Image | Raster  # an 8-bit picture, or anything else
+Opened = Image.Image | Values | Raster  # an 8-bit picture; a small one's RGB pixels; anything else
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
+_TILE_BYTES, _TILE_SIDE = 1 << 15, 128
+_PLAIN_SEGMENTS = (b"\xff\xe0", b"\xff\xdb", b"\xff\xc4")  # JFIF's mark, and the two tables
+_FRAME, _SCAN = b"\xff\xc0", b"\xff\xda"
 _DEEP_MODES = {"I": np.int32, "F": np.float32} | dict.fromkeys(("I;16", "I;16B"), np.uint16)
 
 # Pillow's own limit is below a 200-megapixel phone's photos.
@@ -37,18 +40,18 @@ def opened(origin: Origin) -> Iterator[Opened]:
         yield array_raster(array.shape, array.dtype, lambda: array)
 
 
-def orientation(image: Image.Image) -> int:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
-
-
 def _from_file(file: IO[bytes]) -> Opened:
-    start = file.read(40)
+    start = file.read(_TILE_BYTES)
+    if _is_plain_tile(start):
+        from imagecodecs import jpeg8_decode
+
+        return jpeg8_decode(start)
     file.seek(0)
     if start.startswith(b"\x93NUMPY"):
         return npy_raster(file)
     if start.startswith(_TIFF_STARTS) and (raster := tiff_raster(file)):
         return raster
-    is_heic = start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start
+    is_heic = start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[:40]
     try:
         image = Image.open(file, formats=_heic_format() if is_heic else _FORMATS)
     except Image.DecompressionBombError as error:
@@ -58,6 +61,25 @@ def _from_file(file: IO[bytes]) -> Opened:
     if image.format == "PNG" and start[24] == 16:
         return _deep_png(image, file, colour_type=start[25])
     return _from_pillow(image)
+
+
+def _is_plain_tile(content: bytes) -> bool:
+    """Whether this is a whole, small, colour JPEG file with no metadata.
+
+    Pillow would take longer over its header, in Python and so on one core, than over its pixels.
+    """
+    if not (content.startswith(b"\xff\xd8") and content.endswith(b"\xff\xd9")):
+        return False
+    at, sizes = 2, []
+    while (marker := content[at : at + 2]) in (*_PLAIN_SEGMENTS, _FRAME):
+        if marker == _FRAME:
+            sizes += [int.from_bytes(content[at + n : at + n + 2]) for n in (5, 7)]
+            if content[at + 9 : at + 10] != b"\3":  # not three colours
+                return False
+        at += 2 + int.from_bytes(content[at + 2 : at + 4])
+    return (
+        marker == _SCAN and 0 < max(sizes, default=0) <= _TILE_SIDE and len(content) < _TILE_BYTES
+    )
 
 
 def _from_pillow(image: Image.Image) -> Opened:
@@ -80,7 +102,7 @@ def _deep_png(image: Image.Image, file: IO[bytes], *, colour_type: int) -> Raste
         file.seek(0)
         return png_decode(file.read()).reshape(shape)
 
-    turn = orientation(image) if "exif" in image.info else 1
+    turn = image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
     return Raster(shape, np.dtype(np.uint16), read, "alpha" if has_alpha else "band", None, turn)
 
 

@@ -113,8 +113,10 @@ def _glance(images: Images, bands: Bands, skipped: dict[str, str]) -> _Glances:
         with opened(origin) as image:
             if isinstance(image, Raster):
                 count, kind = image.shape[2], image.value_type.name
+            elif isinstance(image, np.ndarray) or image.mode == "P":
+                count, kind = 3, "uint8"
             else:
-                count, kind = 3 if image.mode == "P" else len(image.getbands()), "uint8"
+                count, kind = len(image.getbands()), "uint8"
         decoded = decode_whole(origin, side=audit.THUMBNAIL, bands=bands)
         return decoded, f"{kind}, {count} band{'s' * (count > 1)}"
 
