@@ -71,7 +71,7 @@ class MSN(nn.Module):
             dynamic_img_size=True,
         )
         self.backbone = modules.MaskedVisionTransformerTIMM(vit, antialias=False)
-        self.head = modules.MSNProjectionHead(vit.embed_dim, settings.head[0], settings.head[-1])
+        self.head = modules.heads.MSNProjectionHead(vit.embed_dim, settings.head[0], settings.head[-1])
         self.targets = copy.deepcopy(nn.ModuleList([self.backbone, self.head])).requires_grad_(
             False
         )

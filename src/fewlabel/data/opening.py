@@ -1,4 +1,4 @@
-"""Opening an image by what it holds, whatever it is called. But for tiles, only its header is read."""
+"""Opening an image by what it holds, whatever it is called. A large one is not yet decoded."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
