@@ -23,7 +23,7 @@ bench: .venv/installed-dev
 gpu: .venv/installed-dev
 	$(BIN)/python -c "import torch, sys; torch.cuda.is_available() or sys.exit('No CUDA GPU here.')"
 	$(BIN)/pytest -q tests/test_fast_paths.py tests/test_contract.py
-	$(BIN)/python benchmarks/speed.py --batch-size 256 --out runs/bench-gpu
+	$(BIN)/python benchmarks/speed.py --batch-size 192 --out runs/bench-gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,102 +1,178 @@
-"""`fit` with 50 labels against `fit --steps 0`: time, memory and test accuracy.
+"""`fit` with 50 labels: its time and memory, and the test accuracy that each of its steps adds.
 
-python benchmarks/fit.py DATA WORK
+python benchmarks/fit.py DATA WORK [--budget T] [OPTION OF FIT ...]
 
 DATA holds train/ and test/ with class folders; or only class folders, of which every third image
-is then held out. WORK is a new folder for the runs.
+is then held out. WORK is a new folder for the run.
 
 The command runs once, on the first draw of labels. The other draws share its learnt encoder and
-repeat the rest: the classifier, and the choice between that encoder and the frozen start.
+repeat the rest: the choice between that encoder and the frozen start, the classifier, its estimate.
 """
 
 import argparse
+import random
 import statistics
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import torch
 from common import fewlabel, report
 
 from fewlabel.bundle import load_bundle
-from fewlabel.classify.estimate import class_separation, measure
+from fewlabel.classify.calibration import calibration_error, unfamiliar
+from fewlabel.classify.estimate import class_separation, learning_helped, measure, top_classes
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.suggest import worth_labelling
+from fewlabel.classify.teaching import Teacher
 from fewlabel.data.labels import read_class_folders
 from fewlabel.data.scan import first, spread
 from fewlabel.data.tables import write_table
+from fewlabel.evaluation.bench import Bench
+from fewlabel.evaluation.finetune import finetune
 from fewlabel.evaluation.subsets import draw_shots
 from fewlabel.hardware import select_hardware
-from fewlabel.inference.embed import embed_images
-from fewlabel.jobs.fit import learning_helped
-from fewlabel.request import DEFAULT_START
+from fewlabel.inference.kept import Embedder
+from fewlabel.jobs.classifier import assess
+from fewlabel.request import DEFAULT_START, Evaluation
+
+_LABELS = 50
+_CANDIDATES = 600  # that the draws are made from, since the frozen start embeds slowly
 
 
-def split(data: Path, work: Path) -> Path:
-    if (data / "train").is_dir():
+def arrange(data: Path, work: Path, *, long_tail: bool) -> Path:
+    """Links, where the images must be split or cut to 100:10:1 by thirds of the classes."""
+    if (data / "train").is_dir() and not long_tail:
         return data
-    images = [path for path in sorted(data.resolve().glob("*/*")) if path.is_file()]
-    for number, path in enumerate(images):
-        link = work / "data" / ("train" if number % 3 else "test") / path.parent.name / path.name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        if not link.exists():
-            link.symlink_to(path)
+    parts = {part: sorted((data / part).glob("*/*")) for part in ("train", "test")}
+    if not parts["train"]:
+        images = [path for path in sorted(data.glob("*/*")) if path.is_file()]
+        parts = {"train": [p for n, p in enumerate(images) if n % 3], "test": images[::3]}
+    classes = sorted({path.parent.name for path in parts["train"]})
+    for part, paths in parts.items():
+        for number, path in enumerate(paths):
+            stride = 10 ** (classes.index(path.parent.name) % 3) if long_tail else 1
+            link = work / "data" / part / path.parent.name / path.name
+            if number % stride == 0 and not link.exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path.resolve())
     return work / "data"
 
 
-def score_draws(bundle, train, draws, test):
-    """For each draw of labels, the classes' separation and the test accuracy."""
-    hardware = select_hardware()
-    known = embed_images(bundle, {n: train.images[n] for d in draws for n in d}, hardware, {})
-    rows = dict(zip(known.names, known.features, strict=True))
-    queries = embed_images(bundle, test.images, hardware, {})
-    for names in draws:
-        features, labels = torch.stack([rows[name] for name in names]), train.of(names)
-        predicted = fit_probe(features, labels).predict(queries.features)
-        yield (
-            class_separation(features, labels),
-            measure(predicted, test.of(queries.names)).accuracy,
+def draw_labels(candidates, draw: int, *, long_tail: bool):
+    """As many of each class; or with a long tail, two of each and the rest as they come."""
+    shots = 2 if long_tail else _LABELS // len(candidates.counts())
+    names = list(draw_shots(candidates, shots, seed=0, draw=draw).images)
+    others = [name for name in candidates.images if name not in names]
+    return candidates.only(names + random.Random(draw).sample(others, _LABELS - len(names)))
+
+
+class Model:
+    """An encoder with its features of the test images, and of the images that `fit` embedded."""
+
+    def __init__(self, bundle, kept_in: Path | None, train, test) -> None:
+        self.embedder, self.train = Embedder(bundle, select_hardware(), {}), train
+        if kept_in:
+            self.embedder.recall(kept_in)
+        self.pool = self.embedder.at_hand(spread(train.images, seed=0))
+        self.test = cache(lambda: self.embedder.embed(test.images).features)
+
+    def teacher(self, labelled, *, taught: bool) -> Teacher:
+        others = {name: path for name, path in self.pool.items() if name not in labelled.images}
+        unlabelled = self.embedder.embed(others).features if taught and others else None
+        features = self.embedder.embed(labelled.images).features
+        return Teacher(features, labelled.of(labelled.images), unlabelled)
+
+    def suggested(self, seed: int, rounds: int):
+        names = []
+        for _ in range(rounds):
+            pool = self.embedder.embed(self.train.only(names).images | dict(self.pool))
+            rows = worth_labelling(
+                pool.features, self.train.of(names), _LABELS // rounds, seed=seed
+            )
+            names += [pool.names[row] for row in rows]
+        return self.train.only(names)
+
+
+def pipeline(start: Model, learnt: Model, labelled, truth: list[str]) -> dict[str, float]:
+    before, after = (model.teacher(labelled, taught=False) for model in (start, learnt))
+    helped = learning_helped(*(class_separation(t.features, t.labels) for t in (after, before)))
+    kept, plain = (learnt, after) if helped else (start, before)
+    taught = kept.teacher(labelled, taught=True)
+    final = assess(
+        taught, *((before, taught) if helped else (taught, after)), None, seed=0, curve=False
+    )
+    scores = {
+        name: measure(classifier.predict(model.test()), truth)
+        for name, classifier, model in (
+            ("frozen start", fit_probe(before.features, before.labels), start),
+            ("learnt encoder", fit_probe(after.features, after.labels), learnt),
+            ("the better of the two", plain.fit(), kept),
+            ("with unlabelled images", final.classifier, kept),
         )
+    }
+    accuracy, estimate = scores["with unlabelled images"].accuracy, final.estimate
+    right = torch.tensor([*map(str.__eq__, final.classifier.predict(kept.test()), truth)])
+    confidences = final.classifier.probabilities(kept.test()).amax(dim=1)
+    return {name: score.accuracy for name, score in scores.items()} | {
+        "gain": accuracy - scores["frozen start"].accuracy,
+        "balanced, frozen": scores["frozen start"].balanced_accuracy,
+        "balanced": scores["with unlabelled images"].balanced_accuracy,
+        "estimate less test": estimate.accuracy - accuracy,
+        "interval holds": estimate.low <= accuracy <= estimate.high,
+        "calibration error": calibration_error(confidences, right),
+        "unfamiliar": float(unfamiliar(final.classifier, kept.test()).float().mean()),
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--budget", default="10m")
     parser.add_argument("--draws", type=int, default=10)
-    parser.add_argument("--test-images", type=int, default=2000, help="for the shared draws")
-    parser.add_argument("--skip-frozen-command", action="store_true")
-    args = parser.parse_args()
-    data = split(args.data, args.work)
+    parser.add_argument("--suggested-draws", type=int, default=5)
+    parser.add_argument("--finetune-draws", type=int, default=0, help="minutes each on a CPU")
+    parser.add_argument("--test-images", type=int, default=2000)
+    parser.add_argument("--long-tail", action="store_true")
+    args, options = parser.parse_known_args()
+    data, out = arrange(args.data, args.work, long_tail=args.long_tail), args.work / "fit"
     train, test = (read_class_folders(data / part) for part in ("train", "test"))
-    shots = 50 // len(train.counts())
-    draws = [list(draw_shots(train, shots, seed=0, draw=d).images) for d in range(args.draws)]
-    labels = args.work / "labels.csv"
-    write_table(labels, ("path", "label"), zip(draws[0], train.of(draws[0]), strict=True))
+    test = test.only(first(spread(test.images, seed=0), args.test_images))
+    some = first(spread(train.images, seed=1), _CANDIDATES)
+    candidates = train.only({**some, **draw_shots(train, 5, seed=1, draw=0).images})
+    draws = [draw_labels(candidates, n, long_tail=args.long_tail) for n in range(args.draws)]
+    write_table(args.work / "labels.csv", ("path", "label"), draws[0].labels.items())
 
-    def command(name, *options):
-        inputs = [data / "train", "--labels", labels, "--test", data / "test"]
-        run = fewlabel("fit", *inputs, "--out", args.work / name, "--budget", args.budget, *options)
-        figures = {key: run.result[key] for key in ("kept", "steps", "start", "learnt")}
-        report(run=name, seconds=round(run.seconds), gigabytes=run.peak_gigabytes, **figures)
-        return run.result
+    run = fewlabel(
+        "fit", data / "train", "--labels", args.work / "labels.csv", "--out", out, *options
+    )
+    facts = {key: run.result[key] for key in ("kept", "steps", "unlabelled_used")}
+    report(seconds=round(run.seconds), gigabytes=run.peak_gigabytes, test_images=len(test), **facts)
 
-    result = command("fit")
-    if not args.skip_frozen_command:
-        command("frozen", "--steps", 0)
-
-    frozen = load_bundle(DEFAULT_START).at_size(result["start"]["image_size"])
-    learnt = load_bundle(args.work / "fit" / ("" if result["kept"] == "learnt" else "learnt"))
-    sample = test.only(first(spread(test.images, seed=0), args.test_images))
-    scores = [score_draws(bundle, train, draws, sample) for bundle in (frozen, learnt)]
-    columns = {"frozen": [], "learnt": [], "fit": [], "gain": []}
-    for (start_separation, before), (separation, after) in zip(*scores, strict=True):
-        kept = after if learning_helped(separation, start_separation) else before
-        for column, value in zip(
-            columns.values(), (before, after, kept, kept - before), strict=True
-        ):
-            column.append(value)
-    for name, values in columns.items():
-        mean, std = statistics.mean(values), statistics.stdev(values)
-        report(draws=name, mean=mean, std=std, lowest=min(values), test_images=len(sample))
+    kept_learnt = run.result["kept"] == "learnt"
+    frozen = load_bundle(DEFAULT_START).at_size(run.result["start"]["image_size"])
+    start = Model(frozen, None if kept_learnt else out, train, test)
+    bundle = load_bundle(out if kept_learnt else out / "learnt")
+    learnt = Model(bundle, out if kept_learnt else None, train, test)
+    truth, rows = test.of(test.images), defaultdict(list)
+    for labelled in draws:
+        for name, value in pipeline(start, learnt, labelled, truth).items():
+            rows[name].append(value)
+    kept = learnt if kept_learnt else start
+    for rounds in (1, 2) if kept.pool else ():
+        for seed in range(args.suggested_draws):
+            teacher = kept.teacher(kept.suggested(seed, rounds), taught=True)
+            accuracy = measure(teacher.fit().predict(kept.test()), truth).accuracy
+            rows[f"suggested, in {rounds} round{'s' * (rounds > 1)}"].append(accuracy)
+    for labelled in draws[: args.finetune_draws]:
+        bench = Bench(frozen, test.images, Evaluation(protocol="finetune"), select_hardware(), {})
+        scored = finetune(bench, labelled)
+        rows["fine-tuned"].append(
+            measure(top_classes(scored.scores, scored.classes), truth).accuracy
+        )
+    for name, values in rows.items():
+        figures = {"mean": statistics.fmean(values), "std": statistics.pstdev(map(float, values))}
+        report(row=name, draws=len(values), **{key: round(v, 4) for key, v in figures.items()})
 
 
 if __name__ == "__main__":

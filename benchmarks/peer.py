@@ -20,17 +20,16 @@ from torch import nn
 
 def batches(folder: Path, transform, *, batch_size: int, workers: int) -> Iterator:
     """Lists of views, without end."""
+    dataset = LightlyDataset(str(folder), transform=transform)
     loader = torch.utils.data.DataLoader(
-        LightlyDataset(str(folder), transform=transform),
+        dataset,
         batch_size=batch_size,
-        shuffle=True,
-        drop_last=True,
+        # One endless epoch, so that a small folder never leaves the workers idle.
+        sampler=torch.utils.data.RandomSampler(dataset, num_samples=10**9),
         num_workers=workers,
-        persistent_workers=workers > 0,
         pin_memory=torch.cuda.is_available(),
     )
-    while True:
-        yield from (views for views, _, _ in loader)
+    yield from (views for views, _, _ in loader)
 
 
 class NNCLR(nn.Module):
@@ -71,7 +70,9 @@ class MSN(nn.Module):
             dynamic_img_size=True,
         )
         self.backbone = modules.MaskedVisionTransformerTIMM(vit, antialias=False)
-        self.head = modules.heads.MSNProjectionHead(vit.embed_dim, settings.head[0], settings.head[-1])
+        self.head = modules.heads.MSNProjectionHead(
+            vit.embed_dim, settings.head[0], settings.head[-1]
+        )
         self.targets = copy.deepcopy(nn.ModuleList([self.backbone, self.head])).requires_grad_(
             False
         )
@@ -122,7 +123,9 @@ def workload(recipe, folder: Path, *, bfloat16: bool, workers: int):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     model, optimizer, transform = {"msn": _msn, "nnclr": _nnclr}[recipe.method](recipe)
-    model.to(device)
+    # Channels last is the faster layout for convolutions in bfloat16, and we use it too.
+    layout = torch.channels_last if bfloat16 and recipe.method == "nnclr" else torch.preserve_format
+    model.to(device, memory_format=layout)
     stream, view_stream = (
         batches(folder, transform, batch_size=recipe.batch_size, workers=count)
         for count in (workers, os.cpu_count())

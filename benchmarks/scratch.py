@@ -1,6 +1,6 @@
 """From scratch: k-NN accuracy of lightly's NNCLR example, and ours in a twentieth of its time.
 
-python benchmarks/scratch.py DATA WORK [--only lightly|fewlabel]
+python benchmarks/scratch.py DATA [--only lightly|fewlabel]
 
 DATA holds train/ and test/ with class folders. lightly's clock covers its steps alone; ours covers
 the whole command, from an empty cache. Both are scored by the same k-NN on all the labels.
@@ -10,6 +10,7 @@ import argparse
 import os
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import peer
 import torch
@@ -78,9 +79,9 @@ def run_lightly(data: Path, seconds: float) -> None:
 
 
 def run_ours(data: Path, work: Path, seconds: float, seed: int) -> None:
-    out = work / f"seed-{seed}"
-    os.environ["FEWLABEL_CACHE"] = str(work / f"cache-{seed}")
-    options = ["--init", "none", "--budget", f"{seconds}s", "--seed", seed]
+    out = work / "run"
+    os.environ["FEWLABEL_CACHE"] = str(work / "cache")
+    options = ["--init", "none", "--budget", f"{seconds}s", "--seed", seed, "--device", "cpu"]
     run = fewlabel("pretrain", data / "train", "--out", out, *options)
     parts = ["--train", data / "train", "--test", data / "test"]
     score = fewlabel("evaluate", out, *parts, "--protocol", "knn").result["results"][0]
@@ -96,7 +97,6 @@ def run_ours(data: Path, work: Path, seconds: float, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("work", type=Path)
     parser.add_argument("--minutes", type=float, default=20, help="lightly's")
     parser.add_argument("--seeds", type=int, default=3, help="ours")
     parser.add_argument("--only", choices=["lightly", "fewlabel"])
@@ -105,7 +105,8 @@ def main() -> None:
         run_lightly(args.data, 60 * args.minutes)
     if args.only != "lightly":
         for seed in range(args.seeds):
-            run_ours(args.data, args.work, 60 * args.minutes / 20, seed)
+            with TemporaryDirectory() as work:
+                run_ours(args.data, Path(work), 60 * args.minutes / 20, seed)
 
 
 if __name__ == "__main__":

@@ -153,16 +153,19 @@ def measure(workload: str, folder: Path, args) -> dict:
         recipe, named_spec(recipe.architecture, image_size=size), setup, bfloat16=False
     )
     with contestants(workload, str(folder), args.batch_size) as start:
-        theirs, best = None, 0.0
-        # Emulated bfloat16 is many times slower, so it is tried only where it is native.
-        for bfloat16 in {False, hardware.bfloat16}:
-            for workers in (0, cores) if cores < 8 else (cores // 2, cores):
-                tried = start("lightly", bfloat16=bfloat16, workers=workers)
-                if (rate := tried.turn("step")) > best:
-                    theirs, tried, best = tried, theirs, rate
-                if tried:
-                    tried.end()
-        both = [start("fewlabel", compiles=hardware.can_compile and not args.eager), theirs]
+
+        def trial(options: dict) -> float:
+            tried = start("lightly", **options)
+            rate = tried.turn("step")
+            tried.end()  # two at once might not fit the memory
+            return rate
+
+        # Emulated bfloat16 is many times slower, and on a GPU with native support so is float32.
+        precisions = {hardware.bfloat16, hardware.bfloat16 and hardware.device.type == "cuda"}
+        counts = (0, cores) if cores < 8 else (cores // 2, cores)
+        best = max(({"bfloat16": p, "workers": n} for p in precisions for n in counts), key=trial)
+        compiles = hardware.can_compile and not args.eager
+        both = [start("fewlabel", compiles=compiles), start("lightly", **best)]
         steps, views, matrix = [], [], []
         for _ in range(args.rounds):
             steps.append([each.turn("step") for each in both])
@@ -184,6 +187,7 @@ def measure(workload: str, folder: Path, args) -> dict:
         "ratio": spread([a / b for a, b in steps]),
         "views_ratio": spread([a / b for a, b in views]),
         "views_share_of_step": rate / view_rate,
+        # Counted as direct convolutions, though in float32 the ResNets use fewer multiplications.
         "gigaflops_per_image": cost.flops_per_image / 1e9,
         "matrix_gigaflops_per_second": spread([each / 1e9 for each in matrix]),
         "share_of_matrix_rate": rate * cost.flops_per_image / statistics.median(matrix),

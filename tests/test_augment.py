@@ -141,6 +141,7 @@ def test_switched_off_changes_nothing_and_each_switch_acts():
     for change, expected in [
         ({}, image),
         ({"vertical_flip": 1}, image.flip(1)),
+        ({"transpose": 1}, image.mT),
         ({"solarize": 1}, TF.solarize(image, 0.5)),
     ]:
         view = views_of(image, 1, 48, **(NOTHING | change))[0]

@@ -58,7 +58,9 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     for name in ("labels.csv", "more.csv"):
         shutil.copy(data / "labels.csv", name)
     exec(example("api.md", "python"))
-    assert cli(*example("fit.md", "sh").split()[1:], "--json").json["labelled"] == 12
+    for page in ("inputs.md", "labelling.md"):
+        for line in re.findall("^fewlabel (.*)", (DOCS / page).read_text(), re.MULTILINE):
+            assert cli(*line.split(), "--json").json["skipped"] == []
     Path("mine.toml").write_text(example("recipes.md", "toml"))
     assert fewlabel.pretrain("images", "lars", recipe="mine.toml", init=None, steps=2).loss > 0
     assert cli(*example("recipes.md", "sh").split()[1:], "--json").json["init"] is None

@@ -18,6 +18,7 @@ from fewlabel.data import opening
 from fewlabel.data.band_statistics import measure_bands
 from fewlabel.data.decode import decode_each, decode_whole, decoded_or_why
 from fewlabel.data.scan import scan
+from fewlabel.request import Held
 
 RANDOM = np.random.default_rng(0)
 # Four flat quarters, which survive any compression and show every turn and mirror.
@@ -115,6 +116,9 @@ WRITERS = {
     "stack.ome.tif": lambda p: tifffile.imwrite(
         p, np.stack([planar(CUBE), planar(CUBE) // 2], axis=1), metadata={"axes": "CZYX"}
     ),
+    "batch-of-one.tif": lambda p: tifffile.imwrite(p, CUBE[None]),
+    "named-axes.tif": lambda p: tifffile.imwrite(p, CUBE, metadata={"axes": "YXC"}),
+    "large-imagej.tif": lambda p: tifffile.imwrite(p, planar(CUBE), imagej=True, truncate=True),
     "last.npy": lambda p: np.save(p, CUBE),
     "first.npy": lambda p: np.save(p, planar(CUBE).astype(np.float64)),
 }
@@ -123,7 +127,7 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_band_keeps_its_values(name, tmp_path):
     WRITERS[name](tmp_path / name)
-    bands = measure_bands(scan(tmp_path))
+    bands = measure_bands(scan(tmp_path / name))
     assert np.abs(stored_values(tmp_path / name, bands) - CUBE).max() < 0.2
     picked = measure_bands(scan(tmp_path), [5, 2])
     assert np.abs(stored_values(tmp_path / name, picked) - CUBE[..., [4, 1]]).max() < 0.2
@@ -171,6 +175,7 @@ def test_a_fourth_band_is_data_unless_it_looks_like_transparency(tmp_path):
     infrared = RANDOM.integers(20, 200, (*SCENE.shape[:2], 1), dtype=np.uint8)
     tifffile.imwrite(tmp_path / "a.tif", np.concatenate([SCENE, infrared], axis=2))
     assert measure_bands(scan(tmp_path)).channels == 4
+    assert (quarters(tmp_path / "a.tif") == QUARTERS).all()  # for a model of pictures
     alpha = np.where(np.arange(48) < 24, 255, 0).astype(np.uint8)[:, None] + 0 * infrared
     tifffile.imwrite(tmp_path / "a.tif", np.concatenate([SCENE, alpha], axis=2))
     assert measure_bands(scan(tmp_path)) == PICTURES
@@ -258,7 +263,7 @@ def write_two_classes(folder, make, *, count):
     return folder
 
 
-def test_classes_that_differ_only_above_255_stay_separable(tmp_path, dinov2):
+def test_classes_that_differ_only_above_255_stay_separable(tmp_path, dinov2, capsys):
     def make(bright):
         return RANDOM.normal(30_000 + 60 * bright, 20, (16, 16)).astype(np.uint16)
 
@@ -268,6 +273,10 @@ def test_classes_that_differ_only_above_255_stay_separable(tmp_path, dinov2):
     # One image by itself, and so one class: the scale must come from the model.
     for label in "ab":
         assert fewlabel.predict(tmp_path / "run", test / label / "0.tif").labels == [label]
+    assert "Warning" not in capsys.readouterr().err
+    for other_scale in (make(True) * 2, make(True) / 65535):
+        fewlabel.predict(tmp_path / "run", other_scale)
+        assert "learnt from other values" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("start", ["public", "none"])
@@ -286,6 +295,8 @@ def test_a_class_that_only_band_five_shows_is_learnt(start, cli, tmp_path, dinov
     assert ("Adapting the first layer" in outcome.err) == (start == "public")
     assert fewlabel.predict(tmp_path / "all", test).labels == [*"a" * 12, *"b" * 12]
     assert cli(*fit, "--out", tmp_path / "rgb", "--bands", 4, 3, 2).json["test"]["accuracy"] < 0.8
+    again = fewlabel.fit(train, train, tmp_path / "again", init=tmp_path / "rgb", steps=0)
+    assert fewlabel.predict(again.model, test) == fewlabel.predict(tmp_path / "rgb", test)
     assert "these images have 7" in cli(*fit, "--out", tmp_path / "no", "--bands", "1,8").err
 
 
@@ -322,3 +333,9 @@ def test_the_quick_path_for_tiles_gives_pillows_pixels(mode, subsampling, tmp_pa
     assert (decode_whole(path, side=33).pixels == np.asarray(Image.open(path).convert("RGB"))).all()
     path.write_bytes(path.read_bytes()[:-99])
     assert "truncated" in decoded_or_why(quarters, path)
+
+
+def test_the_sample_meets_kinds_of_file_that_alternate():
+    images = scan(Held([np.full((2, 2), 1000 + 3000 * (n % 2), np.uint16) for n in range(512)]))
+    names = {f"{int(name):03}": origin for name, origin in images.items()}
+    assert measure_bands(names).ranges["integer"].high == (4000,) * 3

@@ -92,3 +92,8 @@ def test_fit_warns_of_copies_in_the_test_set(clean, spoilt, dinov2, tmp_path):
     assert warnings(clean, "clean") == []
     (warning,) = warnings(spoilt, "spoilt")
     assert "(1, 1 of them labelled)" in warning and "leak.png" in warning
+
+
+def test_a_flat_test_folder_is_searched_too(spoilt):
+    found = fewlabel.inspect(spoilt / "train", test=spoilt / "test" / "water")
+    assert [leak.training for leak in found.test_in_training] == ["water/02.png", "water/03.png"]

@@ -48,6 +48,9 @@ def labels_from(tmp_path):
         "path\tlabel\tnote\na.png\t007\tx, y\nsub/b c.png\tNA\n",
         "sep=;\nFile Name;Class\na.png;007\nb c.png;NA\n",
         "Labels,,\rIMAGE,category,note\ra.PNG,007,\rb c,NA,\r",
+        ",picture,label\n1,a.png,007\n0,sub/b c.png,NA\n",
+        ",Labels\npath,class\na.png,007\nsub/b c.png,NA\n",
+        'path,label,note\na.png,007,"two\nlines"\nsub/b c.png,NA,\n',
         ",label\na.png,007\nsub/b c.png,NA\n",
         "id,file,class,label\n1,ROOT/a.png,x,007\n2,images/sub/b c.png,y,NA\n",
         "path,label\nC:\\Users\\me\\tiles\\a.png,007\nC:\\Users\\me\\tiles\\sub\\b c.png,NA\n",
@@ -85,6 +88,8 @@ def test_spaces_around_a_class_are_dropped_and_mentioned(labels_from, capsys):
         ("path,label\na.png,red fox\nb c.png,red  fox\n", "only in case or spaces"),
         ("path,label\ntest/a.png,cat\n", "'test/a.png' is not an image"),
         ("path,label\n/old/images/a.png,cat\n/old/test/a.png,cat\n", "line 3.*is not an image"),
+        ('path,label,note\na.png,cat,"blurry\nb c.png,dog,\n', "Close the quote"),
+        ("path,label\na.png,#N/A\n", "line 2.*spreadsheet's error"),
         ("path,label\na.png,cat,tabby\n", "line 2 has more cells"),
         ("path,label\na.png,caf\udce9\n", "CSV UTF-8"),
         pytest.param("path,label\n" + "a," * 600_000, "a line of over", id="one long line"),
@@ -117,6 +122,10 @@ def test_hugging_face_metadata_is_relative_to_its_own_folder(name, labels_from, 
     (tmp_path / "images" / "twin.png").touch()
     assert labels_from(content, f"images/y/{name}") == {"y/twin.png": "1.50"}
     assert read_class_folders(tmp_path / "images" / "y").labels == {"twin.png": "1.50"}
+    with pytest.raises(InputError, match="its folder is no class"):
+        read_class_folders(tmp_path / "images")
+    with pytest.raises(InputError, match="'specis'"):
+        read_class_folders(tmp_path / "images" / "y", Columns(label="specis"))
 
 
 def test_a_label_file_past_the_limits_is_refused(labels_from, tmp_path, monkeypatch):
@@ -138,10 +147,10 @@ def test_written_cells_stay_text_and_read_back(labels_from, tmp_path):
     assert labels_from() == dict(rows)
 
 
-@given(st.text("'=+-@1.a\t"))
+@given(st.text("'=+-@1.a\t "))
 def test_protection_is_reversible(cell):
     assert unprotect(protect(cell)) == cell
-    assert not protect(cell).startswith(("=", "+", "@", "\t"))
+    assert not protect(cell).startswith(("=", "+", "@", "\t", " "))
 
 
 words = st.text("abAé 1,;'\"=", min_size=1, max_size=3).map(lambda word: f"x{word}x")

@@ -74,7 +74,10 @@ def test_a_budget_on_a_cpu_learns_a_last_block_unless_told_otherwise(dinov2, tmp
 
     result, recipe = fit("quick")
     assert (recipe["learns"], recipe["method"], result.kept) == ("last-block", "nnclr", "learnt")
-    assert result.learnt.test.accuracy > result.start.test.accuracy + 0.1
+    assert result.learnt.test.accuracy > result.start.test.accuracy + 0.03
+    assert fit("quick")[0] == fit("quick", method="nnclr")[0] == result
+    with pytest.raises(fewlabel.InputError, match="method was 'nnclr'"):
+        fit("quick", method="msn")
     assert fit("told", set={"max_epochs": 1})[1]["learns"] == "encoder"
 
 

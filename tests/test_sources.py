@@ -16,6 +16,7 @@ import fewlabel
 from fewlabel.data.cache_folder import clear, collections
 from fewlabel.data.labels import read_class_folders
 from fewlabel.data.scan import scan
+from fewlabel.request import Columns
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +120,7 @@ def test_images_in_memory_give_the_same_features(files, model, expected, tmp_pat
     planar = torch.from_numpy(array).permute(0, 3, 1, 2)
     for images in (array, planar, pictures, files, rows, Pairs(array), tmp_path / "all.npy"):
         np.testing.assert_allclose(model.embed(images).embeddings, expected, atol=1e-5)
-    for one in (array[0], pictures[0], files[0]):
+    for one in (array[0], planar[0], pictures[0], files[0]):
         np.testing.assert_allclose(model.embed(one).embeddings, expected[:1], atol=1e-5)
 
 
@@ -136,3 +137,23 @@ def test_fitting_on_an_array(files, dinov2, tmp_path):
         fewlabel.fit(array, labels[:5], tmp_path, steps=2, init=dinov2)
     with pytest.raises(fewlabel.InputError, match="reached by number"):
         fewlabel.predict(tmp_path, iter(array))
+
+
+def test_labels_in_shards_are_matched_with_care(files, tmp_path):
+    dotted = [tmp_path / label / f"scan.{number}.png" for number, label in enumerate("ab")]
+    for path in dotted:
+        path.parent.mkdir()
+        path.write_bytes(files[0].read_bytes())
+    write_shard(tmp_path / "a.tar", dotted)
+    assert read_class_folders(tmp_path / "a.tar").labels == {"scan.0.png": "a", "scan.1.png": "b"}
+    columns = {
+        "image": [files[0].read_bytes()] * 2,
+        "Label": [3, -1],
+        "coarse": ["x", "y"],
+        "all": [[1], []],
+    }
+    pq.write_table(pa.table(columns), table := tmp_path / "a.parquet")
+    assert read_class_folders(table).labels == {"000000": "3"}
+    assert read_class_folders(table, Columns(label="coarse")).counts() == {"x": 1, "y": 1}
+    with pytest.raises(fewlabel.InputError, match="one class for each image"):
+        read_class_folders(table, Columns(label="all"))

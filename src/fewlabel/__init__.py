@@ -5,6 +5,7 @@ from fewlabel.api.caching import cache
 from fewlabel.api.comparing import ablate, evaluate
 from fewlabel.api.inspecting import inspect
 from fewlabel.api.learning import demo, dry_run, fit, pretrain
+from fewlabel.api.suggesting import suggest
 from fewlabel.errors import FewlabelError, InputError, TrainingError
 from fewlabel.results import (
     AblateResult,
@@ -16,6 +17,7 @@ from fewlabel.results import (
     InspectResult,
     Predictions,
     PretrainResult,
+    Suggestions,
 )
 
 __version__ = "0.1.0"
@@ -32,6 +34,7 @@ __all__ = [
     "Model",
     "Predictions",
     "PretrainResult",
+    "Suggestions",
     "TrainingError",
     "ablate",
     "cache",
@@ -44,4 +47,5 @@ __all__ = [
     "load",
     "predict",
     "pretrain",
+    "suggest",
 ]

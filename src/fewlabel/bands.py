@@ -60,6 +60,24 @@ class Bands(Settings):
             for depth, span in found.ranges.items()
         )
 
+    def can_scale(self, found: "Bands") -> bool:
+        """Whether images that have `found`, which may be only a few, are on this model's scale."""
+
+        def mostly_inside(span: Range, own: Range) -> bool:
+            return all(
+                min(high, top) - max(low, bottom) >= (high - low) / 4
+                for low, high, bottom, top in zip(
+                    span.low, span.high, own.low, own.high, strict=False
+                )
+            )
+
+        if not (self.wide and found.wide):
+            return self.wide == found.wide
+        return all(
+            depth in self.ranges and mostly_inside(span, self.ranges[depth])
+            for depth, span in found.ranges.items()
+        )
+
     def __str__(self) -> str:
         which = f"all {self.count} bands" if self.count else "grey or colour"
         if self.picked:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fewlabel.bands import Bands
 from fewlabel.config import Settings
+from fewlabel.data.band_statistics import measure_bands
+from fewlabel.data.origins import Images
 from fewlabel.errors import InputError
 from fewlabel.files import read_json, write_json, write_tensors
 from fewlabel.losses.numerics import unit
@@ -30,9 +32,15 @@ class Classifier:
     classes: tuple[str, ...]
     mean: Tensor  # [D]
     weight: Tensor  # [classes, D]
+    # An image is unfamiliar if its features, centred and whitened so, are longer than one.
+    centre: Tensor | None = None  # [D]
+    whitening: Tensor | None = None  # [D, D]
+
+    def logits(self, features: Tensor) -> Tensor:
+        return unit(features - self.mean) @ self.weight.T
 
     def probabilities(self, features: Tensor) -> Tensor:
-        return (unit(features - self.mean) @ self.weight.T).softmax(dim=1)
+        return self.logits(features).softmax(dim=1)
 
     def predict(self, features: Tensor) -> list[str]:
         return [self.classes[index] for index in self.probabilities(features).argmax(1).tolist()]
@@ -56,8 +64,9 @@ class Bundle:
     def bands(self) -> Bands:
         return self.preprocessing.bands
 
-    def for_bands(self, found: Bands) -> "Bundle":
-        """The encoder for a collection. A run's model keeps its own scale wherever that serves."""
+    def for_bands(self, found: Bands, images: Images) -> "Bundle":
+        """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
+        found = self.as_picked(found, images)
         if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
             return self
         spec, encoder = with_channels(self.spec, self.encoder, found.channels)
@@ -67,6 +76,14 @@ class Bundle:
         return replace(
             self, spec=spec, encoder=encoder, preprocessing=preprocessing, classifier=None
         )
+
+    def as_picked(self, found: Bands, images: Images) -> Bands:
+        """`found` for the bands that this model was given, unless others were picked."""
+        own = self.bands
+        if own.picked and not found.picked and (found.count or 3) == own.count:
+            say(f"Keeping to the model's --bands {' '.join(map(str, own.picked))}.")
+            return measure_bands(images, own.picked)
+        return found
 
     def at_size(self, image_size: int | None) -> "Bundle":
         """The same weights for another image size, if one is given."""
@@ -88,7 +105,9 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
     tensors = bundle.encoder.state_dict(prefix="encoder.")
     classifier = bundle.classifier
     if classifier:
-        tensors |= {"classifier.mean": classifier.mean, "classifier.weight": classifier.weight}
+        tensors |= {
+            f"classifier.{n}": t for n, t in vars(classifier).items() if isinstance(t, Tensor)
+        }
     write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
     description = _Description(
         encoder=bundle.spec,
@@ -138,7 +157,8 @@ def _load_saved(folder: Path) -> Bundle:
         mean, weight = (tensors.pop(f"classifier.{n}", torch.empty(0)) for n in ("mean", "weight"))
         if weight.shape != (len(description.classes), len(mean)):
             raise damaged
-        classifier = Classifier(description.classes, mean, weight)
+        familiar = (tensors.pop(f"classifier.{n}", None) for n in ("centre", "whitening"))
+        classifier = Classifier(description.classes, mean, weight, *familiar)
     weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
     encoder = load_encoder(description.encoder, weights, source=folder)
     return Bundle(

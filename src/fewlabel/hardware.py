@@ -34,10 +34,10 @@ class Hardware:
     @property
     def can_compile(self) -> bool:
         """On a GPU, with the tools that torch.compile calls. On a CPU it gained nothing."""
+        if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] < 7:
+            return False
         headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
-        return self.device.type == "cuda" and all(
-            [find_spec("triton"), shutil.which("gcc"), headers]
-        )
+        return all([find_spec("triton"), shutil.which("gcc"), headers])
 
     def memory_bytes(self) -> int:
         """This process's share of all the memory, used or not, so that the answer never varies."""
@@ -78,7 +78,7 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy from the CPU. Only CUDA may skip the wait: elsewhere the source could be freed first."""
     if device.type != "cuda" or tensor.is_cuda:
         return tensor.to(device)
-    pinned = tensor.pin_memory()  # from pageable memory, a copy makes the host wait
+    pinned = tensor.contiguous().pin_memory()  # a copy from pageable memory makes the host wait
     if tensor.nbytes < _OVERLAPPED_BYTES:
         return pinned.to(device, non_blocking=True)
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device)

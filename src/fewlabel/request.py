@@ -84,6 +84,7 @@ class Request:
     class_weights: ClassWeights = None
     bands: Sequence[int] = ()
     columns: Columns = USUAL_COLUMNS
+    presets: Sequence[str] = ()  # of augmentations; with none, `fit` chooses
 
     def __post_init__(self) -> None:
         require_seed(self.seed)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -61,6 +61,12 @@ class Scores:
 
 
 @dataclass(frozen=True)
+class CurvePoint:
+    labels: int
+    accuracy: float
+
+
+@dataclass(frozen=True)
 class FitResult:
     classes: list[str]
     images: int
@@ -76,6 +82,9 @@ class FitResult:
     notes: list[str]
     model: str
     recall: dict[str, float] | None = None
+    estimated_recall: dict[str, float] | None = None
+    learning_curve: list[CurvePoint] = field(default_factory=list)
+    unlabelled_used: int = 0  # by the classifier
 
 
 @dataclass(frozen=True)
@@ -180,6 +189,14 @@ class Predictions:
     paths: list[str]
     labels: list[str]
     confidences: list[float]
+    skipped: list[Skipped]
+    unfamiliar: list[bool] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Suggestions:
+    paths: list[str]
+    considered: int
     skipped: list[Skipped]
 
 

@@ -16,6 +16,7 @@ MODEL_DESCRIPTION = "model.json"
 MODEL_WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 STORED_VIEWS = "views.safetensors"
+EMBEDDINGS = "embeddings.safetensors"
 METRICS = "metrics.jsonl"
 TEST_PREDICTIONS = "test_predictions.csv"
 LEARNT_MODEL = "learnt"
@@ -25,6 +26,7 @@ _OURS = (
     MODEL_WEIGHTS,
     CHECKPOINT,
     STORED_VIEWS,
+    EMBEDDINGS,
     METRICS,
     TEST_PREDICTIONS,
     LEARNT_MODEL,
@@ -57,6 +59,12 @@ def locked(path: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """All that the run in this folder has recorded, if there is one."""
+    record = path / RUN_RECORD
+    return read_json(record, version=FORMAT_VERSION) if record.exists() else {}
+
+
 class RunDir:
     """Opens `path` for one request, and refuses it if it holds another's work.
 
@@ -69,7 +77,7 @@ class RunDir:
         self._entries: dict[str, Any] = {"data": dict(data), "options": dict(options)}
         require_writable(path / RUN_RECORD)
         if (path / RUN_RECORD).exists():
-            self._entries = read_json(path / RUN_RECORD, version=FORMAT_VERSION)
+            self._entries = read_record(path)
             self._require_same(data, options)
         elif taken := [name for name in _OURS if (path / name).exists()]:
             raise InputError(

@@ -23,6 +23,7 @@ def predict(
     images: ImagesArgument,
     out: str | Path | None = None,
     *,
+    min_confidence: float = 0.0,
     overwrite: bool = False,
     device: str = "auto",
     precision: str = "auto",
@@ -32,7 +33,9 @@ def predict(
         raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
     require_images(as_images(images))
     as_new_file(out, overwrite)
-    return load(run, device=device, precision=precision).predict(images, out, overwrite=overwrite)
+    return load(run, device=device, precision=precision).predict(
+        images, out, min_confidence=min_confidence, overwrite=overwrite
+    )
 
 
 @command
@@ -80,12 +83,21 @@ class Model:
         return self._bundle.image_size
 
     def predict(
-        self, images: ImagesArgument, out: str | Path | None = None, *, overwrite: bool = False
+        self,
+        images: ImagesArgument,
+        out: str | Path | None = None,
+        *,
+        min_confidence: float = 0.0,
+        overwrite: bool = False,
     ) -> Predictions:
         from fewlabel.jobs import apply
 
         return apply.predict(
-            self._bundle, as_images(images), as_new_file(out, overwrite), self._hardware
+            self._bundle,
+            as_images(images),
+            as_new_file(out, overwrite),
+            self._hardware,
+            min_confidence,
         )
 
     def embed(

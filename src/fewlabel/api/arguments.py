@@ -41,9 +41,15 @@ def as_new_file(out: str | Path | None, overwrite: bool) -> Path | None:
 
 
 def as_list(value: Item | Sequence[Item] | None) -> list[Item]:
+    value = getattr(value, "tolist", lambda: value)()  # NumPy's arrays are no Sequence
     if isinstance(value, Sequence) and not isinstance(value, str):
         return list(value)
     return [] if value is None else [value]
+
+
+def as_presets(augment: str | Sequence[str] | None) -> list[str]:
+    names: list[str] = as_list(augment)
+    return [name for name in names if name != "auto"]
 
 
 def as_conduct(

@@ -26,6 +26,7 @@ class Augmentation(Settings):
     crop_area: AreaRange = (0.3, 1.0)
     horizontal_flip: Fraction = 0.5
     vertical_flip: Fraction = 0.0
+    transpose: Fraction = 0.0  # with both flips, this gives every quarter turn
     jitter: Fraction = 0.8  # probability of the four changes below, together
     brightness: Fraction = 0.4
     contrast: Fraction = 0.4
@@ -56,6 +57,7 @@ class Draw:
     area: tuple[float, float]
     chances: Tensor  # [V, B, ...] for crop_boxes
     flips: Tensor  # [V, B, 2], vertical and horizontal
+    transposed: Tensor | None = None  # [V, B]
     sigmas: Tensor | None = None  # [V, B]
     factors: Tensor | None = None  # [V, B, 5] for colour_maps, the last of them grey
     solarized: Tensor | None = None  # [V, B]
@@ -86,6 +88,8 @@ class Draw:
         narrowed = columns.transpose(0, 1).reshape(n, V * P, S) @ images.reshape(n, C * S, S).mT
         turned = rows @ narrowed.view(n, V, P * C, S).transpose(0, 1).mT  # [V, n, P, P * C]
         view = turned.view(V * n, P, P, C).permute(0, 3, 1, 2)
+        if self.transposed is not None:
+            view = torch.where(send(own(self.transposed), device).view(-1, 1, 1, 1), view.mT, view)
         if self.factors is None:
             return view.clamp_(0, 1)
         factors = own(self.factors)
@@ -107,7 +111,9 @@ def draw_views(
         if spec.shares == "everything":
             return first[0]
         if spec.shares == "geometry":
-            draw = Draw(spec.size, first[0].area, first[0].chances, first[0].flips)
+            draw = Draw(
+                spec.size, first[0].area, first[0].chances, first[0].flips, first[0].transposed
+            )
         else:
             draw = _crop(spec, chance)
         if not spec.augmentation.crops_only:
@@ -142,7 +148,8 @@ class _Chance:
 def _crop(spec: ViewSpec, chance: _Chance) -> Draw:
     settings, chances = spec.augmentation, box_chances(chance.count, chance.generator)
     flips = [chance.happens(flip) for flip in (settings.vertical_flip, settings.horizontal_flip)]
-    return Draw(spec.size, settings.crop_area, chances, torch.stack(flips, dim=1))
+    transposed = chance.happens(settings.transpose) if settings.transpose else None
+    return Draw(spec.size, settings.crop_area, chances, torch.stack(flips, dim=1), transposed)
 
 
 def _with_colours(draw: Draw, settings: Augmentation, chance: _Chance) -> Draw:

@@ -1,65 +1,108 @@
 """What the labelled images alone say about accuracy."""
 
-import random
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds
+from fewlabel.classify.teaching import Teacher
 from fewlabel.losses.numerics import unit
 from fewlabel.request import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
-_FOLDS = 5
-_HELD_OUT_ENOUGH = 500  # predictions; beyond this, other splits hardly move the mean
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Predictions for labelled images, each made without its label. An image may have several."""
+
+    rows: list[int]
+    logits: Tensor  # [M, classes]
+    truth: Tensor  # [M]
+    classes: list[str]
+
+    @classmethod
+    def of(
+        cls, splits: Sequence[Fold], logits: Sequence[Tensor], labels: Sequence[str]
+    ) -> "HeldOut":
+        rows, classes = [row for fold in splits for row in fold.held], sorted(set(labels))
+        index = {name: number for number, name in enumerate(classes)}
+        return cls(
+            rows, torch.cat([*logits]), torch.tensor([index[labels[r]] for r in rows]), classes
+        )
+
+    @property
+    def hits(self) -> list[bool]:
+        return (self.logits.argmax(dim=1) == self.truth).tolist()
+
+    @property
+    def accuracy(self) -> float:
+        return statistics.fmean(self.hits)
+
+    def estimate(self, groups: Groups) -> Estimate:
+        """Repeats add no images, and related images count for less the more they err together."""
+        accuracy, count = self.accuracy, len(set(self.rows))
+        if not groups:
+            return wilson(accuracy, count)
+        excess: dict[Hashable, float] = defaultdict(float)
+        for row, hit in zip(self.rows, self.hits, strict=True):
+            excess[groups[row]] += (hit - accuracy) / len(self.rows)
+        variance = sum(each**2 for each in excess.values()) * len(excess) / max(len(excess) - 1, 1)
+        effective = accuracy * (1 - accuracy) / variance if variance > 1e-12 else 0
+        return wilson(accuracy, round(min(max(effective, len(excess)), count)))
+
+    def recall(self) -> dict[str, float]:
+        truth = [self.classes[number] for number in self.truth.tolist()]
+        return recall(top_classes(self.logits, self.classes), truth)
 
 
 def cross_validate(
-    features: Tensor, labels: Sequence[str], *, seed: int, weights: ClassWeights = None
+    features: Tensor,
+    labels: Sequence[str],
+    *,
+    seed: int,
+    weights: ClassWeights = None,
+    groups: Groups = None,
 ) -> Estimate | None:
-    """Accuracy over repeated stratified folds, which depend only on the labels and the seed.
-
-    A class's only image is never held out, so with one label a class there is no estimate.
-    """
-    counts = Counter(labels)
-    testable = [row for row, label in enumerate(labels) if counts[label] > 1]
-    if not testable:
+    """The plain classifier's accuracy. With one label a class there is no estimate."""
+    splits, teacher = folds(labels, groups, seed=seed), Teacher(features, labels, weights=weights)
+    if not splits:
         return None
-    generator = random.Random(seed)
-    hits: list[bool] = []
-    for _ in range(min(5, max(1, _HELD_OUT_ENOUGH // len(testable)))):
-        generator.shuffle(testable)
-        dealt = sorted(testable, key=labels.__getitem__)
-        for fold in range(min(_FOLDS, len(dealt))):
-            held = dealt[fold::_FOLDS]
-            rest = sorted(set(range(len(labels))) - set(held))
-            classifier = fit_probe(features[rest], [labels[row] for row in rest], weights=weights)
-            predicted = classifier.predict(features[held])
-            hits += [guess == labels[row] for guess, row in zip(predicted, held, strict=True)]
-    # Repeats add no images, so they do not narrow the interval.
-    return wilson(statistics.fmean(hits), len(testable))
+    return HeldOut.of(splits, [*map(teacher.logits, splits)], labels).estimate(groups)
 
 
-def class_separation(features: Tensor, labels: Sequence[str]) -> float | None:
-    """Mean average precision of finding each image's classmates by similarity.
+def class_separation(
+    features: Tensor, labels: Sequence[str], groups: Groups = None, *, queries: Tensor | None = None
+) -> float | None:
+    """Mean average precision of finding each image's classmates, outside its group, by similarity.
 
     It uses every pair of images, so it ranks encoders with less noise than an accuracy does.
+    `queries` are other features of the same images, to search with.
     """
-    index = {name: number for number, name in enumerate(sorted(set(labels)))}
-    numbers = torch.tensor([index[label] for label in labels])
-    vectors = unit(features - features.mean(dim=0))
-    queries = (numbers.bincount()[numbers] > 1).nonzero()[:, 0]
-    if not len(queries):
-        return None
-    queries = queries[:: 1 + len(queries) // _HELD_OUT_ENOUGH]
-    similarity = (vectors[queries] @ vectors.T).scatter_(1, queries[:, None], -2.0)
-    ranked = similarity.argsort(dim=1, descending=True, stable=True)[:, :-1]  # itself comes last
-    hits = numbers[ranked] == numbers[queries, None]
-    precision = hits.cumsum(dim=1) / torch.arange(1, len(labels))
-    return float(((precision * hits).sum(dim=1) / hits.sum(dim=1)).mean())
+
+    def numbered(values: Sequence[Hashable]) -> Tensor:
+        index = {value: number for number, value in enumerate(dict.fromkeys(values))}
+        return torch.tensor([index[value] for value in values])
+
+    classes, related = numbered(labels), numbered(groups or range(len(labels)))
+    rows = (classes.bincount()[classes] > 1).nonzero()[:, 0]
+    rows = rows[:: 1 + len(rows) // HELD_OUT_ENOUGH]
+    mean, apart = features.mean(dim=0), related[rows, None] != related
+    asking = (features if queries is None else queries)[rows]
+    similarity = (unit(asking - mean) @ unit(features - mean).T).where(apart, -2.0)
+    order = similarity.argsort(dim=1, descending=True, stable=True)  # its own group comes last
+    hits = ((classes[rows, None] == classes) & apart).gather(1, order)
+    hits = hits[hits.any(dim=1)]
+    precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
+    return float(((precision * hits).sum(dim=1) / hits.sum(dim=1)).mean()) if len(hits) else None
+
+
+def learning_helped(separation: float | None, start_separation: float | None) -> bool:
+    """A tie goes to the start. Labels too few to compare by give learning the benefit."""
+    return separation is None or start_separation is None or separation > start_separation
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:

@@ -21,6 +21,7 @@ def fit_probe(
     penalty: float = PENALTY,
     plain_mean: bool = False,
     weights: ClassWeights = None,
+    importance: Sequence[float] | None = None,  # of each row; 1 by default
 ) -> Classifier:
     """Fit `features` [N, D]. Centring and unit length make the result independent of scale."""
     classes = tuple(sorted(set(labels)))
@@ -40,6 +41,6 @@ def fit_probe(
         solver.class_weight = {number: weights.get(name, 1.0) for name, number in index.items()}
     else:
         solver.class_weight = weights
-    solver.fit(unit(features - mean).double().numpy(), numbers.numpy())
+    solver.fit(unit(features - mean).double().numpy(), numbers.numpy(), sample_weight=importance)
     weight = np.concatenate([-solver.coef_, solver.coef_]) / 2 if binary else solver.coef_
     return Classifier(classes, mean, torch.from_numpy(weight).float())

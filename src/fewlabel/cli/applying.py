@@ -16,7 +16,12 @@ from fewlabel.results import Embeddings, Predictions
 def predict(
     run: Annotated[Path, Argument(metavar="RUN", help="The folder that fit wrote.")],
     images: o.Images,
-    out: Annotated[Path, Option(metavar="FILE.csv", help="Gets path, label and confidence.")],
+    out: Annotated[
+        Path, Option(metavar="FILE.csv", help="Gets path, label, confidence and unfamiliar.")
+    ],
+    min_confidence: Annotated[
+        float, Option(metavar="P", help="Leave the label blank below this confidence.")
+    ] = 0.0,
     overwrite: o.Overwrite = False,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
@@ -24,9 +29,22 @@ def predict(
 ) -> None:
     """Label every image in a folder."""
     result = fewlabel.predict(
-        run, images, out, overwrite=overwrite, device=device, precision=precision
+        run,
+        images,
+        out,
+        min_confidence=min_confidence,
+        overwrite=overwrite,
+        device=device,
+        precision=precision,
     )
-    _report_file(result, out, as_json)
+    remarks = []
+    if blank := result.labels.count(""):
+        remarks.append(f"{blank:,} are below --min-confidence, and have no label.")
+    if strange := sum(result.unfamiliar):
+        remarks.append(
+            f"{strange:,} are unlike those that it learnt from: see the column unfamiliar."
+        )
+    _report_file(result, out, as_json, *remarks)
 
 
 def embed(
@@ -54,7 +72,7 @@ def embed(
     _report_file(result, out, as_json)
 
 
-def _report_file(result: Predictions | Embeddings, out: Path, as_json: bool) -> None:
+def _report_file(result: Predictions | Embeddings, out: Path, as_json: bool, *remarks: str) -> None:
     count, skipped = len(result.paths), [asdict(entry) for entry in result.skipped]
     lines = [*summaries.skipped_summary(result.skipped), f"Wrote {count:,} images' rows to {out}."]
-    report(lines, {"images": count, "skipped": skipped, "out": str(out)}, as_json)
+    report([*lines, *remarks], {"images": count, "skipped": skipped, "out": str(out)}, as_json)

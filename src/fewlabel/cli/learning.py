@@ -44,6 +44,7 @@ def fit(
     image_size: o.ImageSize = None,
     recipe: o.Recipe = None,
     settings: o.Set = None,
+    augment: o.Augment = None,
     class_weights: Annotated[
         list[str] | None,
         Option(metavar="balanced|CLASS=WEIGHT ...", help="How much each class's labels count."),
@@ -74,6 +75,7 @@ def fit(
         image_size=image_size,
         recipe=recipe,
         set=o.parse_settings(settings),
+        augment=augment,
         class_weights=o.parse_weights(class_weights),
         seed=seed,
         device=device,
@@ -105,6 +107,7 @@ def pretrain(
     image_size: o.ImageSize = None,
     recipe: o.Recipe = None,
     settings: o.Set = None,
+    augment: o.Augment = None,
     eval_every: Annotated[
         int | None, Option(metavar="N", help="Log the k-NN accuracy every N steps.")
     ] = None,
@@ -136,6 +139,7 @@ def pretrain(
         "image_size": image_size,
         "recipe": recipe,
         "set": o.parse_settings(settings),
+        "augment": augment,
         "eval_every": eval_every,
         "seed": seed,
         "device": device,

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import fewlabel
-from fewlabel.cli import applying, caching, comparing, inspecting, learning
+from fewlabel.cli import applying, caching, comparing, inspecting, learning, suggesting
 from fewlabel.cli.options import repeat_list_options
 from fewlabel.distributed.launch import launch
 from fewlabel.errors import FewlabelError, InputError
@@ -27,6 +27,7 @@ app = Typer(
 )
 app.command()(learning.demo)
 app.command()(inspecting.inspect)
+app.command()(suggesting.suggest)
 app.command()(learning.fit)
 app.command()(learning.pretrain)
 app.command()(comparing.evaluate)

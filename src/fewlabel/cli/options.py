@@ -21,7 +21,8 @@ Model = Annotated[
 RUN_HELP = "Folder for the run. The same command again resumes it."
 RunOut = Annotated[Path, Option(metavar="RUN", help=RUN_HELP)]
 Test = Annotated[
-    Path | None, Option(metavar="DIR", help="Class folders to measure on; never trained on.")
+    Path | None,
+    Option(metavar="DIR", help="Class folders or a label file to measure on; never trained on."),
 ]
 Budget = Annotated[
     str | None, Option(metavar="TIME", help="Time for the whole command: 90s, 10m (default), 2h.")
@@ -54,6 +55,13 @@ LabelColumn = Annotated[
 ]
 LABELS_HELP = "A CSV or Excel file with path,label, or a folder of class folders."
 ImageSize = Annotated[int | None, Option(metavar="PX", help="Side of the encoder's input.")]
+Augment = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KIND ...",
+        help="auto (default), photo, overhead, microscopy, colour or unmirrored.",
+    ),
+]
 Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="A built-in or TOML recipe.")]
 Set = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE ...", help="Change recipe keys.")
@@ -87,6 +95,7 @@ _LIST_VALUES = {
     **dict.fromkeys(("--shots", "--seeds", "--percent", "--learning-rate"), r"[\d.]+(e-?\d+)?"),
     **dict.fromkeys(("--set", "--class-weights"), r"[^-].*=.*"),
     "--bands": r"[\d,]+",
+    "--augment": "photo|overhead|microscopy|colour|unmirrored",
     "--logger": "|".join(LOGGERS),
     "--subset": r"[^-].*\.txt",
 }

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from fewlabel.progress import duration
 from fewlabel.results import (
     AblateResult,
+    CurvePoint,
     DryRunResult,
     Estimate,
     EvaluateResult,
@@ -18,6 +19,7 @@ from fewlabel.results import (
 from fewlabel.rundir import LEARNT_MODEL
 
 _MOST_SKIPPED = _MOST_CLASSES = 10
+_WORTHWHILE_GAIN = 0.02  # from the last doubling of the labels
 _USED_LABELS = "This encoder trained on labels: it is an upper bound, not a method."
 
 
@@ -38,8 +40,26 @@ def fit_summary(result: FitResult) -> Iterator[str]:
         yield "The model is the learnt encoder; the labels are too few to check that it is better."
     else:
         yield "The model is the learnt encoder, which separates your classes better than the start."
+    if result.unlabelled_used:
+        yield f"Its classifier also learnt from {result.unlabelled_used:,} unlabelled images."
+    if result.estimated_recall and not result.recall:
+        yield f"From the labels, {_recall(result.estimated_recall)}"
+    yield from _curve(result.learning_curve)
+    if result.estimate:
+        yield (
+            "The estimate is for images like the labelled ones. If those were picked by hand or by "
+            "`suggest`,\nlabel a sample from `suggest --random` and give it as --test."
+        )
     yield from result.notes
     yield f"Model: {result.model}"
+
+
+def _curve(points: Sequence[CurvePoint]) -> Iterator[str]:
+    if len(points) > 1:
+        shown = ", ".join(f"{point.accuracy:.0%} from {point.labels:,}" for point in points)
+        rising = points[-1].accuracy - points[-2].accuracy >= _WORTHWHILE_GAIN
+        verdict = "more should still pay" if rising else "more of the same may gain little"
+        yield f"By the number of labels: {shown}; {verdict}."
 
 
 def pretrain_summary(result: PretrainResult) -> Iterator[str]:

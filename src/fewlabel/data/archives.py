@@ -8,9 +8,8 @@ import hashlib
 import json
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from itertools import repeat
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -22,7 +21,7 @@ from fewlabel.files import atomic
 
 _LONGEST_LABEL = 1000
 _MOST_EXPANSION = 1000  # beyond what even raw pixels reach, unless they are all the same
-_Found = tuple[str, bytes, str | None]  # a name, an image file and its label
+_LABEL_COLUMNS = ("label", "labels", "class", "category", "fine_label")
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,8 @@ class Packed(Member):
     archive: Path
     offset: int  # in the archive, or in its copy
     size: int
-    label: str | None
+    label: str | None = None  # in a tar file
+    row: int | None = None  # in a Parquet file, whose labels are read when they are wanted
 
     def read(self) -> bytes:
         with _random_access(self.archive).open("rb") as file:
@@ -91,13 +91,13 @@ def _unpack(archive: Path, copy: Path, index: Path) -> None:
 
 
 def _tar_members(tar: tarfile.TarFile, archive: Path, copy: IO[bytes] | None) -> dict[str, Packed]:
-    """A sample's label is in the `.cls` file that shares its name up to the first dot."""
+    """An image's label is in the `.cls` file that shares the most of its name, up to a dot."""
 
-    def sample(name: str) -> tuple[str, str]:
-        folder, _, file = name.rpartition("/")
-        return folder, file.partition(".")[0]
+    def label_of(name: str) -> str | None:
+        stem = name.rpartition(".")[0]
+        return labels.get(stem) or (label_of(stem) if "." in stem.rpartition("/")[2] else None)
 
-    places, labels = {}, {}
+    places, labels = {}, dict[str, str]()
     for entry in tar:
         _require_bounded(archive, entry.offset_data + entry.size, entry.size)
         path = PurePosixPath(entry.name.lstrip("/"))
@@ -110,8 +110,8 @@ def _tar_members(tar: tarfile.TarFile, archive: Path, copy: IO[bytes] | None) ->
             if copy:
                 copy.write(file.read())
         elif name.lower().endswith(".cls"):
-            labels[sample(name)] = file.read(_LONGEST_LABEL).decode(errors="replace").strip()
-    return {n: Packed(archive, *place, labels.get(sample(n))) for n, place in places.items()}
+            labels[name[:-4]] = file.read(_LONGEST_LABEL).decode(errors="replace").strip()
+    return {n: Packed(archive, *place, label_of(n)) for n, place in places.items()}
 
 
 def _parquet_members(archive: Path, copy: IO[bytes]) -> dict[str, Packed]:
@@ -120,17 +120,17 @@ def _parquet_members(archive: Path, copy: IO[bytes]) -> dict[str, Packed]:
 
     found: dict[str, Packed] = {}
     try:
-        for row, (name, image, label) in enumerate(_parquet_rows(archive)):
+        for row, (name, image) in enumerate(_parquet_rows(archive)):
             _require_bounded(archive, copy.tell() + len(image), len(image))
             name = name if name and name not in found else f"{row:06}{name and '-' + name}"
-            found[name] = Packed(archive, copy.tell(), len(image), label)
+            found[name] = Packed(archive, copy.tell(), len(image), row=row)
             copy.write(image)
     except pyarrow.ArrowException as error:
         raise _damaged(archive, error) from error
     return found
 
 
-def _parquet_rows(archive: Path) -> Iterator[_Found]:
+def _parquet_rows(archive: Path) -> Iterator[tuple[str, bytes]]:
     from pyarrow import parquet, types
 
     file = parquet.ParquetFile(archive)
@@ -148,21 +148,43 @@ def _parquet_rows(archive: Path) -> Iterator[_Found]:
             f"{archive} needs one column of image files, and has {some_of(schema.names, limit=9)}. "
             "Name that column 'image'."
         )
-    label_names = ("label", "labels", "class", "category", "fine_label")
-    label_column = [name for name in label_names if name in schema.names][:1]
+    for batch in file.iter_batches(64, columns=usual or candidates):
+        for cell in batch[0].to_pylist():
+            cell = cell if isinstance(cell, dict) else {"bytes": cell}
+            yield (
+                (cell.get("path") or "").replace("\\", "/").rpartition("/")[2],
+                cell["bytes"] or b"",
+            )
+
+
+def labels_of(members: Mapping[str, Packed], column: str | None) -> dict[str, str]:
+    """The labels that these images' archives hold."""
+    tables = {m.archive for m in members.values() if m.row is not None}
+    rows = {archive: _parquet_labels(archive, column) for archive in tables}
+    labels = {
+        n: m.label if m.row is None else rows[m.archive].get(m.row) for n, m in members.items()
+    }
+    return {name: label for name, label in labels.items() if label and label.strip()}
+
+
+def _parquet_labels(archive: Path, column: str | None) -> dict[int, str]:
+    from pyarrow import parquet, types
+
+    file = parquet.ParquetFile(archive)
+    schema = file.schema_arrow
+    names = {name.casefold(): name for name in schema.names}
+    wanted = (column.casefold(),) if column else _LABEL_COLUMNS
+    name = next((names[each] for each in wanted if each in names), None)
+    if name is None or types.is_nested(schema.field(name).type):
+        raise InputError(
+            f"{archive} has no column {column or 'label'!r} with one class for each image; it has "
+            f"{some_of(schema.names, limit=9)}. Name one with --label-column."
+        )
     # Hugging Face stores classes as numbers, with their names here; -1 is an unlabelled image.
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    feature = info.get("features", {}).get(label_column[0] if label_column else "")
-    classes: dict[Any, str] = (
-        dict(enumerate(feature.get("names", ()))) if isinstance(feature, dict) else {}
-    )
-    for batch in file.iter_batches(64, columns=[*(usual or candidates), *label_column]):
-        labels = batch[1].to_pylist() if label_column else repeat(None)
-        for cell, label in zip(batch[0].to_pylist(), labels, strict=False):
-            cell = cell if isinstance(cell, dict) else {"bytes": cell}
-            name = (cell.get("path") or "").replace("\\", "/").rpartition("/")[2]
-            label = classes.get(label) if classes else label
-            yield name, cell["bytes"] or b"", None if label is None else str(label)
+    classes = dict(enumerate(info.get("features", {}).get(name, {}).get("names", ())))
+    values = enumerate(file.read([name])[0].to_pylist())
+    return {row: str(classes.get(v, v)) for row, v in values if v not in (None, -1) and v == v}
 
 
 def _require_bounded(archive: Path, total: int, one: int) -> None:

@@ -1,6 +1,8 @@
 """Rasters from arrays, .npy files and the TIFF files of science and GIS."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -52,21 +54,24 @@ def tiff_raster(file: IO[bytes]) -> Raster | None:
         return None
     # Only these kinds say what their pages are. A series of other pages is not even counted.
     series = tiff.series[0] if tiff.is_ome or tiff.is_imagej or tiff.is_shaped else None
-    if series and series.axes == "QYX":  # an array, saved as it was
-        return array_raster(series.shape, series.dtype, series.asarray)
     no_data = page.tags.valueof("GDAL_NODATA")
     facts: dict[str, Any] = {
         "no_data": None if no_data is None else float(no_data.replace(",", ".")),
         "orientation": int(page.tags.valueof("Orientation", 1)),
     }
+    if series and (set(series.axes) == set("QYX") or series.axes == "YXC"):  # an array as it was
+        return replace(array_raster(series.shape, series.dtype, series.asarray), **facts)
     height, width, count = page.imagelength, page.imagewidth, page.samplesperpixel
     if series and count == 1 and "C" in series.axes:  # a microscope's channels, a page each
-        numbers = np.arange(len(series)).reshape(series.shape[:-2])
+        numbers = np.arange(math.prod(series.shape[:-2])).reshape(series.shape[:-2])
         own = numbers[tuple(slice(None) if axis == "C" else 0 for axis in series.axes[:-2])]
 
         def channels() -> Values:
-            planes = tiff.asarray(key=own.tolist(), series=0)
-            return np.moveaxis(planes.reshape(-1, height, width), 0, 2)
+            if series.is_truncated:  # ImageJ describes only the first page of a large file
+                stored = series.asarray(out="memmap").reshape(-1, height, width)[own]
+            else:
+                stored = tiff.asarray(key=own.tolist(), series=0)
+            return np.moveaxis(stored.reshape(-1, height, width), 0, 2)
 
         return Raster((height, width, len(own)), page.dtype, channels, **facts)
     planar = page.planarconfig == tifffile.PLANARCONFIG.SEPARATE

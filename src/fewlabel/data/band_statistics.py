@@ -1,6 +1,7 @@
 """Finding a collection's bands, and the scale of their values, from a sample of its images."""
 
 import math
+import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -56,9 +57,12 @@ def measure_bands(images: Images, picked: Sequence[int] = ()) -> Bands:
 def _sample(images: Images) -> Iterator[Origin]:
     """Evenly through the sorted names, however early it is cut short."""
     names, golden_ratio = sorted(images), (5**0.5 - 1) / 2
-    count = min(_SAMPLE, len(names))
+    count, chance = min(_SAMPLE, len(names)), random.Random(0)
     for turn in sorted(range(count), key=lambda turn: turn * golden_ratio % 1):
-        yield images[names[turn * len(names) // count]]
+        # Anywhere in its stretch, since kinds of file may alternate.
+        yield images[
+            names[chance.randrange(turn * len(names) // count, (turn + 1) * len(names) // count)]
+        ]
 
 
 def _look(origin: Origin) -> _Seen:

@@ -5,10 +5,10 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from fewlabel.data.archives import Packed
+from fewlabel.data.archives import Packed, labels_of
 from fewlabel.data.kinds import is_archive
 from fewlabel.data.matching import Matcher, composed
 from fewlabel.data.origins import Images, Origin
@@ -25,19 +25,22 @@ _METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names
 class Labelled:
     images: dict[str, Origin]
     labels: dict[str, str]  # by the same names
+    groups: dict[str, str] = field(default_factory=dict)  # of those images that have one
 
     def __len__(self) -> int:
         return len(self.images)
 
     def only(self, names: Iterable[str]) -> "Labelled":
         images = {name: self.images[name] for name in names}
-        return Labelled(images, {name: self.labels[name] for name in images})
+        groups = {name: self.groups[name] for name in images if name in self.groups}
+        return Labelled(images, {name: self.labels[name] for name in images}, groups)
 
     def under(self, prefix: str) -> "Labelled":
         """The same images, with `prefix` at the start of their names."""
         return Labelled(
             {prefix + name: path for name, path in self.images.items()},
             {prefix + name: label for name, label in self.labels.items()},
+            {prefix + name: group for name, group in self.groups.items()},
         )
 
     def by_turns(self) -> "Labelled":
@@ -52,6 +55,10 @@ class Labelled:
     def of(self, names: Iterable[str]) -> list[str]:
         return [self.labels[name] for name in names]
 
+    def related(self, names: Iterable[str]) -> list[str] | None:
+        """What each image shares with those that a split must not part it from, if any do."""
+        return [self.groups.get(name, f"\0{name}") for name in names] if self.groups else None
+
     def counts(self) -> dict[str, int]:
         return dict(sorted(Counter(self.labels.values()).items()))
 
@@ -61,32 +68,40 @@ class Labelled:
         return {name: index[label] for name, label in self.labels.items()}
 
     def fingerprint(self) -> str:
-        content = json.dumps([fingerprint(self.images), self.labels])
+        content = json.dumps([fingerprint(self.images), self.labels, *filter(None, [self.groups])])
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 def read_class_folders(source: Path, columns: Columns = USUAL_COLUMNS) -> Labelled:
     """Images that bring their labels: in a metadata file, in their shards, or as top folders."""
     images = scan(source)
-    for table in (source / name for name in _METADATA):
-        if table.is_file():
-            with suppress(NoHeader):  # it holds captions, say
-                return _from_table(table, images, source, columns)
-    packed = {n: o.label for n, o in images.items() if isinstance(o, Packed) and o.label}
-    if packed:
-        return _labelled(images, {n: (f"{n!r}", label) for n, label in packed.items()}, source)
+    for table in filter(Path.is_file, (source / name for name in _METADATA)):
+        try:
+            return _from_table(table, images, source, columns)
+        except NoHeader:  # it holds captions, say
+            if columns != USUAL_COLUMNS:
+                raise
+    for table in (each for name in _METADATA for each in sorted(source.glob(f"*/{name}"))):
+        with suppress(NoHeader):
+            if next(read_rows(table, columns), None):
+                raise InputError(
+                    f"{table} has labels, so its folder is no class. Give that file or its folder."
+                )
+    packed = {name: origin for name, origin in images.items() if isinstance(origin, Packed)}
+    if labels := labels_of(packed, columns.label):
+        return _labelled(images, {n: (f"{n!r}", label) for n, label in labels.items()}, source)
     # In a folder of shards, the classes are the top folders inside them.
     inner = {
         name: name.partition(f"{origin.archive.name}/")[2] or name
-        for name, origin in images.items()
-        if isinstance(origin, Packed)
+        for name, origin in packed.items()
     } or {name: name for name in images}
     if loose := [name for name, path in inner.items() if "/" not in path]:
         raise InputError(
             f"{source} should hold one folder for each class, but {some_of(loose, limit=3)} "
             "lie outside any. Move them into class folders."
         )
-    return Labelled(images, {n: composed(path.partition("/")[0]) for n, path in inner.items()})
+    folders = {name: ("its folder", path.partition("/")[0]) for name, path in inner.items()}
+    return _labelled(images, folders, source)
 
 
 def read_labels(
@@ -105,13 +120,24 @@ def read_labels(
     found = read_class_folders(source, columns)
     outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
-    paths, labels = {}, dict[str, str]()
+    paths, labels, groups = {}, dict[str, str](), {}
     for inner, path in found.images.items():
         name = known.get(path, f"{outside}/{inner}")
         if labels.setdefault(name, found.labels[inner]) != found.labels[inner]:
             raise InputError(f"{name!r} is in two class folders of {source}. Remove one link.")
         paths[name] = path
-    return Labelled(paths, labels)
+        if inner in found.groups:
+            groups[name] = found.groups[inner]
+    return Labelled(paths, labels, groups)
+
+
+def read_test(
+    source: Path, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
+) -> Labelled:
+    """Images that bring their labels; or a label file for some of `images`, such as an audit's."""
+    if source.is_file() and not is_archive(source.name):
+        return _from_table(source, images, folder, columns)
+    return read_class_folders(source, columns)
 
 
 def require_two_classes(labelled: Labelled, source: object) -> None:
@@ -142,7 +168,9 @@ def _from_table(source: Path, images: Images, folder: Collection, columns: Colum
 
 def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
     def text(value: object) -> str:
-        value = value.item() if hasattr(value, "item") else value
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, list | tuple):
+            raise InputError("Give one class for each image: a name or a number, not a vector.")
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         return "" if value is None or value != value or value == -1 else str(value)
@@ -195,7 +223,11 @@ def _from_rows(
             f"{missing[0]} is not an image in {folder}{more}. Remove such rows, "
             f"or write paths relative to that folder, like {next(iter(images))!r}."
         )
-    return _labelled(images, {n: (f"{unit} {r.line}", r.label) for n, r in found.items()}, source)
+    labelled = _labelled(
+        images, {n: (f"{unit} {r.line}", r.label) for n, r in found.items()}, source
+    )
+    groups = {name: composed(found[name].group).casefold() for name in labelled.images}
+    return replace(labelled, groups={name: group for name, group in groups.items() if group})
 
 
 def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: object) -> Labelled:

@@ -15,7 +15,6 @@ Values = NDArray[Any]
 # by default, so for TIFF files and arrays the collection's values settle it.
 Extra = Literal["band", "band after colours", "alpha", "premultiplied", "alpha or band"]
 
-_TRANSPARENCIES = ("alpha", "premultiplied", "alpha or band")
 _USUAL_NO_DATA = (-9999, -32768)
 _HUGE = 1e30  # GIS programs mark no-data with the most negative float
 
@@ -90,11 +89,18 @@ class Raster:
             exact = np.subtract(band, low, dtype=np.result_type(band, np.float32)) / (high - low)
             plane: NDArray[np.float32] = exact.clip(0, 1).astype(np.float32, copy=False)
         plane[~valid] = bands.mean[channel] if bands.mean else 0.5
-        if self.shape[2] != bands.count and self.extra in _TRANSPARENCIES:  # laid on white
+        if self._has_transparency(values, bands):  # laid on white
             alpha = values[..., -1] / np.float32(np.iinfo(values.dtype).max)
             plane *= 1 if self.extra == "premultiplied" else alpha
             plane += 1 - alpha
         return plane
+
+    def _has_transparency(self, values: Values, bands: Bands) -> bool:
+        if self.shape[2] == bands.count:
+            return False
+        if self.extra == "alpha or band":
+            return not bands.picked and self.bands_of_data(values) is None
+        return self.extra in ("alpha", "premultiplied")
 
     def _range(self, band: Values, bands: Bands) -> Range:
         if self.depth in bands.ranges:

@@ -5,6 +5,7 @@ import os
 import random
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from fewlabel.data.archives import members
 from fewlabel.data.kinds import is_archive, is_hidden, is_image, require_images
@@ -23,8 +24,8 @@ def scan(source: Collection) -> dict[str, Origin]:
         found = _from_folder(source)
     elif is_archive(source.name):
         found = {**members(source.resolve())}
-    elif source.suffix.lower() == ".npy":
-        return _from_items(_mapped(source))
+    elif source.suffix.lower() == ".npy" and (stack := _mapped(source)).ndim > 3:
+        return _from_items(stack)
     else:
         found = {source.name: source.resolve()}
     if not found:
@@ -68,7 +69,7 @@ def _from_folder(folder: Path) -> dict[str, Origin]:
     }
 
 
-def _mapped(file: Path) -> object:
+def _mapped(file: Path) -> Any:
     import numpy as np
 
     try:
@@ -82,7 +83,9 @@ def _mapped(file: Path) -> object:
 def _from_items(items: object) -> dict[str, Origin]:
     """Images in memory are named by their place, and paths as they are written."""
     shape: tuple[int, ...] = getattr(items, "shape", ()) if hasattr(items, "dtype") else ()
-    is_one = len(shape) == 2 or (len(shape) == 3 and shape[2] in (3, 4))
+    is_one = len(shape) == 2
+    if len(shape) == 3:  # one image of several bands, or else a stack of grey ones
+        is_one = shape[0] == 3 or shape[2] in (1, 3, 4) or shape[0] == shape[1] != shape[2]
     if is_one or hasattr(items, "getbands"):
         items = [items]
     if not (hasattr(items, "__getitem__") and hasattr(items, "__len__") and len(items)):

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from fewlabel.data.kinds import is_image
+from fewlabel.data.kinds import EXTENSIONS, is_image
 from fewlabel.data.tables import unprotect
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.request import Columns
@@ -22,11 +22,14 @@ _LONGEST_LINE = 1_000_000
 _HEADER_ROWS = 100_000  # a sheet that was sorted with its header may have it far down
 _MOST_EXCEL_COLUMNS = 256
 
-# In order of preference. pandas leaves the name of its index blank.
+# In order of preference. The vague ones may hold a row's number; pandas leaves that name blank.
+_VAGUE_NAMES = ("imageid", "id", "name", "")
 _PATH_NAMES = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename"),
-    *("image", "img", "photo", "imageid", "id", "name", ""),
+    *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile"),
+    *("imagefilename", "imagename", "image", "img", "photo", *_VAGUE_NAMES),
 )
+_EXCEL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
+_SWALLOWED_ROW = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})[,;\t]", re.IGNORECASE)
 _LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 
 _Line = tuple[int, list[str]]  # its number, and its cells
@@ -37,6 +40,16 @@ class Row:
     line: int
     path: str
     label: str
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class _Header:
+    width: int
+    path: int
+    label: int
+    group: int | None
+    is_vague: bool  # about the paths
 
 
 class NoHeader(InputError):
@@ -47,18 +60,19 @@ def read_rows(source: Path, columns: Columns) -> Iterator[Row]:
     """The rows that have a label."""
     try:
         first_rows = []
-        for lines in _readings(source):
-            above: list[_Line] = []
-            for line, cells in islice(lines, _HEADER_ROWS):
-                if places := _find_columns(cells, columns, f"{source}, line {line}"):
-                    # Above the header there may be a title; or rows, if it was sorted with them.
-                    named = [
-                        (n, row) for n, row in above if is_image(_cell(row, places[0]).strip())
-                    ]
-                    yield from _labelled(source, chain(named, lines), len(cells), *places)
-                    return
-                above.append((line, cells))
-            first_rows += [cells for _, cells in above[:5]]
+        # A blank name is a last resort: a title that says "Labels" may follow a blank cell too.
+        for blank_will_do in (False, True):
+            for lines in _readings(source):
+                above: list[_Line] = []
+                for line, cells in islice(lines, _HEADER_ROWS):
+                    header = _find_columns(cells, columns, f"{source}, line {line}")
+                    if header and (blank_will_do or cells[header.path].strip()):
+                        # Above it there may be a title; or rows, if it was sorted with them.
+                        rows = [e for e in above if is_image(_cell(e[1], header.path).strip())]
+                        yield from _labelled(source, chain(rows, lines), header)
+                        return
+                    above.append((line, cells))
+                first_rows += [cells for _, cells in above[:5]]
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(
             f"{source} is not a UTF-8 CSV file ({first_line(error)}). "
@@ -85,7 +99,7 @@ def _readings(source: Path) -> Iterator[Iterator[_Line]]:
             yield ((reader.line_num, cells) for cells in reader)
 
 
-def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> tuple[int, int] | None:
+def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> _Header | None:
     def plain(name: str) -> str:
         return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -96,7 +110,7 @@ def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> tuple[i
     others = [name if at not in labels else None for at, name in enumerate(names)]
     wanted = (plain(columns.path),) if columns.path else _PATH_NAMES
     path = next((others.index(name) for name in wanted if name in others), None)
-    # A title in a cell of its own has blank cells after it, and pandas's index comes first.
+    # Of the blank names, only the first column's can be pandas's index.
     if not labels or path is None or (path and not names[path]):
         return None
     if len(labels) > 1:
@@ -104,28 +118,40 @@ def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> tuple[i
             f"{place}: the columns {some_of(cells[at] for at in labels)} could each be the label. "
             "Name one with --label-column, or rename the others."
         )
-    return path, labels[0]
+    group = others.index("group") if "group" in others else None
+    is_vague = not columns.path and names[path] in _VAGUE_NAMES
+    return _Header(len(cells), path, labels[0], group, is_vague)
 
 
-def _labelled(
-    source: Path, lines: Iterable[_Line], width: int, path_at: int, label_at: int
-) -> Iterator[Row]:
+def _labelled(source: Path, lines: Iterable[_Line], header: _Header) -> Iterator[Row]:
     for line, cells in lines:
         if line > MOST_ROWS:
             raise InputError(f"{source} has over {MOST_ROWS:,} rows. Keep the labelled ones.")
-        path, label = unprotect(_cell(cells, path_at)), unprotect(_cell(cells, label_at))
-        if any(cells[width:]):
+        path, label = unprotect(_cell(cells, header.path)), unprotect(_cell(cells, header.label))
+        if header.is_vague and not is_image(path.strip()):
+            path = next((unprotect(cell) for cell in cells if is_image(cell.strip())), path)
+        if label in _EXCEL_ERRORS:
+            raise InputError(
+                f"{source}, line {line}: the label is a spreadsheet's error, {label}. "
+                "Correct it, or leave it blank."
+            )
+        if any(cells[header.width :]):
             raise InputError(
                 f"{source}, line {line} has more cells than the header. Name every column, and "
                 "put quotes around a path or label that holds the delimiter."
             )
-        if "\n" in path.strip() + label.strip():
+        if "\n" in path.strip() + label.strip() or _SWALLOWED_ROW.search("\0".join(cells)):
             raise InputError(
                 f"{source}, line {line}: a cell in the row for {path[:60]!r} runs over several "
                 "lines. Close the quote, or remove the line break."
             )
         if label.strip():
-            yield Row(line, path, label)
+            yield Row(
+                line,
+                path,
+                label,
+                "" if header.group is None else _cell(cells, header.group).strip(),
+            )
 
 
 def _cell(cells: Sequence[str], at: int) -> str:

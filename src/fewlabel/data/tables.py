@@ -8,8 +8,8 @@ from pathlib import Path
 from fewlabel.files import atomic
 
 # What a spreadsheet would run as a formula, with any apostrophes already before it. A plain
-# negative number is harmless, and is a common class name.
-_FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)'*[=+\-@\t\r]")
+# negative number is harmless, and is a common class name. A leading space would be lost on reading.
+_FORMULA = re.compile(r"(?!-\d+(\.\d+)?\Z)'*[=+\-@\t\r ]")
 
 
 def protect(cell: str) -> str:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from fewlabel.bands import Bands
+from fewlabel.classify.folds import folds
 from fewlabel.data.decode import decode_each, decode_whole
 from fewlabel.data.labels import Labelled
 from fewlabel.data.matching import composed
@@ -64,10 +65,13 @@ def draw_shots(train: Labelled, shots: int, *, seed: int, draw: int) -> Labelled
 
 
 def hold_out(train: Labelled, *, seed: int) -> tuple[Labelled, Labelled]:
-    """Split off a fifth of each class for validation, but never its only image."""
+    """A fifth of each class for validation, but no only image and no part of a group."""
     held = _draw(
         train, lambda count: min(count - 1, max(1, round(count * _VALIDATION_SHARE))), f"{seed}"
     )
+    if groups := train.related(train.images):
+        names, splits = list(train.images), folds(train.of(train.images), groups, seed=seed)
+        held = train.only(names[row] for fold in splits[:1] for row in fold.held)
     if not held:
         raise InputError(
             "This protocol chooses a setting on a validation split, which needs two labels in a "

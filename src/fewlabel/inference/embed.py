@@ -40,6 +40,7 @@ def embed_images(
     skipped: dict[str, str],
     *,
     deadline: float = float("inf"),
+    may_be_empty: bool = False,
 ) -> Embedded:
     """Embed the readable images in order, ending early once the monotonic `deadline` passes."""
     with copied((bundle, images, hardware)) as copies:
@@ -55,7 +56,7 @@ def embed_images(
                 )
         skipped.update(failed)
     rows = {name: row for row, name in enumerate(chain(*(share.names for share in shares)))}
-    if not rows:
+    if not (rows or may_be_empty):
         raise none_readable(images, skipped)
     if len(shares) == 1:
         return shares[0]

@@ -4,20 +4,31 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fewlabel.bundle import Classifier
+from fewlabel.classify.calibration import unfamiliar
 from fewlabel.data.tables import write_table
 from fewlabel.inference.embed import Embedded
 from fewlabel.results import Predictions, skipped_list
 
 
 def label_embedded(
-    classifier: Classifier, embedded: Embedded, skipped: Mapping[str, str]
+    classifier: Classifier,
+    embedded: Embedded,
+    skipped: Mapping[str, str],
+    least_confidence: float = 0.0,
 ) -> Predictions:
     confidences, numbers = classifier.probabilities(embedded.features).max(dim=1)
-    labels = [classifier.classes[number] for number in numbers.tolist()]
-    return Predictions(embedded.names, labels, confidences.tolist(), skipped_list(skipped))
+    unsure, strange = confidences < least_confidence, unfamiliar(classifier, embedded.features)
+    labels = [
+        "" if withheld else classifier.classes[number]
+        for number, withheld in zip(numbers.tolist(), unsure.tolist(), strict=True)
+    ]
+    return Predictions(
+        embedded.names, labels, confidences.tolist(), skipped_list(skipped), strange.tolist()
+    )
 
 
 def write_predictions(path: Path, predictions: Predictions) -> None:
     confidences = (f"{confidence:.4f}" for confidence in predictions.confidences)
-    rows = zip(predictions.paths, predictions.labels, confidences, strict=True)
-    write_table(path, ("path", "label", "confidence"), sorted(rows))
+    flags = (str(int(flag)) for flag in predictions.unfamiliar)
+    rows = zip(predictions.paths, predictions.labels, confidences, flags, strict=True)
+    write_table(path, ("path", "label", "confidence", "unfamiliar"), sorted(rows))

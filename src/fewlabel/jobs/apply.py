@@ -20,8 +20,14 @@ from fewlabel.results import Embeddings, Predictions, skipped_list
 
 
 def predict(
-    bundle: Bundle, source: Collection, out: Path | None, hardware: Hardware
+    bundle: Bundle,
+    source: Collection,
+    out: Path | None,
+    hardware: Hardware,
+    least_confidence: float,
 ) -> Predictions:
+    if not 0 <= least_confidence <= 1:
+        raise InputError("--min-confidence is a probability. Give 0 to 1, as in 0.9.")
     if bundle.classifier is None:
         raise InputError(
             "This model has no classifier. Give it one with: "
@@ -29,7 +35,7 @@ def predict(
         )
     images, skipped = scan(source), dict[str, str]()
     embedded = embed_images(ready_for(bundle, images), images, hardware, skipped)
-    predictions = label_embedded(bundle.classifier, embedded, skipped)
+    predictions = label_embedded(bundle.classifier, embedded, skipped, least_confidence)
     if out:
         write_predictions(out, predictions)
     return predictions
@@ -58,8 +64,8 @@ def ready_for(bundle: Bundle, images: Images, picked: Sequence[int] = ()) -> Bun
     """Public weights take their scale from these images. A run's model has its own."""
     found = measure_bands(images, picked)
     if picked or not bundle.size_is_settled:
-        return bundle.for_bands(found)
-    if found.wide != bundle.bands.wide:
+        return bundle.for_bands(found, images)
+    if not bundle.bands.can_scale(found := bundle.as_picked(found, images)):
         say(
             f"Warning: the model learnt from other values ({bundle.bands}) than these images have "
             f"({found}), so they may look too dark or too bright to it."

@@ -26,6 +26,7 @@ class Evaluator:
             say(note)
         if shared := len(set(train.images.values()) & set(self.test.images.values())):
             say(f"Warning: {shared:,} test images are also in --train, so the scores are too high.")
+        self._train = train.images
         self.bands = measure_bands(train.images, asked.bands)
         # Refuse an unreadable set before training.
         decode_sample(self.test.images, self.bands, side=8, count=1)
@@ -38,7 +39,7 @@ class Evaluator:
                     hold_out(draw, seed=asked.seed)
 
     def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
-        bundle = model.for_bands(self.bands).at_size(self.asked.image_size)
+        bundle = model.for_bands(self.bands, self._train).at_size(self.asked.image_size)
         bench = Bench(bundle, self.test.images, self.asked, hardware, self.skipped)
         scores = [score(bench, subsets, self.test) for subsets in self.subsets]
         tested = len(self.test.images.keys() - self.skipped.keys())

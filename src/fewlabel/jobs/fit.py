@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fewlabel.bundle import Bundle, save_bundle
+from fewlabel.classify.estimate import learning_helped
 from fewlabel.errors import Collapsed, InputError, some_of
+from fewlabel.jobs.augmentation import with_suited_views
 from fewlabel.jobs.last_block import last_block_recipe, learn_last_block
 from fewlabel.jobs.learning import Training, check_recipe, check_unused_images, learn
 from fewlabel.jobs.run import Run
-from fewlabel.jobs.scoring import Candidate, Judge, learning_helped
+from fewlabel.jobs.scoring import Candidate, Judge
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import FitResult, skipped_list
@@ -44,7 +46,7 @@ def _fit(run: Run) -> FitResult:
         inputs.notes.append(
             "The start was trained on labels. If on these, the estimate is too high."
         )
-    learnt, steps = None, 0
+    learnt, steps, images_seen = None, 0, 0
     if run.trains:
         try:
             bundle, training = _learn(run, judge, start)
@@ -53,14 +55,18 @@ def _fit(run: Run) -> FitResult:
         except Collapsed as error:
             save_bundle(start.bundle, out)
             raise Collapsed(f"{error} The model in {out} is the frozen start.") from error
-        learnt, steps = judge.candidate(bundle), training.steps
+        learnt, steps, images_seen = judge.candidate(bundle), training.steps, training.images_seen
     else:
         check_unused_images(run)
     kept = learnt if learnt and learning_helped(learnt.separation, start.separation) else start
+    assessed, unlabelled = judge.finished(kept, start, learnt, images_seen=images_seen)
+    bundle = replace(kept.bundle, classifier=assessed.classifier)
     run.folder.claim()
-    save_bundle(kept.bundle, out)
+    save_bundle(bundle, out)
+    kept.embedder.save(out)
 
-    kept_scores = judge.test_kept(kept, leave_time=learnt is not None)
+    final = replace(kept, bundle=bundle, estimate=assessed.estimate)
+    kept_scores = judge.test_kept(final, leave_time=learnt is not None)
     start_scores = kept_scores if kept is start else judge.test_other(start)
     learnt_scores = None
     if learnt:
@@ -81,6 +87,9 @@ def _fit(run: Run) -> FitResult:
         notes=inputs.notes + _class_notes(asked, counts),
         model=str(out),
         recall=kept_scores.recall,
+        estimated_recall=assessed.recall,
+        learning_curve=assessed.curve,
+        unlabelled_used=unlabelled,
     )
     run.remember("result", result)
     if kept is learnt:
@@ -89,11 +98,13 @@ def _fit(run: Run) -> FitResult:
 
 
 def _learn(run: Run, judge: Judge, start: Candidate) -> tuple[Bundle, Training]:
-    destination, time_to_score = run.folder.path / LEARNT_MODEL, judge.time_to_score
-    if recipe := last_block_recipe(run):
+    destination, time_to_score = run.folder.path / LEARNT_MODEL, judge.time_to_finish
+    recipe = with_suited_views(last_block_recipe(run) or run.recipe, run, judge.labelled)
+    if recipe.learns == "last-block":
         return learn_last_block(
             run, recipe, destination, labelled=judge.labelled, time_to_score=time_to_score
         )
+    run.recipe = recipe
     return learn(run, destination, sizes=judge.useful_sizes(start), time_to_score=time_to_score)
 
 

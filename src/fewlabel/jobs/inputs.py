@@ -9,8 +9,8 @@ from fewlabel.data.band_statistics import measure_bands
 from fewlabel.data.copies import exact_copies
 from fewlabel.data.labels import (
     Labelled,
-    read_class_folders,
     read_labels,
+    read_test,
     require_two_classes,
     unknown_class_notes,
 )
@@ -54,7 +54,7 @@ def gather(
     if test:
         if not labelled:
             raise InputError("--test needs --labels, to fit the classifier that it measures.")
-        found = read_class_folders(test)
+        found = read_test(test, images, folder, columns)
         held_out = _scorable(found, test, labelled, notes)
         images = _without_test(images, found, notes)
     measured = measure_bands(images, bands)
@@ -92,7 +92,16 @@ def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str
         )
     if shared := len(found) - len(test):
         notes.append(f"{shared:,} test images are also labelled for training, and are not scored.")
-    return test
+    trained = set(labelled.groups.values())
+    apart = test.only(name for name in test.images if test.groups.get(name) not in trained)
+    if not apart:
+        raise InputError(
+            f"Every image in {folder} shares its group with a labelled one, so it cannot test the "
+            "classifier. Give --test other groups, or leave it out."
+        )
+    if related := len(test) - len(apart):
+        notes.append(f"{related:,} test images share a group with the labels, and are not scored.")
+    return apart
 
 
 def _without_test(images: dict[str, Origin], test: Labelled, notes: list[str]) -> dict[str, Origin]:

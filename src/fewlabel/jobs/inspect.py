@@ -17,7 +17,7 @@ from fewlabel.classify import audit
 from fewlabel.data.band_statistics import measure_bands
 from fewlabel.data.copies import exact_copies
 from fewlabel.data.decode import Decoded, decode_each, decode_whole, none_readable
-from fewlabel.data.labels import Labelled, read_class_folders, read_labels
+from fewlabel.data.labels import Labelled, read_labels, read_test
 from fewlabel.data.opening import opened
 from fewlabel.data.origins import Images, Origin
 from fewlabel.data.raster import Raster
@@ -57,7 +57,7 @@ def inspect(
 ) -> InspectResult:
     images, skipped = scan(source), dict[str, str]()
     labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
-    held_out = read_class_folders(test).under(f"{test.as_posix()}/") if test else Labelled({}, {})
+    held_out = _test_set(test, images, source, columns) if test else Labelled({}, {})
     # As in `fit`, a test folder inside IMAGES is not learnt from.
     in_test = set(held_out.images.values())
     images = {n: origin for n, origin in images.items() if origin not in in_test} or images
@@ -74,7 +74,7 @@ def inspect(
 
     if model:
         chosen = {name: training[name] for name in names}
-        embedded = embed_images(model.for_bands(measured), chosen, hardware, skipped)
+        embedded = embed_images(model.for_bands(measured, images), chosen, hardware, skipped)
         names, vectors = embedded.names, unit(embedded.features - embedded.features.mean(dim=0))
     else:
         vectors = audit.on_a_sphere(seen.appearances[rows])
@@ -105,6 +105,21 @@ def inspect(
         suspect_labels=_once([*_conflicts([*duplicates, *near_duplicates], labelled), *suspects]),
         notes=[*_notes(labelled, held_out, judged=doubts is not None, by_model=bool(model))],
         skipped=skipped_list(skipped),
+    )
+
+
+def _test_set(test: Path, images: Images, source: Collection, columns: Columns) -> Labelled:
+    """Looking for copies needs no classes, so a flat folder will do."""
+    found = scan(test) if test.is_dir() else {}
+    is_flat = found and not any("/" in name for name in found) and not any(test.glob("metadata.*"))
+    held_out = (
+        Labelled(found, dict.fromkeys(found, ""))
+        if is_flat
+        else read_test(test, images, source, columns)
+    )
+    apart = held_out.under(f"{test.as_posix()}/")
+    return (
+        apart if apart.images.keys().isdisjoint(images) else held_out.under(f"({test.as_posix()})/")
     )
 
 
@@ -175,7 +190,7 @@ def _notes(labelled: Labelled, test: Labelled, *, judged: bool, by_model: bool) 
         )
     if single := [name for name, count in counts.items() if count == 1]:
         yield f"No accuracy can be estimated for {some_of(single)}, with one label each."
-    if counts and (unknown := sorted(test.counts().keys() - counts.keys())):
+    if counts and (unknown := sorted(test.counts().keys() - {"", *counts})):
         yield f"The test classes {some_of(unknown)} have no label."
     if not judged:
         yield (

@@ -32,14 +32,20 @@ from fewlabel.methods.base import Setup
 from fewlabel.models.last_block import LastBlock, Reader, read_taps, with_last_block
 from fewlabel.models.vit import ViT
 from fewlabel.progress import say, track
-from fewlabel.recipes.recipe import BUILT_IN, Recipe, complete_recipe, recipe_from, stated_settings
+from fewlabel.recipes.recipe import (
+    BUILT_IN,
+    LAST_BLOCK_METHOD,
+    Recipe,
+    complete_recipe,
+    recipe_from,
+    stated_settings,
+)
 from fewlabel.recipes.taps import FEWEST_IMAGES, Option, TapPlan, plan_tap, taps_to_try
 from fewlabel.rundir import STORED_VIEWS
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.trainer import Trainer
 
 FORMAT_VERSION = 1
-_USUAL_METHOD = "nnclr"
 _LONGEST_BUDGET = 3600  # with more, a CPU has the time to tune the encoder itself
 _FEWEST_TO_CHOOSE_IT = 100  # images; among fewer, neighbours are mostly of another class
 _STEPS, _BATCH_SIZE, _STEP_SECONDS, _STEPS_SHARE = 600, 256, 0.02, 0.15
@@ -57,7 +63,7 @@ def last_block_recipe(run: Run) -> Recipe | None:
         if not is_vit:
             raise InputError("A last block is added to a pretrained ViT. Give --init one.")
         return run.recipe
-    name = f"{request.method or _USUAL_METHOD}-last-block"
+    name = f"{request.method or LAST_BLOCK_METHOD}-last-block"
     suits = (
         is_vit
         and name in BUILT_IN
@@ -69,7 +75,7 @@ def last_block_recipe(run: Run) -> Recipe | None:
         and run.bands.channels == 3  # other bands need a first layer that learns
         and len(run.inputs.images) >= _FEWEST_TO_CHOOSE_IT
     )
-    stated = stated_settings(name, request.overrides) if suits else None
+    stated = stated_settings(name, run.overrides) if suits else None
     return complete_recipe(stated, method=None, from_scratch=False) if stated else None
 
 
@@ -89,6 +95,7 @@ def learn_last_block(
         if plan is None:
             plan = _make_plan(run, labelled, time_after)
             deadline = run.length.budget.at(1) - time_after(plan.image_size, plan.steps)
+            run.folder.record("options", run.folder.recorded("options") | {"method": recipe.method})
             run.folder.record("recipe", recipe.flat())
             run.remember("tap", plan)
         return _train(run, recipe, plan, destination, deadline)
@@ -119,14 +126,17 @@ def _make_plan(run: Run, labelled: Labelled, time_after: Callable[[int, int], fl
             (names, _read(run, encoder, pixels, depth))
             for names, pixels in centres(start, sample, run.hardware, run.inputs.skipped)
         ]
-        labels = labelled.of(name for names, _ in batches for name in names)
+        names = [name for batch, _ in batches for name in batch]
+        labels, groups = labelled.of(names), labelled.related(names)
         readings = torch.cat([each for _, each in batches])
         seconds = (time.monotonic() - began) / len(labels) if run.length.timed else 1.0
         for tap in taps_to_try(depth):
-            separation = class_separation(readings[:, tap.depth - 1, int(tap.mean)], labels)
+            separation = class_separation(readings[:, tap.depth - 1, int(tap.mean)], labels, groups)
             if separation is None:  # with no evidence, stay near what the weights know
                 separation = size * (not tap.mean)
             options.append(Option(tap, size, separation, seconds * tap.depth / depth, left))
+    # The trials themselves took some of the time.
+    options = [replace(o, time=budget.left() - time_after(o.image_size, steps)) for o in options]
     return plan_tap(options, available=available, steps=steps)
 
 
@@ -163,7 +173,9 @@ def _train(run: Run, recipe: Recipe, plan: TapPlan, destination: Path, deadline:
         learnt = replace(start, spec=spec, encoder=model, classifier=None, heads={})
         save_bundle(learnt.at_size(model_size(run, plan.image_size)), destination)
 
-    steps = run.length.steps or min(plan.steps, recipe.max_epochs * (count // batch_size))
+    epoch = count // batch_size
+    stated = run.length.steps or (run.length.epochs or 0) * epoch
+    steps = stated or min(plan.steps, recipe.max_epochs * epoch)
     title = f"a last block with {recipe.method} on {count:,} images: "
     return take_steps(run, recipe, trainer, steps, title=title, save=save, skipped=skipped)
 

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from fewlabel.classify.estimate import learning_helped
 from fewlabel.data.labels import Labelled
 from fewlabel.data.scan import first
 from fewlabel.errors import Collapsed
 from fewlabel.jobs.learning import check_recipe, learn_or_keep_start
 from fewlabel.jobs.run import Run
-from fewlabel.jobs.scoring import Judge, learning_helped
+from fewlabel.jobs.scoring import Judge
 from fewlabel.progress import say
 from fewlabel.request import Request
 from fewlabel.results import PretrainResult, skipped_list

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
@@ -21,10 +22,18 @@ from fewlabel.models.vit import ViTSpec
 from fewlabel.progress import say
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
-from fewlabel.recipes.recipe import BUILT_IN, Flat, complete_recipe, flatten, stated_settings
+from fewlabel.recipes.presets import preset_keys
+from fewlabel.recipes.recipe import (
+    BUILT_IN,
+    LAST_BLOCK_METHOD,
+    Flat,
+    complete_recipe,
+    flatten,
+    stated_settings,
+)
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.request import DEFAULT_START, Request
-from fewlabel.rundir import RunDir
+from fewlabel.rundir import RunDir, read_record
 from fewlabel.train.trainer import FEWEST_FOR_BATCH_NORM
 
 Stage = TypeVar("Stage")
@@ -35,7 +44,8 @@ _SURELY_FITTING_PIXELS = 16 * 112**2  # in a batch; counting its cost would take
 class Run:
     def __init__(self, request: Request, inputs: Inputs | None = None) -> None:
         self.request, self.length, self.seed = request, request.length, request.seed
-        self._stated = stated_settings(request.recipe, request.overrides)
+        self.overrides = preset_keys(request.presets) | flatten(request.overrides)
+        self._stated = stated_settings(request.recipe, self.overrides)
         self.init = _starting_weights(request, self._stated)
         self.recipe = complete_recipe(
             self._stated, method=request.method, from_scratch=self.init is None
@@ -65,7 +75,7 @@ class Run:
         assert request.out
         # A built-in recipe goes by its name, so that a run outlives a change to its values.
         built_in = request.recipe if request.recipe in BUILT_IN else None
-        own = flatten(request.overrides) if built_in else self._stated
+        own = self.overrides if built_in else self._stated
         weights = request.class_weights
         options = {
             "command": request.command,
@@ -73,10 +83,13 @@ class Run:
             "--init": identify(self.init) if self.init else "none",
             "--recipe": built_in,
             "--seed": request.seed,
+            "--augment": list(request.presets) or None,
             "--bands": list(request.bands) or None,
             "--class-weights": dict(weights) if isinstance(weights, Mapping) else weights,
             **{key: value for key, value in self.recipe.flat().items() if key in ("method", *own)},
         }
+        if not (request.method or request.recipe) and _learnt_a_last_block(request.out):
+            options["method"] = LAST_BLOCK_METHOD  # the default that it was started with
         return RunDir(request.out, data=self.inputs.fingerprints, options=options)
 
     def recall(self, name: str, kind: type[Stage]) -> Stage | None:
@@ -106,7 +119,7 @@ class Run:
             return None
         unused = "architecture" in self._stated
         say(f"Loading {self.init}{unused * ', in place of the architecture in the recipe'}.")
-        return load_bundle(self.init).for_bands(self.inputs.bands)
+        return load_bundle(self.init).for_bands(self.inputs.bands, self.inputs.images)
 
     def spec_at(self, image_size: int) -> EncoderSpec:
         if self.pretrained:
@@ -174,6 +187,10 @@ class Run:
                 f"{self.request.images} has only one readable image, and learning compares "
                 "images with each other. Add more, or use --steps 0."
             )
+
+
+def _learnt_a_last_block(out: Path) -> bool:
+    return read_record(out).get("recipe", {}).get("learns") == "last-block"
 
 
 def _starting_weights(request: Request, stated: Flat) -> str | None:

@@ -3,14 +3,21 @@
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor
 
 from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import class_separation, cross_validate, measure, recall
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.teaching import LEAST_UNLABELLED, Teacher
 from fewlabel.data.labels import Labelled, require_two_classes
+from fewlabel.data.origins import Images
 from fewlabel.data.scan import first
 from fewlabel.inference.embed import Embedded, embed_images, seconds_per_image
+from fewlabel.inference.kept import Embedder
 from fewlabel.inference.predict import label_embedded, write_predictions
+from fewlabel.jobs.classifier import Assessed, assess
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say
 from fewlabel.results import Estimate, Predictions, Scores
@@ -21,8 +28,10 @@ _LABELS_SHARE = 0.25  # for one encoder's pass over the labelled images, in a ru
 _FROZEN_LABELS_SHARE = 0.7  # the same when nothing is trained
 _TEST_SHARE = 0.25  # the most that training gives up for the test set
 _RUNNER_UP_SHARE = 0.06  # for testing the encoder that is not kept
+_POOL_SHARE = 0.15  # for embedding unlabelled images for the classifier
 _OVERTIME_SHARE = 0.04  # that the test of the kept encoder may add
 
+_MOST_POOL, _TEACHING_SECONDS = 20_000, 6.0
 _RUNNER_UP_SECONDS = 60.0  # when there is no budget
 _LABELS_BEFORE_SHRINKING = 20  # a class; beyond this, short time drops labels rather than pixels
 _ENOUGH_SEPARATION = 0.8  # of the start's at its full size, for a size to be worth training at
@@ -41,11 +50,8 @@ class Candidate:
     bundle: Bundle  # with a classifier
     estimate: Estimate | None
     separation: float | None
-
-
-def learning_helped(separation: float | None, start_separation: float | None) -> bool:
-    """A tie goes to the start. Labels too few to compare by give learning the benefit."""
-    return separation is None or start_separation is None or separation > start_separation
+    embedder: Embedder
+    features: Tensor  # of the labelled images
 
 
 class Judge:
@@ -64,15 +70,22 @@ class Judge:
 
     def candidate(self, bundle: Bundle) -> Candidate:
         """Fit a classifier on this encoder. Every encoder meets the same labels and folds."""
-        embedded = self._embed(bundle, self.labelled)
+        run = self.run
+        embedder = Embedder(bundle, run.hardware, run.inputs.skipped)
+        if run.init and run.pretrained and bundle.encoder is run.pretrained.encoder:
+            embedder.recall(Path(run.init).expanduser())
+        embedded = embedder.embed(self.labelled.images)
+        groups = self.labelled.related(embedded.names)
         self.labelled = self.labelled.only(embedded.names)
         require_two_classes(self.labelled, self.run.request.labels or "--labels")
         features, labels = embedded.features, self.labelled.of(embedded.names)
         began, weights = time.monotonic(), self.run.request.class_weights
         candidate = Candidate(
             replace(bundle, classifier=fit_probe(features, labels, weights=weights)),
-            cross_validate(features, labels, seed=self.run.seed, weights=weights),
-            class_separation(features, labels),
+            cross_validate(features, labels, seed=run.seed, weights=weights, groups=groups),
+            class_separation(features, labels, groups),
+            embedder,
+            features,
         )
         self._fitting_seconds = time.monotonic() - began
         return candidate
@@ -89,7 +102,12 @@ class Judge:
 
         def separation(size: int) -> float:
             embedded = self._embed(start.bundle.at_size(size), sample)
-            return class_separation(embedded.features, sample.of(embedded.names)) or 0.0
+            return (
+                class_separation(
+                    embedded.features, sample.of(embedded.names), sample.related(embedded.names)
+                )
+                or 0.0
+            )
 
         full = start.separation if len(sample) == len(self.labelled) else separation(ladder[-1])
         while len(ladder) > 1 and separation(ladder[0]) < _ENOUGH_SEPARATION * full:
@@ -106,6 +124,48 @@ class Judge:
             both = len(test) * self._cost(image_size) + self._runner_up_seconds
             seconds += min(both, _TEST_SHARE * budget.seconds)
         return seconds
+
+    def time_to_finish(self, image_size: int) -> float:
+        """Likewise for `fit`, whose classifier takes unlabelled images too."""
+        budget = self.run.length.budget
+        if not budget.limited:
+            return 0.0
+        pool = min(len(self._pool) * self._cost(image_size), _POOL_SHARE * budget.seconds)
+        fitting = 2 * self._fitting_seconds + bool(self._pool) * _TEACHING_SECONDS
+        return self.time_to_score(image_size) + pool + min(fitting, _POOL_SHARE * budget.seconds)
+
+    def finished(
+        self, kept: Candidate, start: Candidate, learnt: Candidate | None, *, images_seen: int
+    ) -> tuple[Assessed, int]:
+        """The classifier to save, and how many unlabelled images it learnt from."""
+        run, budget, pool = self.run, self.run.length.budget, self._pool
+        deadline = time.monotonic() + _POOL_SHARE * budget.seconds
+        if not images_seen:  # the frozen start, but for what a run has kept
+            pool = kept.embedder.at_hand(pool)
+        elif not budget.limited:
+            pool = first(pool, images_seen)  # so that a short trial stays short
+        unlabelled = None
+        if len(pool) >= LEAST_UNLABELLED * len(self.labelled):
+            # With a labelled one among them, it is no error if none of the others is readable.
+            anchor = first(self.labelled.images, 1)
+            unlabelled = kept.embedder.embed(anchor | dict(pool), deadline=deadline).features[1:]
+        labels, weights = self.labelled.of(self.labelled.images), run.request.class_weights
+
+        def teacher(candidate: Candidate) -> Teacher:
+            own = unlabelled if candidate is kept else None
+            return Teacher(candidate.features, labels, own, weights=weights)
+
+        before, after = teacher(start), teacher(learnt) if learnt else None
+        chosen = after if after and kept is learnt else before
+        groups = self.labelled.related(self.labelled.images)
+        return assess(chosen, before, after, groups, seed=run.seed), chosen.unlabelled
+
+    @cached_property
+    def _pool(self) -> Images:
+        inputs = self.run.inputs
+        labelled = inputs.labelled.images if inputs.labelled else {}
+        pool = first({n: o for n, o in inputs.images.items() if n not in labelled}, _MOST_POOL)
+        return pool if len(pool) >= LEAST_UNLABELLED * len(self.labelled) else {}
 
     def test_kept(self, candidate: Candidate, *, leave_time: bool) -> Scores:
         """Measure the model that the user gets. Test labels are read only after every choice."""

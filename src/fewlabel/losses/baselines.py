@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fewlabel.hardware import send
 from fewlabel.losses.numerics import cosine_logits, sinkhorn, unit, widened
 
 
@@ -47,12 +48,12 @@ def patch_loss(targets: Tensor, logits: Tensor, hidden: Tensor) -> Tensor:
     `hidden` [B, N], on the CPU, marks them in row-major order.
     """
     costs = -(targets.detach() * logits.log_softmax(dim=1)).sum(dim=1)
-    return sum_by_image(costs, hidden) / hidden.sum(dim=1).clamp(min=1).to(costs.device)
+    return sum_by_image(costs, hidden) / send(hidden.sum(dim=1).clamp(min=1), costs.device)
 
 
 def sum_by_image(values: Tensor, hidden: Tensor) -> Tensor:
     """From a row for each hidden patch [M, ...] to one for each image [B, ...]."""
-    images = hidden.nonzero()[:, 0].to(values.device)
+    images = send(hidden.nonzero()[:, 0], values.device)
     return values.new_zeros(len(hidden), *values.shape[1:]).index_add(0, images, values)
 
 

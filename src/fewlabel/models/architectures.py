@@ -87,8 +87,8 @@ def with_channels(
         return spec, encoder
     if encoder.channels != 3:
         raise InputError(
-            f"The model reads {encoder.channels} bands, and these images have {channels}. Give "
-            f"--bands {encoder.channels} of them, or start from a model for colour pictures."
+            f"The model reads {encoder.channels} bands, and these images have {channels}. Pick "
+            f"{encoder.channels} with --bands, or start from a model for colour pictures."
         )
     mix = torch.eye(channels).repeat_interleave(3, dim=0).view(3, channels, channels).mean(dim=1)
     spec = spec.model_copy(update={"channels": channels})

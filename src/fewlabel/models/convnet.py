@@ -74,7 +74,7 @@ class TimmBackbone(PixelMaskedEncoder):
     def features(self, images: Tensor) -> Tensor:
         if self.only_size:
             images = nn.functional.interpolate(images, self.only_size, mode="bilinear")
-        return self.model(images)
+        return self._run(self.model, images)
 
     def checkpoint_activations(self) -> None:
         try:

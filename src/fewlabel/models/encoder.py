@@ -18,6 +18,8 @@ def _call(block: nn.Module, inputs: Tensor, **options: bool) -> Tensor:
 
 @cache
 def _compiled_call() -> Callable[..., Tensor]:
+    # One variant for each size of view, with and without gradient, frozen or not, last or not.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     return torch.compile(_call, dynamic=False)
 
 

@@ -15,7 +15,7 @@ from fewlabel.methods import METHODS
 from fewlabel.methods.base import MethodSettings
 from fewlabel.train.optimizer import OptimizerSettings
 
-DEFAULT_METHOD = "msn"
+DEFAULT_METHOD, LAST_BLOCK_METHOD = "msn", "nnclr"
 BUILT_IN = {
     path.stem: path
     for folder in ("short", "papers", "bench")

@@ -1,0 +1,51 @@
+"""Suggesting and spreading labels on 200,000 embeddings: time, memory, and neighbours found.
+
+python benchmarks/embeddings.py RUN
+
+The embeddings are blends of those that the run kept, each with one of its 50 nearest.
+"""
+
+import argparse
+import resource
+import time
+from pathlib import Path
+
+import torch
+from common import report
+from safetensors.torch import load_file
+
+from fewlabel.classify.graph import find_neighbours
+from fewlabel.classify.neighbours import nearest
+from fewlabel.classify.suggest import worth_labelling
+from fewlabel.classify.teaching import Teacher
+from fewlabel.losses.numerics import unit
+from fewlabel.rundir import EMBEDDINGS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--count", type=int, default=200_000)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    real = load_file(args.run / EMBEDDINGS)["features"]
+    rows = torch.randint(len(real), (args.count,))
+    others = nearest(unit(real - real.mean(0)), k=50)[1][rows, torch.randint(50, rows.shape)]
+    features = real[rows].lerp_(real[others], torch.rand(args.count, 1))
+    labels = [str(number % 10) for number in range(50)]
+    for name, work in {
+        "suggest": lambda: worth_labelling(features, labels, 50, seed=0),
+        "spread and teach": lambda: Teacher(features[:50], labels, features[50:]).fit(),
+    }.items():
+        began = time.monotonic()
+        work()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        report(work=name, seconds=round(time.monotonic() - began, 1), peak_gigabytes=peak)
+    vectors = unit(features - features.mean(0))
+    found = find_neighbours(vectors)[1][:500]
+    exact = nearest(vectors, vectors[:500], k=found.shape[1] + 1)[1][:, 1:]
+    report(true_neighbours_found=float((exact[..., None] == found[:, None]).any(2).float().mean()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The images most worth labelling."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fewlabel.classify.clusters import cluster
+from fewlabel.classify.neighbours import nearest
+from fewlabel.classify.probe import fit_probe
+from fewlabel.losses.numerics import unit
+
+_LEAST_WEIGHT = 0.2  # a classifier can be sure of a class that it has never been shown
+
+
+def worth_labelling(
+    features: Tensor,  # [N, D]; the labelled images come first
+    labels: Sequence[str],
+    count: int,
+    *,
+    seed: int,
+) -> list[int]:
+    """The row at the heart of each of `count` clusters, the largest cluster first.
+
+    Labelled images are centres that cannot move, so the new ones go where none is near, which
+    finds rare and unseen classes. An image counts for more the less sure its class is.
+    """
+    known, centred = len(labels), features - features.mean(dim=0)
+    # Directions alone would make the commonest class, which surrounds the mean, the most varied.
+    height = 2 * centred.norm(dim=1).median().clamp(min=1e-6)
+    vectors = unit(torch.cat([centred, height.expand(len(centred), 1)], dim=1))
+    free, weights, taken = vectors[known:], torch.ones(len(features) - known), None
+    if count >= len(free):
+        return list(range(known, len(features)))
+    if known:
+        taken = nearest(vectors[:known], free, k=1)[0][:, 0]
+    if len(set(labels)) > 1:
+        two_best = (
+            fit_probe(features[:known], labels).probabilities(features[known:]).topk(2).values
+        )
+        weights = _LEAST_WEIGHT + 1 - (two_best[:, 0] - two_best[:, 1])
+    centres = cluster(
+        free, count, torch.Generator().manual_seed(seed), weights=weights, taken=taken
+    )
+    similarity, own = (each[:, 0] for each in nearest(centres, free, k=1))
+    gains = weights * (similarity - (-1 if taken is None else taken)).clamp(min=0)
+    order = torch.zeros(count).index_add_(0, own, gains).argsort(descending=True, stable=True)
+    chosen: dict[int, None] = {}
+    for rows in nearest(free, centres[order], k=count)[1].tolist():
+        chosen[next(row for row in rows if row not in chosen)] = None
+    return [known + row for row in chosen]

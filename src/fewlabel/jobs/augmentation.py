@@ -1,0 +1,85 @@
+"""Choosing augmentations by how the start sees the labelled images when they are changed."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fewlabel.bundle import Bundle
+from fewlabel.classify.estimate import class_separation
+from fewlabel.data.labels import Labelled
+from fewlabel.data.scan import first
+from fewlabel.hardware import Hardware
+from fewlabel.inference.embed import centres
+from fewlabel.jobs.run import Run
+from fewlabel.losses.numerics import unit
+from fewlabel.progress import say
+from fewlabel.recipes.presets import preset_keys
+from fewlabel.recipes.recipe import Recipe, recipe_from
+
+_SIZE, _IMAGES = 112, 60
+_UPRIGHT = 0.015  # the share of a flip's effect that all the images have in common
+_LOST_IN_A_MIRROR, _LOST_IN_GREY = 0.7, 0.6  # what is left of the classes' separation
+_BACKGROUND = 0.4  # the share of pixels at an image's usual level; a texture has an eighth
+
+
+def with_suited_views(recipe: Recipe, run: Run, labelled: Labelled) -> Recipe:
+    """The recipe with the presets that the evidence calls for, unless the user has had a say."""
+    stated = run.request.presets or any(key.startswith("augment.") for key in run.overrides)
+    if stated or run.request.recipe or not run.pretrained or run.folder.recorded("recipe"):
+        return recipe
+    size = max((size for size in run.ladder if size <= _SIZE), default=run.ladder[0])
+    sample = labelled.only(first(labelled.images, _IMAGES))
+    chosen = choose_presets(evidence(run.start_at(size), sample, run.hardware))
+    say(f"Using --augment {' '.join(chosen)}: {'; '.join(chosen.values())}.")
+    return recipe_from(recipe.flat() | preset_keys(list(chosen)))
+
+
+@torch.no_grad()
+def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str, float]:
+    encoder = start.encoder.to(hardware.device).eval()
+    batches = list(centres(start, labelled.images, hardware, {}))
+    labels = labelled.of(name for names, _ in batches for name in names)
+
+    def features(change: Callable[[Tensor], Tensor]) -> Tensor:
+        with hardware.autocast():
+            return torch.cat([encoder(change(pixels)).float().cpu() for _, pixels in batches])
+
+    plain = features(lambda pixels: pixels)
+    mirrored = features(lambda pixels: pixels.flip(3))
+    grey = features(lambda pixels: pixels.mean(dim=1, keepdim=True).expand_as(pixels))
+    # If images have no right way up, a flip moves each in a direction of its own.
+    moves = unit(features(lambda pixels: pixels.flip(2)) - plain)
+    shared = (moves @ moves.T).fill_diagonal_(0).sum() / (len(moves) * (len(moves) - 1))
+    chance, whole = 1 / len(set(labels)), class_separation(plain, labels)
+
+    def kept(separation: float | None) -> float:
+        if whole is None or separation is None or whole < chance + 0.2 * (1 - chance):
+            return 1.0  # the start tells too little to judge by
+        return (separation - chance) / (whole - chance)
+
+    levels = torch.cat([pixels.mean(dim=1).flatten(1).cpu() for _, pixels in batches])
+    flat = (levels - levels.median(dim=1, keepdim=True).values).abs() < 0.15 * levels.std(
+        1, keepdim=True
+    )
+    return {
+        "upright": float(shared),
+        "mirror": kept(class_separation(plain, labels, queries=mirrored)),
+        "grey": kept(class_separation(grey, labels)),
+        "background": float(flat.float().mean(dim=1).median()),
+    }
+
+
+def choose_presets(found: dict[str, float]) -> dict[str, str]:
+    """The presets, each with its reason."""
+    if found["mirror"] < _LOST_IN_A_MIRROR:
+        chosen = {"unmirrored": "a mirror changes the class"}
+    elif found["upright"] > _UPRIGHT:
+        chosen = {"photo": "the images have a right way up"}
+    elif found["background"] > _BACKGROUND:
+        chosen = {"microscopy": "no right way up, and objects on a plain background"}
+    else:
+        chosen = {"overhead": "the images have no right way up"}
+    if found["grey"] < _LOST_IN_GREY:
+        chosen["colour"] = "the classes differ by colour"
+    return chosen

@@ -1,0 +1,79 @@
+"""The classifier that `fit` saves, and all that the labels alone can say of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fewlabel.bundle import Classifier
+from fewlabel.classify.calibration import knowing_the_usual, sharpness
+from fewlabel.classify.estimate import HeldOut, class_separation, learning_helped
+from fewlabel.classify.folds import Fold, Groups, folds, thinned
+from fewlabel.classify.teaching import Teacher
+from fewlabel.results import CurvePoint, Estimate
+
+_CURVE_SHARES, _CURVE_FOLDS = (0.25, 0.5), 10
+
+
+@dataclass(frozen=True)
+class Assessed:
+    classifier: Classifier
+    estimate: Estimate | None
+    recall: dict[str, float] | None
+    curve: list[CurvePoint]
+
+
+def assess(
+    kept: Teacher,
+    start: Teacher,
+    learnt: Teacher | None,
+    groups: Groups,
+    *,
+    seed: int,
+    curve: bool = True,
+) -> Assessed:
+    """`kept` is one of the two. Each fold makes that choice again, without its held labels."""
+    labels = kept.labels
+    classifier = knowing_the_usual(kept.fit(), kept.features)
+    splits = folds(labels, groups, seed=seed)
+    if not splits:
+        return Assessed(classifier, None, None, [])
+    own = [kept.logits(fold) for fold in splits]
+
+    def chosen_afresh(fold: Fold, logits: Tensor) -> Tensor:
+        if learnt is None:
+            return logits
+        rest = [labels[row] for row in fold.rest], groups and [groups[row] for row in fold.rest]
+        separations = (
+            class_separation(each.features[fold.rest], *rest) for each in (learnt, start)
+        )
+        winner = learnt if learning_helped(*separations) else start
+        return logits if winner is kept else winner.logits(fold)
+
+    honest = HeldOut.of(splits, [*map(chosen_afresh, splits, own)], labels)
+    held = HeldOut.of(splits, own, labels)
+    factor = sharpness(held.logits, held.truth, images=len(set(held.rows)))
+    return Assessed(
+        replace(classifier, weight=factor * classifier.weight),
+        honest.estimate(groups),
+        honest.recall(),
+        _learning_curve(kept, splits[:_CURVE_FOLDS], own[:_CURVE_FOLDS], seed) if curve else [],
+    )
+
+
+def _learning_curve(
+    teacher: Teacher, splits: Sequence[Fold], logits: Sequence[Tensor], seed: int
+) -> list[CurvePoint]:
+    """Accuracy on the same held images, from a quarter, a half and all of each fold's labels."""
+
+    def size(splits: Sequence[Fold]) -> int:
+        return round(float(torch.tensor([float(len(fold.rest)) for fold in splits]).mean()))
+
+    labels = teacher.labels
+    points = {size(splits): HeldOut.of(splits, logits, labels).accuracy}
+    for share in _CURVE_SHARES:
+        fewer = [thinned(fold, labels, share, seed=seed) for fold in splits]
+        if size(fewer) not in points:
+            points[size(fewer)] = HeldOut.of(fewer, [*map(teacher.logits, fewer)], labels).accuracy
+    return [CurvePoint(*point) for point in sorted(points.items())]

@@ -1,0 +1,95 @@
+"""`suggest`: the next images to label."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from fewlabel.budget import Budget
+from fewlabel.bundle import Bundle
+from fewlabel.classify.suggest import worth_labelling
+from fewlabel.data.band_statistics import measure_bands
+from fewlabel.data.decode import decode_each, decode_whole, none_readable
+from fewlabel.data.labels import Labelled, read_labels
+from fewlabel.data.origins import Images
+from fewlabel.data.scan import first, scan, spread
+from fewlabel.data.tables import write_table
+from fewlabel.errors import InputError
+from fewlabel.hardware import Hardware
+from fewlabel.inference.kept import Embedder
+from fewlabel.jobs.apply import ready_for
+from fewlabel.progress import say
+from fewlabel.request import Collection, Columns, Held
+from fewlabel.results import Suggestions, skipped_list
+
+_LEAST_CHOICE = 4  # images for each suggestion, whatever the budget
+_ENOUGH_CHOICE = 20  # with so many at hand, no more are embedded unless a budget is given
+_USUAL_SECONDS = 300.0
+
+
+def suggest(
+    model: str,
+    load: Callable[[], tuple[Bundle, Hardware]],
+    source: Collection,
+    out: Path | None,
+    *,
+    count: int,
+    labels: Path | Held | None,
+    columns: Columns,
+    bands: Sequence[int],
+    at_random: bool,
+    budget: Budget,
+    seed: int,
+) -> Suggestions:
+    images, skipped = scan(source), dict[str, str]()
+    labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
+    free = {name: origin for name, origin in images.items() if name not in labelled.images}
+    if not free:
+        raise InputError(f"Every image in {source} has a label. Give other images, or no --labels.")
+    if at_random:
+        names, considered = _at_random(free, count, bands, seed, skipped), len(free)
+    else:
+        bundle, hardware = load()
+        embedder = Embedder(ready_for(bundle, images, bands), hardware, skipped)
+        embedder.recall(Path(model).expanduser())
+        names, considered = _chosen(embedder, labelled, spread(free, seed), count, budget, seed)
+    if len(names) < count:
+        say(f"Only {len(names):,} readable images have no label.")
+    if out:
+        write_table(out, ("path", "label"), [(name, "") for name in names])
+    return Suggestions(names, considered, skipped_list(skipped))
+
+
+def _chosen(
+    embedder: Embedder, labelled: Labelled, free: Images, count: int, budget: Budget, seed: int
+) -> tuple[list[str], int]:
+    known = embedder.embed(labelled.images) if labelled else None
+    candidates = embedder.at_hand(free)
+    if budget.limited or len(candidates) < _ENOUGH_CHOICE * count:
+        candidates = free
+        embedder.embed(first(free, max(64, _LEAST_CHOICE * count)))
+    deadline = budget.at(0.95) if budget.limited else budget.began + _USUAL_SECONDS
+    pool = embedder.embed(candidates, deadline=max(deadline, time.monotonic()))
+    if len(pool.names) < len(free.keys() - embedder.skipped.keys()):
+        say(
+            f"Choosing among an even sample of {len(pool.names):,} of the {len(free):,} "
+            "unlabelled images. A longer --budget looks at more."
+        )
+    names = [*(known.names if known else ()), *pool.names]
+    features = torch.cat([known.features, pool.features]) if known else pool.features
+    rows = worth_labelling(features, labelled.of(known.names) if known else [], count, seed=seed)
+    return [names[row] for row in rows], len(pool.names)
+
+
+def _at_random(
+    free: Images, count: int, picked: Sequence[int], seed: int, skipped: dict[str, str]
+) -> list[str]:
+    order = {name: free[name] for name in random.Random(seed).sample([*free], len(free))}
+    bands = measure_bands(free, picked)
+    readable = decode_each(order, lambda origin: decode_whole(origin, side=8, bands=bands), skipped)
+    if names := [name for name, _ in islice(readable, count)]:
+        return names
+    raise none_readable(free, skipped)
