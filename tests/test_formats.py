@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fewlabel
@@ -47,3 +48,24 @@ def test_a_newer_or_damaged_model_is_refused():
     description.write_text("{")
     with pytest.raises(fewlabel.InputError, match="damaged"):
         fewlabel.load("finished")
+
+
+def test_version_2_keeps_its_bands_and_its_stored_views(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats" / "v2", tmp_path / "v2"))
+    expected = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
+    for run in ("finished", "unfinished"):
+        options = {"init": "../v1/start.safetensors", "steps": 4, "recipe": "recipe.toml"}
+        fewlabel.fit(
+            "images",
+            "labels.csv",
+            run,
+            **options,
+            bands=[5, 1, 2],
+            precision="float32",
+            device="cpu",
+        )
+        predictions = fewlabel.predict(run, "images", precision="float32")
+        assert predictions.labels == [row["label"] for row in expected]
+        confidences = [float(row["confidence"]) for row in expected]
+        assert predictions.confidences == pytest.approx(confidences, abs=0.02)
+        assert fewlabel.predict(run, np.full((8, 8, 5), 9999, np.uint16)).unfamiliar == [True]

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from samples import write_classes
+from samples import CLASSES, write_classes
 
 import fewlabel
 from fewlabel.bundle import Bundle
@@ -64,6 +64,22 @@ def test_more_labels_need_no_more_embedding(finished, data, tmp_path, monkeypatc
         ).labelled
         == 6
     )
+
+
+def test_a_moved_collection_still_teaches_the_classifier(finished, data, tmp_path):
+    images, run, _ = finished
+    moved = shutil.copytree(images, tmp_path / "moved")
+    result = fewlabel.fit(moved, data / "labels.csv", tmp_path / "run", init=run, steps=0)
+    assert result.unlabelled_used == 198
+
+
+def test_a_class_in_one_group_is_said_to_be_left_out(data, dinov2, tmp_path):
+    lines = [f"{k}/{k}0{n}.png,{k},{k}{n * (k != 'down')}" for k in CLASSES for n in range(3)]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,group", *lines]))
+    result = fewlabel.fit(
+        data / "train", tmp_path / "labels.csv", tmp_path / "run", init=dinov2, steps=0
+    )
+    assert "leaves out 'down'" in result.notes[0] and "second group" in result.notes[0]
 
 
 def test_a_file_that_changed_is_embedded_again(data, dinov2, tmp_path):

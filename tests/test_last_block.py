@@ -49,7 +49,7 @@ def test_whitening_favours_what_two_views_share():
     ("time", "size", "images", "views"), [(20, 56, 2000, 2), (900, 84, 9000, 8)]
 )
 def test_more_time_buys_better_features_and_then_more_views(time, size, images, views):
-    cases = [(28, 0.5, 0.001), (56, 0.69, 0.005), (84, 0.71, 0.01), (224, 0.72, 0.1)]
+    cases = [(28, 0.5, 0.001), (56, 0.69, 0.005), (84, 0.72, 0.01), (224, 0.78, 0.1)]
     options = [Option(Tap(6, mean=True), *case, time) for case in cases]
     plan = plan_tap(options, available=9000, steps=1)
     assert (plan.image_size, plan.image_count, plan.views) == (size, images, views)

@@ -1,7 +1,7 @@
 """A classifier that unlabelled images help to fit, and that still judges one image by itself."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,16 @@ from fewlabel.classify.graph import Graph
 from fewlabel.classify.probe import fit_probe
 from fewlabel.request import ClassWeights
 
-LEAST_UNLABELLED = 10  # for each label; with fewer, they add more noise than knowledge
+_MOST_CLASSES = 200  # each fit spreads a score for every class and image, and there are dozens
+_LEAST_UNLABELLED = 10  # for each label; with fewer, they add more noise than knowledge
 _SURE_SHARE = 0.7  # of the images that spreading gives to a class
 _MOST_TAUGHT = 1500
 _TRUST = 2.0  # what a class's guessed labels count together, as a multiple of its given ones
+
+
+def enough_unlabelled(count: int, labels: Mapping[str, int]) -> bool:
+    """Whether so many are worth using, given how many `labels` each class has."""
+    return count >= _LEAST_UNLABELLED * sum(labels.values()) and len(labels) <= _MOST_CLASSES
 
 
 class Teacher:
@@ -32,7 +38,7 @@ class Teacher:
     ) -> None:
         self.features, self.labels, self._weights = features, labels, weights
         self._graph = None
-        if unlabelled is not None and len(unlabelled) >= LEAST_UNLABELLED * len(labels):
+        if unlabelled is not None and enough_unlabelled(len(unlabelled), Counter(labels)):
             self.features = torch.cat([features, unlabelled])
             self._graph = Graph(self.features)
 

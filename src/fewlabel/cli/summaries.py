@@ -28,7 +28,9 @@ def fit_summary(result: FitResult) -> Iterator[str]:
     classes = ", ".join(f"{name} ({count:,})" for name, count in result.counts.items())
     yield f"{result.images:,} images, {result.labelled:,} labelled. Classes: {classes}"
     yield from _comparison(result.start, result.learnt)
-    if result.learnt is None:
+    if result.learnt is None and result.unlabelled_used:
+        yield "The encoder is the frozen start."
+    elif result.learnt is None:
         yield "Nothing was learnt from the unlabelled images: the model is the frozen start."
     elif result.kept == "start":
         yield (
@@ -161,7 +163,7 @@ def _comparison(
         elif used_labels and scores is learnt:
             yield "  no estimate is possible from labels that were trained on"
         else:
-            yield "  no estimate is possible with one label a class; label a second image of each"
+            yield "  no estimate is possible with one label, or one group, a class"
         if test := scores.test:
             measured = _interval(wilson(test.accuracy, test.count))
             yield (

@@ -71,7 +71,7 @@ def _embed_share(
     work: tuple[Bundle, Images, Hardware], seconds: float, team: Team
 ) -> tuple[Embedded, dict[str, str]]:
     """The images are dealt out in turn, so none is embedded twice and a first part stays even."""
-    (bundle, every, hardware), deadline = work, time.monotonic() + seconds
+    (bundle, every, hardware), began = work, time.monotonic()
     images, skipped = dict(islice(every.items(), team.rank, None, team.size)), dict[str, str]()
     encoder = _ready(bundle, hardware)
     names: list[str] = []
@@ -81,8 +81,10 @@ def _embed_share(
             with hardware.autocast():
                 features[len(names) : len(names) + len(batch)] = encoder(inputs)
             names += batch
-            update(len(names), len(images))
-            if time.monotonic() > deadline:
+            spent = time.monotonic() - began
+            in_time = len(names) * seconds / (spent + 1e-6)
+            update(len(names), int(min(len(images), max(in_time, len(names)))))
+            if spent > seconds:
                 break
     return Embedded(names, features[: len(names)]), skipped
 

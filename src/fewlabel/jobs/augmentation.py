@@ -1,5 +1,6 @@
 """Choosing augmentations by how the start sees the labelled images when they are changed."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import class_separation
 from fewlabel.data.labels import Labelled
-from fewlabel.data.scan import first
 from fewlabel.hardware import Hardware
 from fewlabel.inference.embed import centres
 from fewlabel.jobs.run import Run
@@ -29,7 +29,11 @@ def with_suited_views(recipe: Recipe, run: Run, labelled: Labelled) -> Recipe:
     if stated or run.request.recipe or not run.pretrained or run.folder.recorded("recipe"):
         return recipe
     size = max((size for size in run.ladder if size <= _SIZE), default=run.ladder[0])
-    sample = labelled.only(first(labelled.images, _IMAGES))
+    # Of a few classes, if there are many, so that each image has classmates to find.
+    classes = {name for name, _ in Counter(labelled.counts()).most_common(_IMAGES // 3)}
+    sample = labelled.only(
+        [n for n, label in labelled.labels.items() if label in classes][:_IMAGES]
+    )
     chosen = choose_presets(evidence(run.start_at(size), sample, run.hardware))
     say(f"Using --augment {' '.join(chosen)}: {'; '.join(chosen.values())}.")
     return recipe_from(recipe.flat() | preset_keys(list(chosen)))
@@ -39,7 +43,8 @@ def with_suited_views(recipe: Recipe, run: Run, labelled: Labelled) -> Recipe:
 def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str, float]:
     encoder = start.encoder.to(hardware.device).eval()
     batches = list(centres(start, labelled.images, hardware, {}))
-    labels = labelled.of(name for names, _ in batches for name in names)
+    names = [name for batch, _ in batches for name in batch]
+    labels, groups = labelled.of(names), labelled.related(names)
 
     def features(change: Callable[[Tensor], Tensor]) -> Tensor:
         with hardware.autocast():
@@ -51,7 +56,7 @@ def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str,
     # If images have no right way up, a flip moves each in a direction of its own.
     moves = unit(features(lambda pixels: pixels.flip(2)) - plain)
     shared = (moves @ moves.T).fill_diagonal_(0).sum() / (len(moves) * (len(moves) - 1))
-    chance, whole = 1 / len(set(labels)), class_separation(plain, labels)
+    chance, whole = 1 / len(set(labels)), class_separation(plain, labels, groups)
 
     def kept(separation: float | None) -> float:
         if whole is None or separation is None or whole < chance + 0.2 * (1 - chance):
@@ -64,8 +69,8 @@ def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str,
     )
     return {
         "upright": float(shared),
-        "mirror": kept(class_separation(plain, labels, queries=mirrored)),
-        "grey": kept(class_separation(grey, labels)),
+        "mirror": kept(class_separation(plain, labels, groups, queries=mirrored)),
+        "grey": kept(class_separation(grey, labels, groups)),
         "background": float(flat.float().mean(dim=1).median()),
     }
 

@@ -1,13 +1,15 @@
 """`fit`: learn from all the images, then keep whichever encoder serves the labels better."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from fewlabel.bundle import Bundle, save_bundle
 from fewlabel.classify.estimate import learning_helped
+from fewlabel.data.labels import Labelled
 from fewlabel.errors import Collapsed, InputError, some_of
 from fewlabel.jobs.augmentation import with_suited_views
+from fewlabel.jobs.classifier import Assessed
 from fewlabel.jobs.last_block import last_block_recipe, learn_last_block
 from fewlabel.jobs.learning import Training, check_recipe, check_unused_images, learn
 from fewlabel.jobs.run import Run
@@ -84,7 +86,7 @@ def _fit(run: Run) -> FitResult:
         start=start_scores,
         learnt=learnt_scores,
         steps=steps,
-        notes=inputs.notes + _class_notes(asked, counts),
+        notes=[*inputs.notes, *_notes(run, judge.labelled, asked, assessed)],
         model=str(out),
         recall=kept_scores.recall,
         estimated_recall=assessed.recall,
@@ -108,14 +110,22 @@ def _learn(run: Run, judge: Judge, start: Candidate) -> tuple[Bundle, Training]:
     return learn(run, destination, sizes=judge.useful_sizes(start), time_to_score=time_to_score)
 
 
-def _class_notes(asked: dict[str, int], counts: dict[str, int]) -> list[str]:
-    notes = []
+def _notes(
+    run: Run, labelled: Labelled, asked: dict[str, int], assessed: Assessed
+) -> Iterator[str]:
+    counts, test = labelled.counts(), run.inputs.test
     if lost := sorted(asked.keys() - counts.keys()):
-        notes.append(f"No labelled image of {some_of(lost)} is readable, so the model lacks them.")
-    single = [name for name, count in counts.items() if count == 1]
-    if 0 < len(single) < len(counts):
-        notes.append(
-            f"The estimate leaves out {some_of(single)}, with one label each, so it may be too "
-            "high. Label a second image of each."
-        )
-    return notes
+        yield f"No labelled image of {some_of(lost)} is readable, so the model lacks them."
+    remedy = (
+        "Label each class in a second group" if labelled.groups else "Label a second image of each"
+    )
+    if assessed.recall is None:
+        yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
+    elif unheld := sorted(counts.keys() - assessed.recall.keys()):
+        why = "whose groups are a class's only one" if labelled.groups else "with one label each"
+        yield f"The estimate leaves out {some_of(unheld)}, {why}, so it may be too high. {remedy}."
+    if labelled.groups and test and not test.groups:
+        yield "The test images have no column group, so they may be related to the labelled ones."
+    if run.pretrained and run.pretrained.classifier:
+        seen = bool(test) * " It learnt from any test images that were among its own, unlabelled."
+        yield f"The start is an earlier fit's. The estimate does not repeat its choices.{seen}"

@@ -112,7 +112,9 @@ def _without_test(images: dict[str, Origin], test: Labelled, notes: list[str]) -
     if not rest:
         notes.append("The images to learn from are the test images; their labels are not used.")
         return images
-    notes.append(f"{len(images) - len(rest):,} test images lie in IMAGES, and are not learnt from.")
+    notes.append(
+        f"{len(images) - len(rest):,} test images lie in IMAGES, and this run leaves them out."
+    )
     return rest
 
 

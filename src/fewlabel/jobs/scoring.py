@@ -10,7 +10,7 @@ from torch import Tensor
 from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import class_separation, cross_validate, measure, recall
 from fewlabel.classify.probe import fit_probe
-from fewlabel.classify.teaching import LEAST_UNLABELLED, Teacher
+from fewlabel.classify.teaching import Teacher, enough_unlabelled
 from fewlabel.data.labels import Labelled, require_two_classes
 from fewlabel.data.origins import Images
 from fewlabel.data.scan import first
@@ -18,10 +18,11 @@ from fewlabel.inference.embed import Embedded, embed_images, seconds_per_image
 from fewlabel.inference.kept import Embedder
 from fewlabel.inference.predict import label_embedded, write_predictions
 from fewlabel.jobs.classifier import Assessed, assess
+from fewlabel.jobs.learning import model_size
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say
 from fewlabel.results import Estimate, Predictions, Scores
-from fewlabel.rundir import TEST_PREDICTIONS
+from fewlabel.rundir import TEST_PREDICTIONS, read_record
 
 # Shares of the budget.
 _LABELS_SHARE = 0.25  # for one encoder's pass over the labelled images, in a run that trains
@@ -130,25 +131,15 @@ class Judge:
         budget = self.run.length.budget
         if not budget.limited:
             return 0.0
-        pool = min(len(self._pool) * self._cost(image_size), _POOL_SHARE * budget.seconds)
-        fitting = 2 * self._fitting_seconds + bool(self._pool) * _TEACHING_SECONDS
+        pool = self._pool_seconds(image_size)
+        fitting = 2 * self._fitting_seconds + bool(pool) * _TEACHING_SECONDS
         return self.time_to_score(image_size) + pool + min(fitting, _POOL_SHARE * budget.seconds)
 
     def finished(
         self, kept: Candidate, start: Candidate, learnt: Candidate | None, *, images_seen: int
     ) -> tuple[Assessed, int]:
         """The classifier to save, and how many unlabelled images it learnt from."""
-        run, budget, pool = self.run, self.run.length.budget, self._pool
-        deadline = time.monotonic() + _POOL_SHARE * budget.seconds
-        if not images_seen:  # the frozen start, but for what a run has kept
-            pool = kept.embedder.at_hand(pool)
-        elif not budget.limited:
-            pool = first(pool, images_seen)  # so that a short trial stays short
-        unlabelled = None
-        if len(pool) >= LEAST_UNLABELLED * len(self.labelled):
-            # With a labelled one among them, it is no error if none of the others is readable.
-            anchor = first(self.labelled.images, 1)
-            unlabelled = kept.embedder.embed(anchor | dict(pool), deadline=deadline).features[1:]
+        run, unlabelled = self.run, self._unlabelled(kept, images_seen)
         labels, weights = self.labelled.of(self.labelled.images), run.request.class_weights
 
         def teacher(candidate: Candidate) -> Teacher:
@@ -158,14 +149,47 @@ class Judge:
         before, after = teacher(start), teacher(learnt) if learnt else None
         chosen = after if after and kept is learnt else before
         groups = self.labelled.related(self.labelled.images)
-        return assess(chosen, before, after, groups, seed=run.seed), chosen.unlabelled
+        curve = 2 * self._fitting_seconds < 1 + _POOL_SHARE * run.length.budget.seconds
+        return assess(chosen, before, after, groups, seed=run.seed, curve=curve), chosen.unlabelled
+
+    def _unlabelled(self, kept: Candidate, images_seen: int) -> Tensor | None:
+        """Features of as many unlabelled images as there is time for, if those are enough."""
+        run, budget, size = self.run, self.run.length.budget, kept.bundle.image_size
+        pool, deadline = kept.embedder.at_hand(self._pool), float("inf")
+        # Without training, unlabelled images count only for a start whose own classifier had them.
+        had_some = run.init and read_record(Path(run.init).expanduser()).get("result", {}).get(
+            "unlabelled_used"
+        )
+        if images_seen or (had_some and not enough_unlabelled(len(pool), self.labelled.counts())):
+            if not budget.limited:  # so that a short trial stays short
+                cheaper = min(1.0, (model_size(run, run.sizes[0]) / size) ** 2)
+                pool = first(self._pool, int(images_seen * cheaper))
+            elif seconds := self._pool_seconds(size):
+                spare = (
+                    budget.left() - self.time_to_score(size) + len(self.labelled) * self._cost(size)
+                )
+                pool, deadline = (
+                    self._pool,
+                    time.monotonic() + min(seconds, max(spare, seconds / 3)),
+                )
+        if not enough_unlabelled(len(pool), self.labelled.counts()):
+            return None
+        # With a labelled one among them, it is no error if none of the others is readable.
+        anchor = first(self.labelled.images, 1)
+        return kept.embedder.embed(anchor | dict(pool), deadline=deadline).features[1:]
+
+    def _pool_seconds(self, image_size: int) -> float:
+        """For embedding unlabelled images: none if its share of the budget covers too few."""
+        share, cost = _POOL_SHARE * self.run.length.budget.seconds, self._cost(image_size)
+        count = min(len(self._pool), int(share / cost))
+        # Where the share allows, twice the expected time, so that a slow moment cuts nothing.
+        return min(2 * count * cost + 1, share) * enough_unlabelled(count, self.labelled.counts())
 
     @cached_property
     def _pool(self) -> Images:
         inputs = self.run.inputs
         labelled = inputs.labelled.images if inputs.labelled else {}
-        pool = first({n: o for n, o in inputs.images.items() if n not in labelled}, _MOST_POOL)
-        return pool if len(pool) >= LEAST_UNLABELLED * len(self.labelled) else {}
+        return first({n: o for n, o in inputs.images.items() if n not in labelled}, _MOST_POOL)
 
     def test_kept(self, candidate: Candidate, *, leave_time: bool) -> Scores:
         """Measure the model that the user gets. Test labels are read only after every choice."""

@@ -1,7 +1,6 @@
 """`suggest`: the next images to label."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -59,20 +58,23 @@ def suggest(
     if len(names) < count:
         say(f"Only {len(names):,} readable images have no label.")
     if out:
-        write_table(out, ("path", "label"), [(name, "") for name in names])
+        blank = ("label", "group") if labelled.groups else ("label",)
+        write_table(out, ("path", *blank), [(name, *[""] * len(blank)) for name in names])
     return Suggestions(names, considered, skipped_list(skipped))
 
 
 def _chosen(
     embedder: Embedder, labelled: Labelled, free: Images, count: int, budget: Budget, seed: int
 ) -> tuple[list[str], int]:
-    known = embedder.embed(labelled.images) if labelled else None
+    seconds = 0.95 * budget.seconds if budget.limited else _USUAL_SECONDS
+    known, halfway = None, budget.began + seconds / 2
+    if labelled:
+        known = embedder.embed(labelled.by_turns().images, deadline=halfway)
     candidates = embedder.at_hand(free)
     if budget.limited or len(candidates) < _ENOUGH_CHOICE * count:
         candidates = free
         embedder.embed(first(free, max(64, _LEAST_CHOICE * count)))
-    deadline = budget.at(0.95) if budget.limited else budget.began + _USUAL_SECONDS
-    pool = embedder.embed(candidates, deadline=max(deadline, time.monotonic()))
+    pool = embedder.embed(candidates, deadline=budget.began + seconds)
     if len(pool.names) < len(free.keys() - embedder.skipped.keys()):
         say(
             f"Choosing among an even sample of {len(pool.names):,} of the {len(free):,} "

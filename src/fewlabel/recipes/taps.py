@@ -8,7 +8,8 @@ from fewlabel.models.last_block import Tap
 FEWEST_IMAGES = 1000  # that a size must leave time for, in two views each
 _ENOUGH_IMAGES = 8000  # beyond these, better features gain more than more images do
 _MOST_VIEWS, _MOST_READINGS = 8, 120_000  # the latter take 370 MB with a ViT-S
-_NEARLY_AS_GOOD = 0.95  # fifty labels do not measure a separation more finely
+# A doubling of the images is worth 7% of separation; and one of the speed 2%, for the scoring.
+_IMAGES_POWER, _SPEED_POWER = 0.1, 0.03
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,13 @@ def taps_to_try(depth: int) -> list[Tap]:
 
 
 def plan_tap(options: Sequence[Option], *, available: int, steps: int) -> TapPlan:
-    """The best option that leaves time for enough images; or else the quickest good one."""
-    best = max(option.separation for option in options)
-    good = [option for option in options if option.separation >= _NEARLY_AS_GOOD * best]
-    roomy = [option for option in good if option.images() >= min(available, _ENOUGH_IMAGES)]
-    chosen = max(roomy, key=lambda o: o.separation) if roomy else min(good, key=lambda o: o.seconds)
+    """Weigh how well each option separates the classes against the images it leaves time for."""
+
+    def worth(option: Option) -> float:
+        share = min(1, max(option.images(), 1) / min(available, _ENOUGH_IMAGES))
+        return option.separation * share**_IMAGES_POWER / option.seconds**_SPEED_POWER
+
+    chosen = max(options, key=worth)
     count = min(available, max(chosen.images(), 64))
     views = min(max(chosen.images(views=1) // count, 2), _MOST_VIEWS)
     return TapPlan(chosen.tap, chosen.image_size, count, views, steps)
