@@ -93,6 +93,14 @@ def learn_or_keep_start(
 def check_unused_images(run: Run) -> None:
     """Without training nothing needs the unlabelled images, but name the broken ones if quick."""
     images = run.inputs.images
+    earlier = run.start_record
+    if (
+        earlier.get("data", {}).get("images") == run.inputs.fingerprints["images"]
+        and "result" in earlier
+    ):
+        found = {entry["path"]: entry["reason"] for entry in earlier["result"].get("skipped", ())}
+        run.inputs.skipped.update({name: why for name, why in found.items() if name in images})
+        return
     if not run.survey.is_quick(len(images)):
         return
     deadline = time.monotonic() + 0.1 * run.length.budget.seconds

@@ -121,6 +121,11 @@ class Run:
         say(f"Loading {self.init}{unused * ', in place of the architecture in the recipe'}.")
         return load_bundle(self.init).for_bands(self.inputs.bands, self.inputs.images)
 
+    @cached_property
+    def start_record(self) -> dict[str, Any]:
+        """What the start recorded, if it is an earlier run."""
+        return read_record(Path(self.init).expanduser()) if self.init else {}
+
     def spec_at(self, image_size: int) -> EncoderSpec:
         if self.pretrained:
             return self.pretrained.spec

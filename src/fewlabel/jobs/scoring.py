@@ -22,7 +22,7 @@ from fewlabel.jobs.learning import model_size
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say
 from fewlabel.results import Estimate, Predictions, Scores
-from fewlabel.rundir import TEST_PREDICTIONS, read_record
+from fewlabel.rundir import TEST_PREDICTIONS
 
 # Shares of the budget.
 _LABELS_SHARE = 0.25  # for one encoder's pass over the labelled images, in a run that trains
@@ -157,9 +157,7 @@ class Judge:
         run, budget, size = self.run, self.run.length.budget, kept.bundle.image_size
         pool, deadline = kept.embedder.at_hand(self._pool), float("inf")
         # Without training, unlabelled images count only for a start whose own classifier had them.
-        had_some = run.init and read_record(Path(run.init).expanduser()).get("result", {}).get(
-            "unlabelled_used"
-        )
+        had_some = run.start_record.get("result", {}).get("unlabelled_used")
         if images_seen or (had_some and not enough_unlabelled(len(pool), self.labelled.counts())):
             if not budget.limited:  # so that a short trial stays short
                 cheaper = min(1.0, (model_size(run, run.sizes[0]) / size) ** 2)
