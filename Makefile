@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test bench gpu
+.PHONY: install demo test docs bench gpu
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+# The manual, as site/index.html.
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 # Our speed beside lightly's, as runs/bench/speed.json and speed.png.
 bench: .venv/installed-dev

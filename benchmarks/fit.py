@@ -3,25 +3,31 @@
 python benchmarks/fit.py DATA WORK [--budget T] [OPTION OF FIT ...]
 
 DATA holds train/ and test/ with class folders; or only class folders, of which every third image
-is then held out. WORK is a new folder for the run.
+is then held out; or Fashion-MNIST's four files. WORK keeps the run and the features, so a second
+call repeats only the scoring.
 
 The command runs once, on the first draw of labels. The other draws share its learnt encoder and
 repeat the rest: the choice between that encoder and the frozen start, the classifier, its estimate.
 """
 
 import argparse
+import gzip
 import random
 import statistics
+import time
 from collections import defaultdict
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from common import fewlabel, report
+from PIL import Image
 
+from fewlabel.budget import parse_duration
 from fewlabel.bundle import load_bundle
 from fewlabel.classify.calibration import calibration_error, unfamiliar
-from fewlabel.classify.estimate import class_separation, learning_helped, measure, top_classes
+from fewlabel.classify.estimate import learning_helped, measure, top_classes
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.suggest import worth_labelling
 from fewlabel.classify.teaching import Teacher
@@ -38,10 +44,32 @@ from fewlabel.request import DEFAULT_START, Evaluation
 
 _LABELS = 50
 _CANDIDATES = 600  # that the draws are made from, since the frozen start embeds slowly
+_POOL_SHARE = 0.15  # of its time, which `fit` gives to the unlabelled images of the kept encoder
+_FINETUNE_SIZE = 112  # at 224 px one draw takes five minutes on two cores
+
+
+def unpack_idx(data: Path, folder: Path) -> Path:
+    for part, prefix in (("train", "train"), ("test", "t10k")):
+        images, labels = (
+            np.frombuffer(gzip.decompress((data / name).read_bytes()), np.uint8, offset=offset)
+            for name, offset in (
+                (f"{prefix}-images-idx3-ubyte.gz", 16),
+                (f"{prefix}-labels-idx1-ubyte.gz", 8),
+            )
+        )
+        for number, (image, label) in enumerate(
+            zip(images.reshape(-1, 28, 28), labels, strict=True)
+        ):
+            if not (path := folder / part / str(label) / f"{number:05}.png").exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(image).save(path)
+    return folder
 
 
 def arrange(data: Path, work: Path, *, long_tail: bool) -> Path:
     """Links, where the images must be split or cut to 100:10:1 by thirds of the classes."""
+    if any(data.glob("*-ubyte.gz")):
+        data = unpack_idx(data, work / "unpacked")
     if (data / "train").is_dir() and not long_tail:
         return data
     parts = {part: sorted((data / part).glob("*/*")) for part in ("train", "test")}
@@ -68,18 +96,33 @@ def draw_labels(candidates, draw: int, *, long_tail: bool):
 
 
 class Model:
-    """An encoder with its features of the test images, and of the images that `fit` embedded."""
+    """An encoder, with its features of the test images and of as many others as `fit` embeds."""
 
-    def __init__(self, bundle, kept_in: Path | None, train, test) -> None:
-        self.embedder, self.train = Embedder(bundle, select_hardware(), {}), train
-        if kept_in:
-            self.embedder.recall(kept_in)
-        self.pool = self.embedder.at_hand(spread(train.images, seed=0))
-        self.test = cache(lambda: self.embedder.embed(test.images).features)
+    def __init__(self, bundle, folder: Path, train, test, *, run: Path | None, seconds) -> None:
+        self.embedder, self.folder = Embedder(bundle, select_hardware(), {}), folder
+        self.train, self._test, self._seconds = train, test, seconds
+        self._pool_folder = run or folder / "pool"
+        self.embedder.recall(folder)
+
+    @cached_property
+    def pool(self):
+        own, images = (
+            Embedder(self.embedder.bundle, select_hardware(), {}),
+            spread(self.train.images, 0),
+        )
+        own.recall(self._pool_folder)
+        if not own.at_hand(images):
+            own.embed(first(images, 20_000), deadline=time.monotonic() + self._seconds)
+            own.save(self._pool_folder)
+        self.embedder.recall(self._pool_folder)
+        return own.at_hand(images)
+
+    def test(self):
+        return self.embedder.embed(self._test.images).features
 
     def teacher(self, labelled, *, taught: bool) -> Teacher:
-        others = {name: path for name, path in self.pool.items() if name not in labelled.images}
-        unlabelled = self.embedder.embed(others).features if taught and others else None
+        others = {n: p for n, p in self.pool.items() if n not in labelled.images} if taught else {}
+        unlabelled = self.embedder.embed(others).features if others else None
         features = self.embedder.embed(labelled.images).features
         return Teacher(features, labelled.of(labelled.images), unlabelled)
 
@@ -96,7 +139,7 @@ class Model:
 
 def pipeline(start: Model, learnt: Model, labelled, truth: list[str]) -> dict[str, float]:
     before, after = (model.teacher(labelled, taught=False) for model in (start, learnt))
-    helped = learning_helped(*(class_separation(t.features, t.labels) for t in (after, before)))
+    helped = learning_helped(after.features, before.features, after.labels)
     kept, plain = (learnt, after) if helped else (start, before)
     taught = kept.teacher(labelled, taught=True)
     final = assess(
@@ -131,7 +174,8 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--suggested-draws", type=int, default=5)
-    parser.add_argument("--finetune-draws", type=int, default=0, help="minutes each on a CPU")
+    parser.add_argument("--finetune-draws", type=int, default=0, help="a minute each on a CPU")
+    parser.add_argument("--budget", default="10m")
     parser.add_argument("--test-images", type=int, default=2000)
     parser.add_argument("--long-tail", action="store_true")
     args, options = parser.parse_known_args()
@@ -144,31 +188,58 @@ def main() -> None:
     write_table(args.work / "labels.csv", ("path", "label"), draws[0].labels.items())
 
     run = fewlabel(
-        "fit", data / "train", "--labels", args.work / "labels.csv", "--out", out, *options
+        "fit",
+        data / "train",
+        "--labels",
+        args.work / "labels.csv",
+        "--out",
+        out,
+        "--budget",
+        args.budget,
+        *options,
     )
     facts = {key: run.result[key] for key in ("kept", "steps", "unlabelled_used")}
     report(seconds=round(run.seconds), gigabytes=run.peak_gigabytes, test_images=len(test), **facts)
 
     kept_learnt = run.result["kept"] == "learnt"
     frozen = load_bundle(DEFAULT_START).at_size(run.result["start"]["image_size"])
-    start = Model(frozen, None if kept_learnt else out, train, test)
     bundle = load_bundle(out if kept_learnt else out / "learnt")
-    learnt = Model(bundle, out if kept_learnt else None, train, test)
+    seconds = _POOL_SHARE * parse_duration(args.budget)
+    start, learnt = (
+        Model(
+            each,
+            args.work / name,
+            train,
+            test,
+            run=out if name == run.result["kept"] else None,
+            seconds=seconds,
+        )
+        for name, each in (("start", frozen), ("learnt", bundle))
+    )
+    for model in (start, learnt):
+        model.embedder.embed(candidates.images | test.under("test/").images)
+        model.embedder.save(model.folder)
     truth, rows = test.of(test.images), defaultdict(list)
     for labelled in draws:
         for name, value in pipeline(start, learnt, labelled, truth).items():
             rows[name].append(value)
     kept = learnt if kept_learnt else start
-    for rounds in (1, 2) if kept.pool else ():
+    for rounds in (1, 2) if len(kept.pool) > 2 * _LABELS else ():
         for seed in range(args.suggested_draws):
             teacher = kept.teacher(kept.suggested(seed, rounds), taught=True)
             accuracy = measure(teacher.fit().predict(kept.test()), truth).accuracy
             rows[f"suggested, in {rounds} round{'s' * (rounds > 1)}"].append(accuracy)
     for labelled in draws[: args.finetune_draws]:
-        bench = Bench(frozen, test.images, Evaluation(protocol="finetune"), select_hardware(), {})
+        bench = Bench(
+            frozen.at_size(_FINETUNE_SIZE),
+            first(test.images, 500),
+            Evaluation(protocol="finetune"),
+            select_hardware(),
+            {},
+        )
         scored = finetune(bench, labelled)
         rows["fine-tuned"].append(
-            measure(top_classes(scored.scores, scored.classes), truth).accuracy
+            measure(top_classes(scored.scores, scored.classes), test.of(scored.names)).accuracy
         )
     for name, values in rows.items():
         figures = {"mean": statistics.fmean(values), "std": statistics.pstdev(map(float, values))}

@@ -47,6 +47,12 @@ def test_the_protocols_centre_on_the_plain_mean():
     assert torch.equal(fit_probe(features, labels, plain_mean=True).mean, features.mean(dim=0))
 
 
+def test_a_probe_that_has_not_converged_says_so(monkeypatch):
+    monkeypatch.setattr("fewlabel.classify.probe._MOST_ROUNDS", 2)
+    with pytest.warns(UserWarning, match="converge"):
+        fit_probe(*blobs(20))
+
+
 def test_the_probe_ignores_scale():
     (features, labels), (queries, _) = blobs(5), blobs(50, seed=1)
     plain = fit_probe(features, labels).predict(queries)

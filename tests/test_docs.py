@@ -1,11 +1,14 @@
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import typer
 
 import fewlabel
+from fewlabel import parts
 from fewlabel.cli.main import app
 from fewlabel.methods import METHODS
 from fewlabel.recipes.recipe import BUILT_IN, recipe_from
@@ -24,7 +27,7 @@ def test_the_public_surface_is_listed():
     flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")}
     text = (DOCS / "api.md").read_text()
     assert len(flags) > 15
-    assert [name for name in [*flags, *fewlabel.__all__] if name not in text] == []
+    assert [name for name in [*flags, *fewlabel.__all__, *parts.__all__] if name not in text] == []
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -67,3 +70,30 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     Path("study.toml").write_text(example("evaluation.md", "toml"))
     study = fewlabel.ablate("study.toml", "images", data / "test", "study", seeds=0, steps=2)
     assert [score.variant for score in study.variants] == ["light", "heavy"]
+
+
+def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path, monkeypatch):
+    """With a tiny start and two steps. The page's own tests run `label`, and the demo has one."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fewlabel.jobs.run.DEFAULT_START", str(dinov2))
+    shutil.copytree(data / "train", "images")
+    shutil.copytree(data / "test", "new-images")
+    shutil.copy(data / "labels.csv", "labels.csv")
+    shutil.copy(data / "test" / "down" / "down00.png", "query.jpg")
+    pages = [README, *(DOCS / name for name in ("index.md", "report.md", "using.md"))]
+    lines = re.findall("^fewlabel ([a-z]+ [^#\n]*)", "".join(p.read_text() for p in pages), re.M)
+    commands = [line.split() for line in lines if not line.startswith(("turns", "label", "demo"))]
+    for words in dict.fromkeys(map(tuple, commands)):
+        short = ["--steps", 2] * (words[0] == "fit" and "--steps" not in words)
+        assert cli(*words, *short, "--json").json
+    names = {}
+    for code in re.findall("```python\n(.*?)```", (DOCS / "using.md").read_text(), re.DOTALL):
+        exec(code, names)
+    assert names["answer"] == fewlabel.predict("run", "query.jpg", precision="float32").labels[0]
+
+
+def test_the_manual_builds_and_loads_nothing_from_elsewhere(tmp_path):
+    words = ["build", "--strict", "--quiet", "--site-dir", tmp_path]
+    subprocess.run([sys.executable, "-m", "mkdocs", *words], cwd=README.parent, check=True)
+    page = (tmp_path / "index.html").read_text()
+    assert "First steps" in page and not re.search(r'<(script|link)[^>]*="(https?:)?//', page)

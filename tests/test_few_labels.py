@@ -105,11 +105,23 @@ def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
     labels, honest, flattered = ["a", "b"] * 5, [], []
     for _ in range(30):
         start, learnt = (Teacher(torch.randn(10, 4), labels) for _ in range(2))
-        separations = (class_separation(each.features, labels) for each in (learnt, start))
-        kept = learnt if learning_helped(*separations) else start
+        kept = learnt if learning_helped(learnt.features, start.features, labels) else start
         honest.append(assess(kept, start, learnt, None, seed=0).estimate.accuracy)
         flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
     assert sum(honest) / 30 < 0.54 < sum(flattered) / 30
+
+
+def test_a_learnt_encoder_must_win_by_more_than_luck():
+    numbers, labels = torch.arange(50) % 10, [*"0123456789"] * 5
+
+    def wins(noise):
+        def features(noise):
+            return 3 * torch.eye(16)[numbers] + noise * torch.randn(50, 16)
+
+        return sum(learning_helped(features(noise), features(1.0), labels) for _ in range(100))
+
+    assert wins(1.15) < 10 and wins(1.0) < 35 and wins(0.7) > 90
+    assert learning_helped(torch.randn(2, 4), torch.randn(2, 4), ["a", "b"])
 
 
 def test_related_images_stay_on_one_side_of_every_split():

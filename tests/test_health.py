@@ -85,7 +85,7 @@ def test_pretrain_says_when_it_is_no_better_than_its_start(cli, data, tmp_path):
     idle = ["--set", "optimizer.learning_rate=1e-30", "--steps", 1, "--out", tmp_path / "idle"]
     assert good.status == 0 and "no better" not in good.out
     cli(*words, "--init", "none", "--steps", 0, "--out", tmp_path / "v", "--recipe", "study-vit")
-    assert "no better than the start" in cli(*words, "--init", tmp_path / "v", *idle).out
+    assert "not clearly better than the start" in cli(*words, "--init", tmp_path / "v", *idle).out
 
 
 def test_class_weights_bring_back_a_rare_class():

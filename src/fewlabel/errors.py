@@ -42,7 +42,6 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
-def require_extra(module: str, *, extra: str, purpose: str) -> None:
-    if not find_spec(module):
-        package = module.replace("_", "-")
-        raise InputError(f"{purpose} needs fewlabel's extra [{extra}]. Run: pip install {package}")
+def require_extra(*modules: str, extra: str, purpose: str) -> None:
+    if missing := " ".join(name.replace("_", "-") for name in modules if not find_spec(name)):
+        raise InputError(f"{purpose} needs fewlabel's extra [{extra}]. Run: pip install {missing}")

@@ -22,16 +22,16 @@ SCRATCH = ".fewlabel-partial-"
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, *, mode: int | None = None) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A folder, so that it also catches the temporary file that safetensors writes.
     with TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as folder:
         scratch = Path(folder) / path.name
         scratch.touch()
-        usual_mode = scratch.stat().st_mode
+        mode = mode or scratch.stat().st_mode
         yield scratch
-        scratch.chmod(usual_mode)  # safetensors replaces the file with one only its owner can read
+        scratch.chmod(mode)  # safetensors replaces the file with one only its owner can read
         with scratch.open("rb+") as written:
             os.fsync(written.fileno())
         scratch.replace(path)

@@ -11,6 +11,7 @@ from fewlabel.errors import InputError, some_of
 
 DEFAULT_START = "facebook/dinov2-small"
 PROTOCOLS = ("lowshot", "knn", "linear", "finetune", "partial", "transfer")
+EXPORT_FORMATS = ("onnx", "timm", "transformers")
 LOGGERS = ("tensorboard", "wandb")
 
 ClassWeights = Literal["balanced"] | Mapping[str, float] | None
@@ -85,6 +86,7 @@ class Request:
     bands: Sequence[int] = ()
     columns: Columns = USUAL_COLUMNS
     presets: Sequence[str] = ()  # of augmentations; with none, `fit` chooses
+    report: bool = False
 
     def __post_init__(self) -> None:
         require_seed(self.seed)

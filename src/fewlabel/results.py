@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -66,6 +66,11 @@ class CurvePoint:
     accuracy: float
 
 
+def more_labels_pay(curve: Sequence[CurvePoint]) -> bool:
+    """Whether the last doubling of the labels gained two points."""
+    return len(curve) > 1 and curve[-1].accuracy - curve[-2].accuracy >= 0.02
+
+
 @dataclass(frozen=True)
 class FitResult:
     classes: list[str]
@@ -85,6 +90,7 @@ class FitResult:
     estimated_recall: dict[str, float] | None = None
     learning_curve: list[CurvePoint] = field(default_factory=list)
     unlabelled_used: int = 0  # by the classifier
+    report: str | None = None
 
 
 @dataclass(frozen=True)
@@ -205,6 +211,39 @@ class Embeddings:
     paths: list[str]
     embeddings: NDArray[np.float32]
     skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    paths: list[str]
+    similarities: list[float]
+    considered: int
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class LabelResult:
+    labels: str
+    added: int
+    counts: dict[str, int]
+    estimate: Estimate | None
+    skipped: list[Skipped]
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    out: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    format: str
+    out: str
+    image_size: int
+    classes: list[str] | None
+    difference: float  # the largest found between the export's outputs and the original's
+    notes: list[str]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ STORED_VIEWS = "views.safetensors"
 EMBEDDINGS = "embeddings.safetensors"
 METRICS = "metrics.jsonl"
 TEST_PREDICTIONS = "test_predictions.csv"
+REPORT = "report.html"
 LEARNT_MODEL = "learnt"
 _LOCK = ".fewlabel-lock"
 _OURS = (
@@ -29,6 +30,7 @@ _OURS = (
     EMBEDDINGS,
     METRICS,
     TEST_PREDICTIONS,
+    REPORT,
     LEARNT_MODEL,
 )
 

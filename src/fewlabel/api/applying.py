@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fewlabel.api.arguments import ImagesArgument, as_images, as_list, as_new_file, as_path
+from fewlabel.api.arguments import ImagesArgument, as_images, as_list, as_new_file, as_path, as_run
 from fewlabel.api.command import command
 from fewlabel.data.kinds import require_images
-from fewlabel.errors import InputError
 from fewlabel.results import Embeddings, Predictions
 
 if TYPE_CHECKING:
@@ -24,17 +23,17 @@ def predict(
     out: str | Path | None = None,
     *,
     min_confidence: float = 0.0,
+    sort_into: str | Path | None = None,
     overwrite: bool = False,
     device: str = "auto",
     precision: str = "auto",
 ) -> Predictions:
-    """Label every image in a folder, and write a CSV file if `out` is given."""
-    if not as_path(run).exists():
-        raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
+    """Label every image in a folder. `out` gets a CSV file, and `sort_into` folders of links."""
+    folder = as_run(run)
     require_images(as_images(images))
     as_new_file(out, overwrite)
-    return load(run, device=device, precision=precision).predict(
-        images, out, min_confidence=min_confidence, overwrite=overwrite
+    return load(folder, device=device, precision=precision).predict(
+        images, out, min_confidence=min_confidence, sort_into=sort_into, overwrite=overwrite
     )
 
 
@@ -88,6 +87,7 @@ class Model:
         out: str | Path | None = None,
         *,
         min_confidence: float = 0.0,
+        sort_into: str | Path | None = None,
         overwrite: bool = False,
     ) -> Predictions:
         from fewlabel.jobs import apply
@@ -98,6 +98,8 @@ class Model:
             as_new_file(out, overwrite),
             self._hardware,
             min_confidence,
+            folder=as_path(sort_into) if sort_into else None,
+            overwrite=overwrite,
         )
 
     def embed(

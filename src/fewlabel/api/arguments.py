@@ -1,11 +1,13 @@
 """From the forms that callers give to the ones that jobs take."""
 
 import os
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fewlabel.budget import parse_duration
+from fewlabel.budget import Budget, parse_duration
+from fewlabel.errors import InputError
 from fewlabel.files import require_new_file
 from fewlabel.request import Collection, Conduct, Held
 
@@ -23,6 +25,17 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 def as_images(images: Any) -> Collection:
     """Labels take the same two forms: a path, or something in memory."""
     return as_path(images) if isinstance(images, str | os.PathLike) else Held(images)
+
+
+def as_run(run: str | Path) -> Path:
+    if not as_path(run).exists():
+        raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
+    return as_path(run)
+
+
+def as_budget(budget: str | float | None) -> Budget:
+    """Starts the clock. None is no limit."""
+    return Budget(float("inf") if budget is None else parse_duration(budget), time.monotonic())
 
 
 def as_start(init: str | Path | None) -> str | None:

@@ -42,6 +42,7 @@ def fit(
     set: Mapping[str, Any] | None = None,
     augment: str | Sequence[str] | None = None,
     class_weights: ClassWeights = None,
+    report: bool = True,
     seed: int = 0,
     device: str = "auto",
     precision: str = "auto",
@@ -72,6 +73,7 @@ def fit(
         bands=as_list(bands),
         columns=Columns(path_column, label_column),
         class_weights=class_weights,
+        report=report,
     )
     from fewlabel.jobs import fit as job
 

@@ -1,12 +1,17 @@
 """The function that picks images to label."""
 
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from fewlabel.api.arguments import ImagesArgument, LabelsArgument, as_images, as_list, as_new_file
+from fewlabel.api.arguments import (
+    ImagesArgument,
+    LabelsArgument,
+    as_budget,
+    as_images,
+    as_list,
+    as_new_file,
+)
 from fewlabel.api.command import command
-from fewlabel.budget import Budget, parse_duration
 from fewlabel.data.kinds import require_images
 from fewlabel.errors import InputError
 from fewlabel.request import Columns, require_seed
@@ -32,7 +37,7 @@ def suggest(
     precision: str = "auto",
 ) -> Suggestions:
     """Pick the `n` unlabelled images most worth labelling, and write a CSV file to fill in."""
-    allowance = Budget(float("inf") if budget is None else parse_duration(budget), time.monotonic())
+    allowance = as_budget(budget)
     if n < 1:
         raise InputError("-n counts images. Give 1 or more.")
     require_seed(seed)

@@ -14,6 +14,8 @@ from fewlabel.losses.numerics import unit
 from fewlabel.request import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
+_FIRM = 0.7
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -54,9 +56,23 @@ class HeldOut:
         effective = accuracy * (1 - accuracy) / variance if variance > 1e-12 else 0
         return wilson(accuracy, round(min(max(effective, len(excess)), count)))
 
-    def recall(self) -> dict[str, float]:
+    def answers(self) -> tuple[list[str], list[str]]:
+        """The predicted classes, and the true ones."""
         truth = [self.classes[number] for number in self.truth.tolist()]
-        return recall(top_classes(self.logits, self.classes), truth)
+        return top_classes(self.logits, self.classes), truth
+
+    def contradicted(self, sharpness: float) -> list[tuple[int, str, float]]:
+        """The rows that were firmly given another class, with it and its mean probability."""
+        rows, places = torch.tensor(self.rows).unique(return_inverse=True)
+        chances = (sharpness * self.logits).softmax(dim=1)
+        means = chances.new_zeros(len(rows), len(self.classes)).index_add_(0, places, chances)
+        confidences, guesses = (means / places.bincount()[:, None]).max(dim=1)
+        truth = torch.zeros_like(rows).scatter_(0, places, self.truth)
+        return [
+            (int(rows[at]), self.classes[guesses[at]], float(confidences[at]))
+            for at in confidences.argsort(descending=True).tolist()
+            if guesses[at] != truth[at] and confidences[at] >= _FIRM
+        ]
 
 
 def cross_validate(
@@ -82,7 +98,27 @@ def class_separation(
     It uses every pair of images, so it ranks encoders with less noise than an accuracy does.
     `queries` are other features of the same images, to search with.
     """
+    precisions = _average_precisions(features, labels, groups, queries)
+    return float(precisions.mean()) if len(precisions) else None
 
+
+def learning_helped(
+    learnt: Tensor, start: Tensor, labels: Sequence[str], groups: Groups = None
+) -> bool:
+    """Whether these features separate the classes better than those, by a standard error.
+
+    Without that margin, a worse encoder now and then wins by the luck of the labels. Labels too
+    few to compare by give learning the benefit.
+    """
+    after, before = (_average_precisions(each, labels, groups) for each in (learnt, start))
+    gains = after - before
+    # A pair counts for both of its images, which about doubles the variance.
+    return len(gains) < 2 or bool(gains.mean() > (2 * gains.var() / len(gains)).sqrt())
+
+
+def _average_precisions(
+    features: Tensor, labels: Sequence[str], groups: Groups, queries: Tensor | None = None
+) -> Tensor:
     def numbered(values: Sequence[Hashable]) -> Tensor:
         index = {value: number for number, value in enumerate(dict.fromkeys(values))}
         return torch.tensor([index[value] for value in values])
@@ -97,12 +133,7 @@ def class_separation(
     hits = ((classes[rows, None] == classes) & apart).gather(1, order)
     hits = hits[hits.any(dim=1)]
     precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
-    return float(((precision * hits).sum(dim=1) / hits.sum(dim=1)).mean()) if len(hits) else None
-
-
-def learning_helped(separation: float | None, start_separation: float | None) -> bool:
-    """A tie goes to the start. Labels too few to compare by give learning the benefit."""
-    return separation is None or start_separation is None or separation > start_separation
+    return (precision * hits).sum(dim=1) / hits.sum(dim=1)
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:

@@ -12,6 +12,7 @@ from fewlabel.losses.numerics import unit
 from fewlabel.request import ClassWeights
 
 PENALTY = 0.0025  # on half the squared weights, against the loss summed over the labels
+_MOST_ROUNDS = 1000  # scikit-learn warns if they are too few
 
 
 def fit_probe(
@@ -36,7 +37,9 @@ def fit_probe(
     # With two classes scikit-learn fits one row, the difference of ours, which doubles the
     # penalty for the same classifier.
     binary = len(classes) == 2
-    solver = LogisticRegression(C=(1 + binary) / penalty, fit_intercept=False, max_iter=1000)
+    solver = LogisticRegression(
+        C=(1 + binary) / penalty, fit_intercept=False, max_iter=_MOST_ROUNDS
+    )
     if isinstance(weights, Mapping):
         solver.class_weight = {number: weights.get(name, 1.0) for name, number in index.items()}
     else:

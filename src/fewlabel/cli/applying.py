@@ -4,21 +4,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import fewlabel
 from fewlabel.cli import options as o
 from fewlabel.cli import summaries
 from fewlabel.cli.output import report
+from fewlabel.errors import InputError
 from fewlabel.results import Embeddings, Predictions
 
 
 def predict(
-    run: Annotated[Path, Argument(metavar="RUN", help="The folder that fit wrote.")],
+    run: o.Run,
     images: o.Images,
     out: Annotated[
-        Path, Option(metavar="FILE.csv", help="Gets path, label, confidence and unfamiliar.")
-    ],
+        Path | None, Option(metavar="FILE.csv", help="Gets path, label, confidence and unfamiliar.")
+    ] = None,
+    sort_into: Annotated[
+        Path | None, Option(metavar="DIR", help="Gets a folder of links for each class.")
+    ] = None,
     min_confidence: Annotated[
         float, Option(metavar="P", help="Leave the label blank below this confidence.")
     ] = 0.0,
@@ -28,16 +32,19 @@ def predict(
     as_json: o.Json = False,
 ) -> None:
     """Label every image in a folder."""
+    if not (out or sort_into):
+        raise InputError("The labels need a place to go. Add --out FILE.csv, or --sort-into DIR.")
     result = fewlabel.predict(
         run,
         images,
         out,
         min_confidence=min_confidence,
+        sort_into=sort_into,
         overwrite=overwrite,
         device=device,
         precision=precision,
     )
-    remarks = []
+    remarks = [f"Linked {len(result.paths):,} images into {sort_into}."] if sort_into else []
     if blank := result.labels.count(""):
         remarks.append(f"{blank:,} are below --min-confidence, and have no label.")
     if strange := sum(result.unfamiliar):
@@ -72,7 +79,10 @@ def embed(
     _report_file(result, out, as_json)
 
 
-def _report_file(result: Predictions | Embeddings, out: Path, as_json: bool, *remarks: str) -> None:
+def _report_file(
+    result: Predictions | Embeddings, out: Path | None, as_json: bool, *remarks: str
+) -> None:
     count, skipped = len(result.paths), [asdict(entry) for entry in result.skipped]
-    lines = [*summaries.skipped_summary(result.skipped), f"Wrote {count:,} images' rows to {out}."]
-    report([*lines, *remarks], {"images": count, "skipped": skipped, "out": str(out)}, as_json)
+    wrote = [f"Wrote {count:,} images' rows to {out}."] if out else []
+    lines = [*summaries.skipped_summary(result.skipped), *wrote, *remarks]
+    report(lines, {"images": count, "skipped": skipped, "out": out and str(out)}, as_json)

@@ -9,7 +9,17 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import fewlabel
-from fewlabel.cli import applying, caching, comparing, inspecting, learning, suggesting
+from fewlabel.cli import (
+    applying,
+    caching,
+    comparing,
+    exporting,
+    inspecting,
+    labelling,
+    learning,
+    searching,
+    suggesting,
+)
 from fewlabel.cli.options import repeat_list_options
 from fewlabel.distributed.launch import launch
 from fewlabel.errors import FewlabelError, InputError
@@ -28,12 +38,16 @@ app = Typer(
 app.command()(learning.demo)
 app.command()(inspecting.inspect)
 app.command()(suggesting.suggest)
+app.command()(labelling.label)
 app.command()(learning.fit)
+app.command()(exporting.report)
 app.command()(learning.pretrain)
 app.command()(comparing.evaluate)
 app.command()(comparing.ablate)
 app.command()(applying.predict)
 app.command()(applying.embed)
+app.command()(searching.search)
+app.command()(exporting.export)
 app.command()(caching.cache)
 
 

@@ -18,6 +18,7 @@ Images = Annotated[
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A run folder, hub id, timm name or weights file.")
 ]
+Run = Annotated[Path, Argument(metavar="RUN", help="The folder that fit wrote.")]
 RUN_HELP = "Folder for the run. The same command again resumes it."
 RunOut = Annotated[Path, Option(metavar="RUN", help=RUN_HELP)]
 Test = Annotated[
@@ -94,7 +95,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on standard 
 _LIST_VALUES = {
     **dict.fromkeys(("--shots", "--seeds", "--percent", "--learning-rate"), r"[\d.]+(e-?\d+)?"),
     **dict.fromkeys(("--set", "--class-weights"), r"[^-].*=.*"),
-    "--bands": r"[\d,]+",
+    **dict.fromkeys(("--bands", "--show-bands"), r"[\d,]+"),
     "--augment": "photo|overhead|microscopy|colour|unmirrored",
     "--logger": "|".join(LOGGERS),
     "--subset": r"[^-].*\.txt",
@@ -116,11 +117,11 @@ def parse_settings(assignments: Sequence[str] | None) -> dict[str, Any]:
     return settings
 
 
-def parse_bands(words: list[str] | None) -> list[int]:
+def parse_bands(words: list[str] | None, *, option: str = "--bands") -> list[int]:
     try:
         return [int(number) for word in words or () for number in word.replace(",", " ").split()]
     except ValueError as error:
-        raise InputError("Give --bands numbers, counted from 1, as in --bands 4 3 2.") from error
+        raise InputError(f"Give {option} numbers, counted from 1, as in {option} 4 3 2.") from error
 
 
 def parse_weights(words: list[str] | None) -> ClassWeights:

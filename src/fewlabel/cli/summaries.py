@@ -14,12 +14,12 @@ from fewlabel.results import (
     PretrainResult,
     Scores,
     Skipped,
+    more_labels_pay,
     wilson,
 )
 from fewlabel.rundir import LEARNT_MODEL
 
 _MOST_SKIPPED = _MOST_CLASSES = 10
-_WORTHWHILE_GAIN = 0.02  # from the last doubling of the labels
 _USED_LABELS = "This encoder trained on labels: it is an upper bound, not a method."
 
 
@@ -34,9 +34,9 @@ def fit_summary(result: FitResult) -> Iterator[str]:
         yield "Nothing was learnt from the unlabelled images: the model is the frozen start."
     elif result.kept == "start":
         yield (
-            "Learning from the unlabelled images did not help, so the model is the starting "
-            "encoder.\nThat is judged on all pairs of labelled images, which is steadier than the "
-            f"estimates.\nThe learnt encoder is in {result.model}/{LEARNT_MODEL}."
+            "Learning from the unlabelled images did not clearly help, so the model is the "
+            "starting encoder.\nThat is judged on all pairs of labelled images, which is steadier "
+            f"than the estimates.\nThe learnt encoder is in {result.model}/{LEARNT_MODEL}."
         )
     elif result.estimate is None:
         yield "The model is the learnt encoder; the labels are too few to check that it is better."
@@ -54,12 +54,14 @@ def fit_summary(result: FitResult) -> Iterator[str]:
         )
     yield from result.notes
     yield f"Model: {result.model}"
+    if result.report:
+        yield f"Report: {result.report}"
 
 
 def _curve(points: Sequence[CurvePoint]) -> Iterator[str]:
     if len(points) > 1:
         shown = ", ".join(f"{point.accuracy:.0%} from {point.labels:,}" for point in points)
-        rising = points[-1].accuracy - points[-2].accuracy >= _WORTHWHILE_GAIN
+        rising = more_labels_pay(points)
         verdict = "more should still pay" if rising else "more of the same may gain little"
         yield f"By the number of labels: {shown}; {verdict}."
 

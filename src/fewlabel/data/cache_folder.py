@@ -1,4 +1,4 @@
-"""The folder of decoded images: where it is, how large it may grow, and emptying it."""
+"""The folder of decoded images and features: where it is, its limit, and emptying it."""
 
 import os
 import shutil
@@ -39,9 +39,9 @@ def limit_bytes() -> int:
 
 
 def collections() -> dict[Path, int]:
-    """Each collection's file of pixels and its size, the most recently used first."""
+    """Each collection's file of pixels or features and its size, the most recently used first."""
     found = []
-    for file in cache_folder().glob(f"{_KEY}.rgb"):
+    for file in (f for kind in ("rgb", "features") for f in cache_folder().glob(f"{_KEY}.{kind}")):
         with suppress(FileNotFoundError):  # another run is making room
             found.append((file, file.stat()))
     return {file: status.st_size for file, status in sorted(found, key=lambda f: -f[1].st_mtime)}

@@ -47,6 +47,11 @@ def decode_centre(
     return _decode(origin, side, crop_fraction, bands)
 
 
+def decode_within(origin: Origin, *, side: int, bands: Bands = PICTURES) -> Decoded:
+    """The whole image in its own proportions, shrunk if an edge is longer than `side`."""
+    return _decode(origin, side, None, bands, squeeze=False)
+
+
 def decoded_or_why(decode: Callable[[Origin], Outcome], origin: Origin) -> Outcome | str:
     try:
         return decode(origin)
@@ -86,8 +91,14 @@ def none_readable(images: Images, skipped: dict[str, str]) -> InputError:
     )
 
 
-def _decode(origin: Origin, side: int, crop_fraction: float | None, bands: Bands) -> Decoded:
-    def square(image: Image.Image) -> Image.Image:
+def _decode(
+    origin: Origin, side: int, crop_fraction: float | None, bands: Bands, *, squeeze: bool = True
+) -> Decoded:
+    def resized(image: Image.Image) -> Image.Image:
+        if not squeeze:
+            scale = min(1, side / max(image.size))
+            width, height = (max(1, round(edge * scale)) for edge in image.size)
+            return image.resize((width, height), Image.Resampling.BICUBIC)
         if crop_fraction is None:
             same = image.size == (side, side)
             return image if same else image.resize((side, side), Image.Resampling.BICUBIC)
@@ -99,11 +110,11 @@ def _decode(origin: Origin, side: int, crop_fraction: float | None, bands: Bands
     with opened(origin) as image:
         if isinstance(image, Raster):
             with _room_for(math.prod(image.shape)):
-                return _from_raster(image, square, bands)
+                return _from_raster(image, resized, bands)
         if isinstance(image, np.ndarray):
             if image.shape[:2] == (side, side) and not (crop_fraction or bands.count or bands.wide):
                 return Decoded(image, (side, side))
-            return Decoded(_from_picture(Image.fromarray(image), square, bands), image.shape[:2])
+            return Decoded(_from_picture(Image.fromarray(image), resized, bands), image.shape[:2])
         short, long = sorted(image.size)
         shortest = math.ceil(side / (crop_fraction or 1))
         if short >= 2 * shortest:
@@ -111,7 +122,7 @@ def _decode(origin: Origin, side: int, crop_fraction: float | None, bands: Bands
         with _room_for(4 * image.width * image.height):
             ImageOps.exif_transpose(image, in_place=True)
             shape = (short, long) if image.height < image.width else (long, short)
-            return Decoded(_from_picture(image, square, bands), shape)
+            return Decoded(_from_picture(image, resized, bands), shape)
 
 
 def _room_for(values: int) -> "threading.Lock | nullcontext[None]":
@@ -119,15 +130,15 @@ def _room_for(values: int) -> "threading.Lock | nullcontext[None]":
 
 
 def _from_picture(
-    image: Image.Image, square: Callable[[Image.Image], Image.Image], bands: Bands
+    image: Image.Image, resized: Callable[[Image.Image], Image.Image], bands: Bands
 ) -> Pixels:
     if bands.count == 4 and image.has_transparency_data:  # asked for by --bands
-        pixels = np.asarray(square(Image.merge("RGBX", image.convert("RGBA").split())))
+        pixels = np.asarray(resized(Image.merge("RGBX", image.convert("RGBA").split())))
     elif bands.count in (None, 3):
         if image.has_transparency_data:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
-        pixels = np.asarray(square(image if image.mode == "RGB" else image.convert("RGB")))
+        pixels = np.asarray(resized(image if image.mode == "RGB" else image.convert("RGB")))
     else:
         raise other_bands(len(image.getbands()), bands)
     if bands.picked:
@@ -136,15 +147,15 @@ def _from_picture(
 
 
 def _from_raster(
-    raster: Raster, square: Callable[[Image.Image], Image.Image], bands: Bands
+    raster: Raster, resized: Callable[[Image.Image], Image.Image], bands: Bands
 ) -> Decoded:
     sources = raster.sources(bands)
     values = raster.upright()
     if raster.depth is None and raster.no_data is None and raster.shape[2] in (1, 3):
         picture = Image.fromarray(values[..., 0] if raster.shape[2] == 1 else values)
-        return Decoded(_from_picture(picture, square, bands), values.shape[:2])
+        return Decoded(_from_picture(picture, resized, bands), values.shape[:2])
     planes = [
-        np.asarray(square(Image.fromarray(raster.scaled(values, bands, channel))))
+        np.asarray(resized(Image.fromarray(raster.scaled(values, bands, channel))))
         for channel in range(len(sources))
     ]
     pixels = np.stack(planes, axis=-1).clip(0, 1) * np.iinfo(bands.pixel_type).max

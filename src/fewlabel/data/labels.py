@@ -160,6 +160,21 @@ def unknown_class_notes(test: Labelled, train: Labelled, source: Path) -> list[s
     return [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
 
 
+def spelling(label: str) -> str:
+    """What two classes must not share, since a reader could not tell them apart."""
+    return "".join(label.split()).casefold()
+
+
+def label_text(value: object) -> str:
+    """The class that a label in Python stands for. It is blank for an unlabelled image."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        raise InputError("Give one class for each image: a name or a number, not a vector.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None or value != value or value == -1 else composed(str(value).strip())
+
+
 def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
     if not source.is_file():
         raise InputError(f"{source} is a stream, and labels are read twice. Save them to a file.")
@@ -167,16 +182,8 @@ def _from_table(source: Path, images: Images, folder: Collection, columns: Colum
 
 
 def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
-    def text(value: object) -> str:
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, list | tuple):
-            raise InputError("Give one class for each image: a name or a number, not a vector.")
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        return "" if value is None or value != value or value == -1 else str(value)
-
     if isinstance(source.items, Mapping):
-        pairs = [(str(name), text(label)) for name, label in source.items.items()]
+        pairs = [(str(name), label_text(label)) for name, label in source.items.items()]
     elif isinstance(folder, Path) and folder.suffix.lower() != ".npy":
         raise InputError("A folder's images have no order. Give labels as {path: label}.")
     elif not isinstance(source.items, Iterable) or len(labels := [*source.items]) != len(images):
@@ -185,8 +192,8 @@ def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
             "there is none."
         )
     else:
-        pairs = list(zip(images, map(text, labels), strict=True))
-    rows = [Row(number, *pair) for number, pair in enumerate(pairs) if pair[1].strip()]
+        pairs = list(zip(images, map(label_text, labels), strict=True))
+    rows = [Row(number, *pair) for number, pair in enumerate(pairs) if pair[1]]
     return _from_rows(rows, images, folder, source)
 
 
@@ -237,7 +244,7 @@ def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: obje
         places.setdefault(composed(label), place)
     spellings: dict[str, str] = {}
     for label, place in places.items():
-        other = spellings.setdefault("".join(label.split()).casefold(), label)
+        other = spellings.setdefault(spelling(label), label)
         if other.strip() != label.strip():
             raise InputError(
                 f"{source}, {place}: the class {label!r} differs from {other!r} "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -10,7 +11,7 @@ from PIL import ExifTags, Image
 
 from fewlabel.data.array_files import array_raster, npy_raster, tiff_raster
 from fewlabel.data.kinds import MOST_PIXELS, require_within_limits
-from fewlabel.data.origins import Item, Origin, open_file
+from fewlabel.data.origins import Item, Member, Origin, open_file
 from fewlabel.data.raster import Raster, Values
 from fewlabel.errors import require_extra
 
@@ -30,10 +31,13 @@ Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 
 
 @contextmanager
 def opened(origin: Origin) -> Iterator[Opened]:
-    if not isinstance(origin, Item):
-        with open_file(origin) as file:
+    image = origin.image() if isinstance(origin, Item) else origin
+    if isinstance(image, str):  # a path, in a list of other kinds of image too
+        image = Path(image)
+    if isinstance(image, Path | Member):
+        with open_file(image) as file:
             yield _from_file(file)
-    elif isinstance(image := origin.image(), Image.Image):
+    elif isinstance(image, Image.Image):
         yield _from_pillow(image.copy())  # the caller's own must stay as it is
     else:
         array = np.asarray(image)

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -18,6 +18,7 @@ from fewlabel.request import Columns
 
 MOST_BYTES = 500_000_000  # of the file, unzipped
 MOST_ROWS = 5_000_000
+_DELIMITERS = ",;\t"
 _LONGEST_LINE = 1_000_000
 _HEADER_ROWS = 100_000  # a sheet that was sorted with its header may have it far down
 _MOST_EXCEL_COLUMNS = 256
@@ -28,7 +29,7 @@ _PATH_NAMES = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile"),
     *("imagefilename", "imagename", "image", "img", "photo", *_VAGUE_NAMES),
 )
-_EXCEL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
+EXCEL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 _SWALLOWED_ROW = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})[,;\t]", re.IGNORECASE)
 _LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 
@@ -44,40 +45,66 @@ class Row:
 
 
 @dataclass(frozen=True)
-class _Header:
+class Header:
     width: int
     path: int
     label: int
     group: int | None
     is_vague: bool  # about the paths
 
+    def path_in(self, cells: Sequence[str]) -> str:
+        path = unprotect(_cell(cells, self.path))
+        if self.is_vague and not is_image(path.strip()):
+            return next((unprotect(cell) for cell in cells if is_image(cell.strip())), path)
+        return path
+
 
 class NoHeader(InputError):
     """The file has no columns of paths and labels."""
 
 
+@dataclass(frozen=True)
+class _Table:
+    reading: int  # which of the file's readings has it
+    line: int  # of the header
+    header: Header
+    rows: Iterator[_Line]
+
+
 def read_rows(source: Path, columns: Columns) -> Iterator[Row]:
     """The rows that have a label."""
     try:
-        first_rows = []
-        # A blank name is a last resort: a title that says "Labels" may follow a blank cell too.
-        for blank_will_do in (False, True):
-            for lines in _readings(source):
-                above: list[_Line] = []
-                for line, cells in islice(lines, _HEADER_ROWS):
-                    header = _find_columns(cells, columns, f"{source}, line {line}")
-                    if header and (blank_will_do or cells[header.path].strip()):
-                        # Above it there may be a title; or rows, if it was sorted with them.
-                        rows = [e for e in above if is_image(_cell(e[1], header.path).strip())]
-                        yield from _labelled(source, chain(rows, lines), header)
-                        return
-                    above.append((line, cells))
-                first_rows += [cells for _, cells in above[:5]]
+        with closing(_tables(source, columns)) as tables:
+            table = next(tables)
+            yield from _labelled(source, table.rows, table.header)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(
             f"{source} is not a UTF-8 CSV file ({first_line(error)}). "
             "Save it as 'CSV UTF-8' or as .xlsx."
         ) from error
+
+
+def text_layout(source: Path, columns: Columns) -> tuple[str, int, Header]:
+    """The delimiter of a text file that `read_rows` accepts, its header's line, and that header."""
+    table = next(_tables(source, columns))
+    return _DELIMITERS[table.reading], table.line, table.header
+
+
+def _tables(source: Path, columns: Columns) -> Generator[_Table, None, None]:
+    """The best first. A workbook stays open only as long as this generator does."""
+    first_rows = []
+    # A blank name is a last resort: a title that says "Labels" may follow a blank cell too.
+    for blank_will_do in (False, True):
+        for reading, lines in enumerate(_readings(source)):
+            above: list[_Line] = []
+            for line, cells in islice(lines, _HEADER_ROWS):
+                header = _find_columns(cells, columns, f"{source}, line {line}")
+                if header and (blank_will_do or cells[header.path].strip()):
+                    # Above it there may be a title; or rows, if it was sorted with them.
+                    rows = [e for e in above if is_image(_cell(e[1], header.path).strip())]
+                    yield _Table(reading, line, header, chain(rows, lines))
+                above.append((line, cells))
+            first_rows += [cells for _, cells in above[:5]]
     widest = [cell[:40] for cell in max(first_rows, key=len, default=[])]
     raise NoHeader(
         f"{source} has no header row with the columns {columns.path or 'path'!r} and "
@@ -94,12 +121,12 @@ def _readings(source: Path) -> Iterator[Iterator[_Line]]:
     elif source.suffix.lower() == ".jsonl":
         yield _json_lines(source)
     else:
-        for delimiter in ",;\t":
+        for delimiter in _DELIMITERS:
             reader = csv.reader(_text_lines(source), delimiter=delimiter, skipinitialspace=True)
             yield ((reader.line_num, cells) for cells in reader)
 
 
-def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> _Header | None:
+def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> Header | None:
     def plain(name: str) -> str:
         return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -120,17 +147,15 @@ def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> _Header
         )
     group = others.index("group") if "group" in others else None
     is_vague = not columns.path and names[path] in _VAGUE_NAMES
-    return _Header(len(cells), path, labels[0], group, is_vague)
+    return Header(len(cells), path, labels[0], group, is_vague)
 
 
-def _labelled(source: Path, lines: Iterable[_Line], header: _Header) -> Iterator[Row]:
+def _labelled(source: Path, lines: Iterable[_Line], header: Header) -> Iterator[Row]:
     for line, cells in lines:
         if line > MOST_ROWS:
             raise InputError(f"{source} has over {MOST_ROWS:,} rows. Keep the labelled ones.")
-        path, label = unprotect(_cell(cells, header.path)), unprotect(_cell(cells, header.label))
-        if header.is_vague and not is_image(path.strip()):
-            path = next((unprotect(cell) for cell in cells if is_image(cell.strip())), path)
-        if label in _EXCEL_ERRORS:
+        path, label = header.path_in(cells), unprotect(_cell(cells, header.label))
+        if label in EXCEL_ERRORS:
             raise InputError(
                 f"{source}, line {line}: the label is a spreadsheet's error, {label}. "
                 "Correct it, or leave it blank."

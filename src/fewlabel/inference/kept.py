@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,11 +11,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fewlabel.bundle import Bundle
+from fewlabel.bundle import Bundle, identify
+from fewlabel.data.cache_folder import cache_folder, filling, make_room
 from fewlabel.data.origins import Images, Origin, stamp
 from fewlabel.files import write_tensors
 from fewlabel.hardware import Hardware
 from fewlabel.inference.embed import Embedded, embed_images
+from fewlabel.request import Collection
 from fewlabel.rundir import EMBEDDINGS
 
 FORMAT_VERSION = 1
@@ -31,17 +35,27 @@ class Embedder:
 
     def recall(self, folder: Path) -> None:
         """Take what the run in `folder`, whose encoder this must be, has kept for these pixels."""
+        self.read(folder / EMBEDDINGS)
+
+    def save(self, folder: Path) -> None:
+        self.write(folder / EMBEDDINGS)
+
+    def read(self, path: Path) -> None:
         try:
-            with safe_open(folder / EMBEDDINGS, "pt") as file:
+            with safe_open(path, "pt") as file:
                 if file.metadata() == self._metadata():
                     keys, features = file.get_tensor("keys"), file.get_tensor("features")
                     self._known.update(zip(keys.tolist(), features, strict=True))
         except (OSError, SafetensorError):
             return  # they only save time
 
-    def save(self, folder: Path) -> None:
+    def write(self, path: Path) -> None:
         keys, features = torch.tensor([*self._known]), torch.stack([*self._known.values()])
-        write_tensors(folder / EMBEDDINGS, {"keys": keys, "features": features}, self._metadata())
+        write_tensors(path, {"keys": keys, "features": features}, self._metadata())
+
+    @property
+    def count(self) -> int:
+        return len(self._known)
 
     def at_hand(self, images: Images) -> Images:
         return {n: o for n, o in images.items() if self._known and self._key(o) in self._known}
@@ -75,3 +89,21 @@ class Embedder:
     def _metadata(self) -> dict[str, str]:
         preprocessing = self.bundle.preprocessing.model_dump_json()
         return {"format_version": str(FORMAT_VERSION), "preprocessing": preprocessing}
+
+
+@contextmanager
+def remembering(embedder: Embedder, model: str, source: Collection) -> Iterator[None]:
+    """Recall what the run and the cache have of `source`, and leave what is new in the cache."""
+    embedder.recall(Path(model).expanduser())
+    if not isinstance(source, Path):  # no later command could recognise them
+        yield
+        return
+    hardware, preprocessing = embedder.hardware, embedder.bundle.preprocessing
+    key = repr((identify(model), source.resolve(), preprocessing, hardware.bfloat16, hardware.int8))
+    file = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.features"
+    embedder.read(file)
+    before = embedder.count
+    yield
+    if embedder.count > before and make_room(4 * embedder.count * embedder.bundle.encoder.width):
+        with filling(file):
+            embedder.write(file)

@@ -14,6 +14,7 @@ from fewlabel.files import atomic
 from fewlabel.hardware import Hardware
 from fewlabel.inference.embed import embed_images
 from fewlabel.inference.predict import label_embedded, write_predictions
+from fewlabel.inference.sorting import require_sortable, sort_into
 from fewlabel.progress import say
 from fewlabel.request import Collection
 from fewlabel.results import Embeddings, Predictions, skipped_list
@@ -25,6 +26,9 @@ def predict(
     out: Path | None,
     hardware: Hardware,
     least_confidence: float,
+    *,
+    folder: Path | None,  # to sort into
+    overwrite: bool,
 ) -> Predictions:
     if not 0 <= least_confidence <= 1:
         raise InputError("--min-confidence is a probability. Give 0 to 1, as in 0.9.")
@@ -34,10 +38,14 @@ def predict(
             "fewlabel fit IMAGES --labels LABELS --init MODEL --steps 0 --out RUN"
         )
     images, skipped = scan(source), dict[str, str]()
+    if folder:
+        require_sortable(folder, source, images, overwrite=overwrite)
     embedded = embed_images(ready_for(bundle, images), images, hardware, skipped)
     predictions = label_embedded(bundle.classifier, embedded, skipped, least_confidence)
     if out:
         write_predictions(out, predictions)
+    if folder:
+        sort_into(folder, images, predictions)
     return predictions
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fewlabel.bundle import Classifier
 from fewlabel.classify.calibration import knowing_the_usual, sharpness
-from fewlabel.classify.estimate import HeldOut, class_separation, learning_helped
+from fewlabel.classify.estimate import HeldOut, learning_helped, recall
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
 from fewlabel.classify.teaching import Teacher
+from fewlabel.reporting.evidence import Tally, tally
 from fewlabel.results import CurvePoint, Estimate
 
 _CURVE_SHARES, _CURVE_FOLDS = (0.25, 0.5), 10
@@ -22,6 +23,8 @@ class Assessed:
     estimate: Estimate | None
     recall: dict[str, float] | None
     curve: list[CurvePoint]
+    held_out: Tally
+    contradicted: list[tuple[int, str, float]]  # rows, with their likelier class and its chance
 
 
 def assess(
@@ -38,17 +41,15 @@ def assess(
     classifier = knowing_the_usual(kept.fit(), kept.features)
     splits = folds(labels, groups, seed=seed)
     if not splits:
-        return Assessed(classifier, None, None, [])
+        return Assessed(classifier, None, None, [], [], [])
     own = [kept.logits(fold) for fold in splits]
 
     def chosen_afresh(fold: Fold, logits: Tensor) -> Tensor:
         if learnt is None:
             return logits
         rest = [labels[row] for row in fold.rest], groups and [groups[row] for row in fold.rest]
-        separations = (
-            class_separation(each.features[fold.rest], *rest) for each in (learnt, start)
-        )
-        winner = learnt if learning_helped(*separations) else start
+        helped = learning_helped(learnt.features[fold.rest], start.features[fold.rest], *rest)
+        winner = learnt if helped else start
         return logits if winner is kept else winner.logits(fold)
 
     honest = HeldOut.of(splits, [*map(chosen_afresh, splits, own)], labels)
@@ -57,8 +58,10 @@ def assess(
     return Assessed(
         replace(classifier, weight=factor * classifier.weight),
         honest.estimate(groups),
-        honest.recall(),
+        recall(*honest.answers()),
         _learning_curve(kept, splits[:_CURVE_FOLDS], own[:_CURVE_FOLDS], seed) if curve else [],
+        tally(*honest.answers()),
+        held.contradicted(factor),
     )
 
 

@@ -3,21 +3,26 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from fewlabel.bundle import Bundle, save_bundle
-from fewlabel.classify.estimate import learning_helped
 from fewlabel.data.labels import Labelled
-from fewlabel.errors import Collapsed, InputError, some_of
+from fewlabel.errors import Collapsed, FewlabelError, InputError, some_of
+from fewlabel.inference.kept import Embedder
 from fewlabel.jobs.augmentation import with_suited_views
 from fewlabel.jobs.classifier import Assessed
 from fewlabel.jobs.last_block import last_block_recipe, learn_last_block
 from fewlabel.jobs.learning import Training, check_recipe, check_unused_images, learn
+from fewlabel.jobs.report import report_seconds, write_report
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Candidate, Judge
 from fewlabel.progress import say
+from fewlabel.reporting.evidence import Doubt, Evidence, tally
 from fewlabel.request import Request
 from fewlabel.results import FitResult, skipped_list
-from fewlabel.rundir import LEARNT_MODEL, locked
+from fewlabel.rundir import LEARNT_MODEL, REPORT, locked
+
+_MOST_DOUBTS = 24
 
 
 def fit(request: Request) -> FitResult:
@@ -29,7 +34,7 @@ def fit(request: Request) -> FitResult:
 def _fit(run: Run) -> FitResult:
     out, inputs = run.folder.path, run.inputs
     if finished := run.recall_result(FitResult):
-        return replace(finished, model=str(out))
+        return _located(finished, out)
     assert inputs.labelled
     asked = inputs.labelled.counts()
     weights = run.request.class_weights
@@ -60,7 +65,7 @@ def _fit(run: Run) -> FitResult:
         learnt, steps, images_seen = judge.candidate(bundle), training.steps, training.images_seen
     else:
         check_unused_images(run)
-    kept = learnt if learnt and learning_helped(learnt.separation, start.separation) else start
+    kept = learnt if learnt and judge.prefers(learnt, start) else start
     assessed, unlabelled = judge.finished(kept, start, learnt, images_seen=images_seen)
     bundle = replace(kept.bundle, classifier=assessed.classifier)
     run.folder.claim()
@@ -93,10 +98,36 @@ def _fit(run: Run) -> FitResult:
         learning_curve=assessed.curve,
         unlabelled_used=unlabelled,
     )
+    run.remember("evidence", _evidence(run, judge, assessed))
     run.remember("result", result)
     if kept is learnt:
         shutil.rmtree(out / LEARNT_MODEL)  # the same encoder is now in the run folder itself
-    return result
+    if run.request.report:
+        _report(run, replace(kept.embedder, bundle=bundle), judge.labelled)
+    return _located(result, out)
+
+
+def _located(result: FitResult, out: Path) -> FitResult:
+    report = out / REPORT
+    return replace(result, model=str(out), report=str(report) if report.exists() else None)
+
+
+def _evidence(run: Run, judge: Judge, assessed: Assessed) -> Evidence:
+    names, test, answers = list(judge.labelled.images), run.inputs.test, judge.kept_labels
+    doubts = [
+        Doubt(names[row], judge.labelled.labels[names[row]], likely, confidence)
+        for row, likely, confidence in assessed.contradicted[:_MOST_DOUBTS]
+    ]
+    tested = tally([*answers.values()], test.of(answers)) if test else []
+    return Evidence(run.images_path, assessed.held_out, tested, doubts)
+
+
+def _report(run: Run, embedder: Embedder, labelled: Labelled) -> None:
+    out, seconds = run.folder.path, report_seconds(run.length.budget.seconds)
+    try:
+        write_report(out, embedder, run.inputs.images | labelled.images, out / REPORT, seconds)
+    except (FewlabelError, OSError) as error:
+        say(f"The model is saved, but not its report: {error} Try `fewlabel report {out}`.")
 
 
 def _learn(run: Run, judge: Judge, start: Candidate) -> tuple[Bundle, Training]:

@@ -11,6 +11,7 @@ from fewlabel.data.decode import decode_each, decode_whole
 from fewlabel.data.survey import cached_side, decode_sample
 from fewlabel.distributed.batch_norm import batch_norms
 from fewlabel.distributed.crew import process_count
+from fewlabel.jobs.exhibit import exhibit
 from fewlabel.jobs.monitor import knn_monitor
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.training_images import training_images
@@ -19,6 +20,7 @@ from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
 from fewlabel.recipes.recipe import Recipe, recipe_from
 from fewlabel.recipes.sizes import SMALLEST_BATCH
+from fewlabel.reporting.evidence import Exhibit
 from fewlabel.rundir import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.journal import open_journal
@@ -42,6 +44,7 @@ class Training:
     resumed_from_step: int
     skipped: dict[str, str]
     collapse: str | None = None  # what is wrong with a run that was finished nonetheless
+    exhibit: Exhibit | None = None
 
 
 def model_size(run: Run, trained_size: int) -> int:
@@ -252,6 +255,7 @@ def take_steps(
         )
         save()
     seen = position.step * batch_size
+    names = [name for name in run.inputs.images if name not in skipped]
     return Training(
         position.step,
         seen,
@@ -260,4 +264,5 @@ def take_steps(
         resumed_from,
         skipped | position.skipped,
         describe_collapse(trainer, position) if position.health.symptom else None,
+        exhibit(trainer, names[: len(trainer.images)], seen),
     )

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from fewlabel.classify.estimate import learning_helped
 from fewlabel.data.labels import Labelled
 from fewlabel.data.scan import first
 from fewlabel.errors import Collapsed
@@ -10,6 +9,7 @@ from fewlabel.jobs.learning import check_recipe, learn_or_keep_start
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Judge
 from fewlabel.progress import say
+from fewlabel.reporting.evidence import Evidence
 from fewlabel.request import Request
 from fewlabel.results import PretrainResult, skipped_list
 from fewlabel.rundir import locked
@@ -42,9 +42,9 @@ def _pretrain(run: Run) -> PretrainResult:
         if run.trains:
             learnt = judge.candidate(bundle)
             learnt_scores = judge.test_kept(learnt, leave_time=True)
-            if not learning_helped(learnt.separation, start.separation):
+            if not judge.prefers(learnt, start):
                 inputs.notes.append(
-                    "The learnt encoder separates the classes no better than the start."
+                    "The learnt encoder is not clearly better than the start for these classes."
                 )
         start_scores = judge.test_other(start)
     uses_labels = bundle.uses_labels
@@ -63,6 +63,7 @@ def _pretrain(run: Run) -> PretrainResult:
         model=str(out),
         uses_labels=uses_labels,
     )
+    run.remember("evidence", Evidence(run.images_path))
     run.remember("result", result)
     return result
 

@@ -183,6 +183,11 @@ class Run:
         return [self.recipe.image_size] if self.recipe.image_size else self.ladder
 
     @property
+    def images_path(self) -> str | None:
+        images = self.request.images
+        return str(images.resolve()) if isinstance(images, Path) else None
+
+    @property
     def trains(self) -> bool:
         return self.length.steps != 0 and self.length.epochs != 0
 

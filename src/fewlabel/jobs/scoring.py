@@ -8,7 +8,13 @@ from pathlib import Path
 from torch import Tensor
 
 from fewlabel.bundle import Bundle
-from fewlabel.classify.estimate import class_separation, cross_validate, measure, recall
+from fewlabel.classify.estimate import (
+    class_separation,
+    cross_validate,
+    learning_helped,
+    measure,
+    recall,
+)
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.teaching import Teacher, enough_unlabelled
 from fewlabel.data.labels import Labelled, require_two_classes
@@ -19,6 +25,7 @@ from fewlabel.inference.kept import Embedder
 from fewlabel.inference.predict import label_embedded, write_predictions
 from fewlabel.jobs.classifier import Assessed, assess
 from fewlabel.jobs.learning import model_size
+from fewlabel.jobs.report import report_seconds
 from fewlabel.jobs.run import Run
 from fewlabel.progress import say
 from fewlabel.results import Estimate, Predictions, Scores
@@ -60,7 +67,7 @@ class Judge:
         self.run = run
         self.labelled = labelled
         self._fitting_seconds = 0.0
-        self._kept_labels: dict[str, str] = {}  # what the kept model says of the test images
+        self.kept_labels: dict[str, str] = {}  # what the kept model says of the test images
         self.allowance = self._allow()
         if self.allowance.labels < len(labelled):
             self.labelled = labelled.only(first(labelled.images, self.allowance.labels))
@@ -90,6 +97,11 @@ class Judge:
         )
         self._fitting_seconds = time.monotonic() - began
         return candidate
+
+    def prefers(self, learnt: Candidate, start: Candidate) -> bool:
+        names = self.labelled.images
+        labels, groups = self.labelled.of(names), self.labelled.related(names)
+        return learning_helped(learnt.features, start.features, labels, groups)
 
     def useful_sizes(self, start: Candidate) -> list[int]:
         """The ladder, from the first size at which the start still tells the classes apart."""
@@ -133,7 +145,10 @@ class Judge:
             return 0.0
         pool = self._pool_seconds(image_size)
         fitting = 2 * self._fitting_seconds + bool(pool) * _TEACHING_SECONDS
-        return self.time_to_score(image_size) + pool + min(fitting, _POOL_SHARE * budget.seconds)
+        rest = self.time_to_score(image_size) + self.run.request.report * report_seconds(
+            budget.seconds
+        )
+        return rest + pool + min(fitting, _POOL_SHARE * budget.seconds)
 
     def finished(
         self, kept: Candidate, start: Candidate, learnt: Candidate | None, *, images_seen: int
@@ -198,7 +213,7 @@ class Judge:
         )
         scores, predictions = self._test(candidate, deadline, "the saved model")
         if predictions and inputs.test:
-            self._kept_labels = dict(zip(predictions.paths, predictions.labels, strict=True))
+            self.kept_labels = dict(zip(predictions.paths, predictions.labels, strict=True))
             paths = [name.removeprefix(inputs.test_prefix) for name in predictions.paths]
             table = self.run.folder.path / TEST_PREDICTIONS
             write_predictions(table, replace(predictions, paths=paths))
@@ -213,9 +228,10 @@ class Judge:
     def test_other(self, candidate: Candidate) -> Scores:
         """Measure the other encoder, on as many images as there is time for."""
         budget = self.run.length.budget
-        seconds = max(self._runner_up_seconds, budget.left() if budget.limited else 0.0)
+        spare = budget.left() - self.run.request.report * report_seconds(budget.seconds)
+        seconds = max(self._runner_up_seconds, spare if budget.limited else 0.0)
         scores, predictions = self._test(candidate, time.monotonic() + seconds, "the other encoder")
-        kept, test = self._kept_labels, self.run.inputs.test
+        kept, test = self.kept_labels, self.run.inputs.test
         if predictions and test and len(predictions.paths) < len(kept):
             names = [name for name in predictions.paths if name in kept]
             accuracy = measure([kept[name] for name in names], test.of(names)).accuracy

@@ -19,7 +19,7 @@ from fewlabel.config import Fraction
 from fewlabel.data.source import UNLABELLED
 from fewlabel.errors import InputError
 from fewlabel.hardware import send
-from fewlabel.losses.nnclr import neighbour_loss
+from fewlabel.losses.nnclr import neighbour_loss, similarities
 from fewlabel.losses.numerics import unit
 from fewlabel.methods.base import Loss, Method, Setup, Widths
 from fewlabel.methods.batch import Batch, View
@@ -56,6 +56,8 @@ class NNCLRSettings(MultiCropSettings):
 
 
 class NNCLR(Method):
+    exhibits = "neighbours"
+
     def __init__(self, settings: NNCLRSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
         self.settings = settings
@@ -136,6 +138,12 @@ class NNCLR(Method):
         if (momentum := self.settings.target_momentum) is not None:
             pairs = (self.target_encoder, self.encoder), (self.target_projector, self.projector)
             follow(*pairs, momentum=cosine(momentum, 1.0, progress))
+
+    def groups(self, features: Tensor, count: int, length: int) -> list[list[int]]:
+        """The first images, each followed by its nearest."""
+        projections = self.projector(features)
+        cosines = similarities(projections[:count], unit(projections)).fill_diagonal_(2)
+        return cosines.topk(min(length, len(features)), dim=1).indices.tolist()
 
     def describe(self) -> str:
         if self.support is None:

@@ -18,12 +18,14 @@ class Preprocessing(Settings):
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     bands: Bands = PICTURES
 
+    @property
+    def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and deviation of each channel."""
+        return self.bands.mean or self.mean, self.bands.std or self.std
+
     def normalise(self, images: Tensor) -> Tensor:
         """Standardise `images` [B, C, H, W] in 0..1."""
-        statistics = send(
-            torch.tensor([self.bands.mean or self.mean, self.bands.std or self.std]), images.device
-        )
-        mean, std = statistics[..., None, None]
+        mean, std = send(torch.tensor(self.statistics), images.device)[..., None, None]
         return (images - mean).div_(std)
 
 

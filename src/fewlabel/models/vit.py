@@ -162,7 +162,7 @@ class ViT(Encoder):
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
         B, _, H, W = images.shape
-        positions = self._positions(H // self.patch_size, W // self.patch_size)
+        positions = self.positions(H // self.patch_size, W // self.patch_size)
         if keep is not None:
             positions = F.embedding(keep, positions)
         prefix = [self.cls_token + self.pos_embed[:, :1]]
@@ -171,7 +171,7 @@ class ViT(Encoder):
         expanded = (token.expand(B, -1, -1) for token in prefix)
         return torch.cat([*expanded, patches + positions], dim=1)
 
-    def _positions(self, rows: int, columns: int) -> Tensor:
+    def positions(self, rows: int, columns: int) -> Tensor:
         """The patches' position embeddings [rows * columns, D], resized bicubically."""
         stored, grid = self.pos_embed[0, 1:], self.spec.grid
         if (rows, columns) == (grid, grid):

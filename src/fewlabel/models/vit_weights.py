@@ -62,8 +62,13 @@ def convert_vit(weights: Mapping[str, Tensor], **known: Any) -> tuple[ViTSpec, W
     grid = math.isqrt(ours["pos_embed"].shape[1])
     if ours["pos_embed"].shape[1] == grid**2:  # the class token has no position of its own
         ours["pos_embed"] = torch.nn.functional.pad(ours["pos_embed"], (0, 0, 1, 0))
-    registers = ours["reg_token"].shape[1] if "reg_token" in ours else 0
-    usual: dict[str, Any] = {"heads": max(1, width // 64), "antialias_positions": registers > 0}
+    # Models with a place for registers, even an empty one, resize positions with antialiasing.
+    usual: dict[str, Any] = {
+        "heads": max(1, width // 64),
+        "antialias_positions": "reg_token" in ours,
+    }
+    if not (registers := ours.get("reg_token", torch.empty(1, 0)).shape[1]):
+        ours.pop("reg_token", None)
     spec = ViTSpec(
         patch_size=patch_size,
         width=width,

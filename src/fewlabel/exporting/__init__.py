@@ -1,0 +1,1 @@
+"""A model in other libraries' formats, a file for each. All are checked against the original."""

@@ -1,0 +1,70 @@
+"""One ONNX file: normalisation, encoder and classifier, for any batch size."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from fewlabel.bundle import Bundle
+from fewlabel.errors import InputError, first_line
+from fewlabel.exporting.parts import at_its_size, description, difference, trial_images
+from fewlabel.models.encoder import Encoder
+
+_MOST_BYTES = 2_000_000_000  # of a protocol buffer
+
+
+class _Whole(nn.Module):
+    def __init__(self, bundle: Bundle, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder, self.classifier = encoder, bundle.classifier
+        self.mean, self.std = torch.tensor(bundle.preprocessing.statistics)[..., None, None]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        features = self.encoder((images - self.mean) / self.std)
+        return (
+            (self.classifier.probabilities(features), features) if self.classifier else (features,)
+        )
+
+
+def write(bundle: Bundle, path: Path) -> float:
+    import onnxruntime
+
+    if sum(tensor.nbytes for tensor in bundle.encoder.state_dict().values()) > _MOST_BYTES:
+        raise InputError(
+            "An ONNX file holds up to 2 GB, and this model is larger. Use --format timm."
+        )
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # the exporter's remarks are for developers
+        try:
+            program = torch.onnx.export(
+                _Whole(bundle, at_its_size(bundle)).eval(),
+                (trial_images(bundle, 2),),
+                input_names=["images"],
+                output_names=["probabilities"] * bool(bundle.classifier) + ["embeddings"],
+                dynamic_shapes=({0: "batch"},),
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            why = first_line(error.__cause__ or error)
+            raise InputError(
+                f"PyTorch cannot write this backbone as ONNX ({why}). Use --format timm."
+            ) from error
+    assert program
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.model.metadata_props.update({k: json.dumps(v) for k, v in description(bundle).items()})
+    program.save(path, external_data=False)
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    gaps = []
+    for count in (1, 3):
+        images = trial_images(bundle, count)
+        features = bundle.encoder(bundle.preprocessing.normalise(images))
+        *answers, embeddings = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))
+        gaps.append(difference(embeddings, features))
+        if bundle.classifier:
+            gaps.append(difference(answers[0], bundle.classifier.probabilities(features)))
+    return max(gaps)

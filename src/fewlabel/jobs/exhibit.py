@@ -1,0 +1,32 @@
+"""What a method's head has grouped. It is noted as training ends, since heads are not saved."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fewlabel.augment.views import Augmentation, ViewSpec
+from fewlabel.reporting.evidence import Exhibit
+from fewlabel.train.trainer import Trainer
+
+_MOST_IMAGES, _SHARE_OF_SEEN, _AT_ONCE = 1024, 0.05, 32
+_ROWS, _ROW_LENGTH = 8, 7
+_UNCHANGED = Augmentation(crop_area=(1, 1), horizontal_flip=0, crops_only=True)
+
+
+@torch.no_grad()
+def exhibit(trainer: Trainer, names: Sequence[str], images_seen: int) -> Exhibit | None:
+    """`names` are those of the trainer's images."""
+    method, hardware = trainer.method, trainer.hardware
+    if not method.exhibits:
+        return None
+    method.to(hardware.device).eval()
+    count = min(len(names), _MOST_IMAGES, max(trainer.batch_size, _SHARE_OF_SEEN * images_seen))
+    at_once = min(_AT_ONCE, hardware.micro_batch or trainer.batch_size)
+    spec, generator, parts = ViewSpec(method.views[0].size, _UNCHANGED), torch.Generator(), []
+    with hardware.autocast():
+        for rows in np.split(np.arange(int(count)), range(at_once, int(count), at_once)):
+            (view,) = trainer.batches.make(rows, [spec], generator).views
+            parts.append(view.through(method.encoder))
+        groups = method.groups(torch.cat(parts), _ROWS, _ROW_LENGTH)
+    return Exhibit(method.exhibits, [[names[row] for row in group] for group in groups])

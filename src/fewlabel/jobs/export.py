@@ -1,0 +1,60 @@
+"""`export`: a model for other libraries. Nothing is left at `out` unless its check passed."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from fewlabel.bundle import Bundle
+from fewlabel.errors import InputError
+from fewlabel.files import SCRATCH, atomic, require_writable
+from fewlabel.results import ExportResult
+from fewlabel.rundir import MODEL_DESCRIPTION, RUN_RECORD
+
+_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+
+
+def require_new_folder(out: Path, *, overwrite: bool) -> None:
+    if any((out / name).exists() for name in (RUN_RECORD, MODEL_DESCRIPTION)):
+        raise InputError(
+            f"{out} holds a fewlabel model, which would be lost. Choose another --out."
+        )
+    if any((out / name).exists() for name in _FILES) and not overwrite:
+        raise InputError(f"{out} already holds a model. Add --overwrite, or choose another --out.")
+    require_writable(out / _FILES[0])
+
+
+@torch.no_grad()
+def export(original: Bundle, format: str, out: Path, *, image_size: int | None) -> ExportResult:
+    bundle, write = (
+        original.at_size(image_size),
+        import_module(f"fewlabel.exporting.to_{format}").write,
+    )
+    bundle.encoder.eval()
+    if format == "onnx":
+        with atomic(out) as scratch:
+            gap = write(bundle, scratch)
+    else:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=SCRATCH, dir=out.resolve().parent) as folder:
+            gap = write(bundle, Path(folder))
+            out.mkdir(exist_ok=True)
+            for name in _FILES:
+                (out / name).unlink(missing_ok=True)
+            for file in Path(folder).iterdir():
+                file.replace(out / file.name)
+    classes = list(bundle.classifier.classes) if bundle.classifier else None
+    notes = list(_notes(original, bundle, format))
+    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes)
+
+
+def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
+    if not bundle.classifier:
+        yield "The model has no classifier, so the export gives embeddings only."
+        return
+    if bundle.image_size != original.image_size:
+        yield f"The classifier was fitted at {original.image_size} px. Test it again at this size."
+    if format != "onnx":
+        yield "Its linear head picks the same class, but its scores are not calibrated. ONNX's are."

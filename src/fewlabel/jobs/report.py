@@ -1,0 +1,54 @@
+"""`report`: a finished run, as one HTML file."""
+
+from pathlib import Path
+
+from fewlabel.bundle import load_bundle
+from fewlabel.data.origins import Images
+from fewlabel.data.scan import scan, spread
+from fewlabel.errors import InputError
+from fewlabel.files import atomic
+from fewlabel.hardware import Hardware
+from fewlabel.inference.kept import Embedder
+from fewlabel.progress import say
+from fewlabel.reporting.gallery import Gallery
+from fewlabel.reporting.page import render
+from fewlabel.request import Collection
+from fewlabel.results import ReportResult
+from fewlabel.rundir import read_record
+
+_SECONDS, _BUDGET_SHARE = 12.0, 0.03
+
+
+def report(folder: Path, source: Collection | None, out: Path, hardware: Hardware) -> ReportResult:
+    record = read_record(folder)
+    if record.get("options", {}).get("command") not in ("fit", "pretrain"):
+        raise InputError(f"{folder} is not a run. Give the folder that `fit` or `pretrain` wrote.")
+    if "result" not in record:
+        raise InputError(f"The run in {folder} is unfinished. Run its command again to resume it.")
+    earlier = record.get("evidence", {}).get("images")
+    if source is None and earlier and Path(earlier).exists():
+        source = Path(earlier)
+    if source is None:
+        say("The run's images were not found, so the report has no pictures. Give --images.")
+        _save(out, render(folder, None))
+    else:
+        embedder = Embedder(load_bundle(folder), hardware, {})
+        embedder.recall(folder)
+        write_report(folder, embedder, spread(scan(source), record["options"]["--seed"]), out)
+    return ReportResult(str(out), out.stat().st_size)
+
+
+def report_seconds(budget_seconds: float) -> float:
+    return min(_SECONDS, _BUDGET_SHARE * budget_seconds)
+
+
+def write_report(
+    folder: Path, embedder: Embedder, images: Images, out: Path, seconds: float = _SECONDS
+) -> None:
+    """With fewer `seconds` it shows fewer images. Any first part of `images` is an even sample."""
+    _save(out, render(folder, Gallery(embedder, images, seconds)))
+
+
+def _save(out: Path, page: str) -> None:
+    with atomic(out) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")  # names may not be Unicode

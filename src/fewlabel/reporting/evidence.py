@@ -1,0 +1,38 @@
+"""What a run records for its report, since it cannot be had from the saved model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+Tally = list[tuple[str, str, int]]  # the true class, the predicted one, and how often
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A label that the other labels contradict."""
+
+    path: str
+    label: str
+    likely: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    images: str | None = None  # where they were, unless in memory
+    held_out: Tally = field(default_factory=list)
+    tested: Tally = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """Rows of images that the method's own head put together."""
+
+    kind: str  # "prototypes"; or "neighbours", where each row starts with its query
+    rows: list[list[str]]
+
+
+def tally(predicted: Sequence[str], truth: Sequence[str]) -> Tally:
+    pairs = Counter(zip(truth, predicted, strict=True))
+    return [(*pair, count) for pair, count in sorted(pairs.items())]

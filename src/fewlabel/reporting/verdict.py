@@ -1,0 +1,115 @@
+"""The report's opening, in plain words: how accurate, how sure, what helped, what to do next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fewlabel.errors import some_of
+from fewlabel.reporting.evidence import Evidence
+from fewlabel.results import Estimate, FitResult, PretrainResult, Scores, more_labels_pay, wilson
+
+_WEAK_RECALL = 0.7
+
+
+@dataclass(frozen=True)
+class Step:
+    advice: str
+    command: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    accuracy: Estimate | None
+    sureness: str
+    pretraining: str
+    steps: list[Step]
+
+
+def verdict(result: FitResult | PretrainResult, evidence: Evidence) -> Verdict:
+    if isinstance(result, PretrainResult):
+        fit = "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2"
+        return Verdict(
+            "This run learnt an encoder. It has no classifier yet.",
+            None,
+            "It trained on labels, so it is an upper bound, not a method."
+            if result.uses_labels
+            else "Its accuracy depends on the labels that you give it.",
+            f"It took {result.steps:,} steps on {result.images_seen:,} images. "
+            + _comparison(result.start, result.learnt),
+            [
+                Step("Label some images.", "fewlabel label RUN IMAGES --labels LABELS"),
+                Step("Fit a classifier on them.", fit),
+            ],
+        )
+    accuracy = wilson(result.test.accuracy, result.test.count) if result.test else result.estimate
+    return Verdict(
+        f"About {100 * accuracy.accuracy:.0f} in 100 images get the right class."
+        if accuracy
+        else "The labels are too few to say how accurate this model is.",
+        accuracy,
+        _sureness(result, accuracy),
+        f"{_choice(result)} {_comparison(result.start, result.learnt)}",
+        list(_steps(result, evidence)),
+    )
+
+
+def _sureness(result: FitResult, accuracy: Estimate | None) -> str:
+    if accuracy is None:
+        return "With one label, or one group, for each class, none can be held out to test on."
+    span = f"The true accuracy is likely between {accuracy.low:.0%} and {accuracy.high:.0%}"
+    if result.test:
+        return (
+            f"{span} (a 95% interval). That was measured on {result.test.count:,} test images, "
+            "whose labels the model never saw."
+        )
+    return (
+        f"{span} (a 95% interval). That comes from holding out each of the {result.labelled:,} "
+        "labels in turn, so it describes images like the labelled ones."
+    )
+
+
+def _choice(result: FitResult) -> str:
+    if result.learnt is None:
+        return "None was done in this run: the encoder is the one that it started from."
+    if result.kept == "start":
+        return "Not clearly, so the model keeps the encoder that it started from."
+    if result.estimate is None:
+        return "The labels are too few to tell. The model uses the learnt encoder."
+    start, learnt = result.start.test, result.learnt.test
+    if start and learnt and learnt.accuracy <= start.accuracy:
+        return "The labels favoured the learnt encoder, but the test does not bear that out."
+    return "Yes: the learnt encoder separates your classes better, so the model uses it."
+
+
+def _comparison(start: Scores | None, learnt: Scores | None) -> str:
+    if start and learnt and start.test and learnt.test:
+        return (
+            f"The start scores {start.test.accuracy:.0%} on {start.test.count:,} test images, "
+            f"and the learnt encoder {learnt.test.accuracy:.0%} on {learnt.test.count:,}."
+        )
+    if start and learnt and start.estimate and learnt.estimate:
+        return (
+            f"From the labels, the start scores {start.estimate.accuracy:.0%} and the learnt "
+            f"encoder {learnt.estimate.accuracy:.0%}."
+        )
+    return ""
+
+
+def _steps(result: FitResult, evidence: Evidence) -> Iterator[Step]:
+    if count := len(evidence.doubts):
+        yield Step(f"Check the {count} doubtful label{'s' * (count > 1)} shown below.")
+    recall = result.recall or result.estimated_recall or {}
+    weak = sorted((name for name in recall if recall[name] < _WEAK_RECALL), key=recall.__getitem__)
+    label = "fewlabel label RUN IMAGES --labels LABELS"
+    if result.estimate is None:
+        yield Step("Label at least two images of each class.", label)
+    elif weak:
+        yield Step(f"Label more images, above all of {some_of(weak)}, often missed now.", label)
+    elif more_labels_pay(result.learning_curve):
+        yield Step("Label more images: accuracy was still rising with their number.", label)
+    if result.test is None:
+        yield Step(
+            "Before you quote an accuracy, label a random sample and give it to fit as --test.",
+            "fewlabel label RUN IMAGES --labels audit.csv --random",
+        )
+    yield Step("Use the model.", "fewlabel predict RUN IMAGES --out predictions.csv")

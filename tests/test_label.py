@@ -1,0 +1,155 @@
+"""The labelling page's server and its file, without a browser."""
+
+import io
+import socket
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import tifffile
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from fewlabel.bundle import load_bundle
+from fewlabel.data.label_file import LabelFile, class_name
+from fewlabel.data.labels import read_labels
+from fewlabel.data.scan import scan
+from fewlabel.errors import InputError
+from fewlabel.hardware import select_hardware
+from fewlabel.jobs.label import open_desk
+from fewlabel.request import USUAL_COLUMNS
+from fewlabel.web.app import make_app
+
+A, B, C = (f"down/down0{number}.png" for number in range(3))
+
+
+@pytest.fixture
+def serving(dinov2, data, tmp_path):
+    @contextmanager
+    def serve(images=data / "train", *, show_bands=(), at_random=False):
+        with open_desk(
+            str(dinov2),
+            lambda: (load_bundle(dinov2), select_hardware("cpu")),
+            images,
+            tmp_path / "labels.csv",
+            columns=USUAL_COLUMNS,
+            bands=(),
+            show_bands=show_bands,
+            at_random=at_random,
+            seed=0,
+        ) as desk:
+            yield make_app(desk, "token", finish=lambda: None).test_client()
+
+    return serve
+
+
+def opened(path, data):
+    return LabelFile(path, scan(data / "train"), data / "train", USUAL_COLUMNS)
+
+
+def as_fit_reads(path, data):
+    return read_labels(path, scan(data / "train"), data / "train")
+
+
+def test_only_the_token_on_this_host_reaches_only_the_images(serving, tmp_path):
+    with serving() as client:
+        assert client.get("/token/image/47/large").mimetype == "image/jpeg"
+        for path in ("/", "/state", "/other/state", "/tokén/", "/static/label.js"):
+            assert client.get(path).status_code == 403
+        assert client.post("/other/answer", json={"ids": [0], "label": "a"}).status_code == 403
+        assert client.get("/token/state", headers={"Host": "example.org"}).status_code == 400
+        for path in (
+            "image/48/large",
+            "image/-1/full",
+            "image/../../labels.csv",
+            "static/../app.py",
+        ):
+            assert client.get(f"/token/{path}").status_code == 404
+        for ids in ([], [-1], [48], ["../labels.csv"]):
+            assert client.post("/token/answer", json={"ids": ids, "label": "a"}).status_code == 400
+        assert client.post("/token/answer", data='{"ids":[0],"label":"a"}').status_code == 415
+    assert (tmp_path / "labels.csv").read_text() == "path,label\n"
+
+
+def test_an_audit_is_random_and_shows_no_guesses(serving, data, tmp_path):
+    (tmp_path / "labels.csv").write_text((data / "labels.csv").read_text())
+    queues = []
+    for at_random in (True, False):
+        with serving(at_random=at_random) as client:
+            while (state := client.get("/token/state").json)["estimate"] is None:
+                assert not state["problem"]
+            queues.append(client.get("/token/state").json["queue"])
+    assert not any(item["guess"] for item in queues[0]) and queues[1][0]["guess"]
+
+
+def test_deep_and_many_band_images_are_shown_readably(serving, tmp_path):
+    (folder := tmp_path / "deep").mkdir()
+    for number in range(4):
+        values = np.random.default_rng(number).integers(300, 900, (20, 30, 7), dtype=np.uint16)
+        values[0, 0] = 9000  # a hot pixel, which sets the range
+        values[10:, :, 3] += 1500
+        tifffile.imwrite(folder / f"{number}.tif", values, planarconfig="contig")
+
+    def shown(*bands):
+        with serving(folder, show_bands=bands) as client:
+            return np.asarray(Image.open(io.BytesIO(client.get("/token/image/0/full").data)))
+
+    assert shown().shape == (20, 30, 3) and 60 < shown().mean() < 190
+    red = shown(4, 3, 2)[..., 0]
+    assert red[10:].mean() > red[:10].mean() + 50
+    with pytest.raises(InputError, match="--show-bands takes three"):
+        shown(8, 1, 2)
+
+
+def test_a_spreadsheets_file_keeps_its_form(data, tmp_path):
+    original = (
+        '\ufeffField notes;;\r\nNote;File;Class\r\n"two\r\nlines";down\\down00.png;"a"\r\n'
+        "mine;down01.png;\r\n"
+    ).encode()
+    (path := tmp_path / "labels.csv").write_bytes(original)
+    path.chmod(0o640)
+    file = opened(path, data)
+    assert file.asked == [B]
+    file.assign([B], "b;c")
+    file.assign([C], "=1+1")
+    expected = original.replace(b"01.png;", b'01.png;"b;c"') + f";{C};'=1+1\r\n".encode()
+    assert path.read_bytes() == expected and path.stat().st_mode & 0o777 == 0o640
+    assert as_fit_reads(path, data).labels == file.labelled.labels == {A: "a", B: "b;c", C: "=1+1"}
+    with pytest.raises(InputError, match="already labelled"):
+        file.assign([A], "other")
+    file.withdraw([A, B, C])
+    assert path.read_bytes() == original
+
+
+def test_an_edit_by_another_program_is_kept(data, tmp_path):
+    file = opened(path := tmp_path / "labels.csv", data)
+    file.assign([A], "a")
+    path.write_text(f"path,label\n{B},b\n{A},a")
+    file.assign([C], "c")
+    file.withdraw([A])
+    assert as_fit_reads(path, data).labels == {B: "b", C: "c"}
+
+
+def test_images_confirmed_together_are_one_group(serving, data, tmp_path):
+    with serving() as client:
+        for ids in ([0], [1, 2, 3], [4, 5], [6]):
+            assert client.post("/token/answer", json={"ids": ids, "label": "a"}).status_code == 200
+    labelled = as_fit_reads(tmp_path / "labels.csv", data)
+    assert len(labelled) == 7 and len(set(labelled.related(labelled.images))) == 4
+
+
+@given(st.lists(st.text(" aA\n\t\"',;=#é", min_size=1, max_size=4), min_size=1, max_size=3))
+def test_whatever_is_typed_reads_back(data, tmp_path_factory, typed):
+    file = opened(path := tmp_path_factory.mktemp("typed") / "labels.csv", data)
+    for name, text in zip((A, B, C), filter(str.strip, typed), strict=False):
+        file.assign([name], class_name(text, file.classes))
+    assert as_fit_reads(path, data).labels == file.labelled.labels
+
+
+def test_what_cannot_be_served_is_refused_at_once(cli, data, dinov2, tmp_path):
+    words = ["label", dinov2, data / "train", "--no-browser", "--labels"]
+    assert "CSV UTF-8" in cli(*words, tmp_path / "labels.xlsx").err
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        outcome = cli(*words, tmp_path / "labels.csv", "--port", taken.getsockname()[1])
+    assert outcome.status == 2 and "--port" in outcome.err and not any(tmp_path.iterdir())

@@ -1,0 +1,111 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import fewlabel
+from fewlabel.bundle import Classifier
+from fewlabel.classify.teaching import Teacher
+from fewlabel.jobs.classifier import assess
+from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.reporting import charts
+from fewlabel.reporting.atlas import grid_places
+from fewlabel.reporting.evidence import tally
+from fewlabel.reporting.heat import heat_map
+
+
+def sections(path):
+    return re.findall(r'<section id="(\w+)"', Path(path).read_text())
+
+
+@pytest.mark.parametrize(
+    ("method", "recipe", "own", "masks"),
+    [
+        ("msn", None, ["prototypes"], True),
+        ("nnclr", None, ["neighbours"], False),
+        (None, "nnclr-last-block", ["neighbours"], False),
+        ("mae", None, [], True),
+        ("ibot", None, [], True),
+    ],
+)
+def test_a_fit_shows_its_method(method, recipe, own, masks, data, dinov2, tmp_path):
+    options = {"init": dinov2, "steps": 2, "method": method, "recipe": recipe}
+    result = fewlabel.fit(data / "train", data / "labels.csv", tmp_path / "run", **options)
+    first = ["classes", "heat", "uncertain", "doubts", "map", "training", "views"]
+    assert sections(result.report) == [*first, *own, "masking"]
+    assert ("px, masked" in Path(result.report).read_text()) == masks
+
+
+def test_a_report_is_written_again_wherever_the_images_are(cli, data, dinov2, tmp_path):
+    images, run = shutil.copytree(data / "train", tmp_path / "images"), tmp_path / "run"
+    words = ["fit", images, "--labels", data / "labels.csv", "--test", data / "test", "--out", run]
+    result = cli(*words, "--init", dinov2, "--steps", 0, "--no-report", "--json").json
+    assert result["report"] is None
+    page = Path(cli("report", run, "--json").json["out"])
+    assert "map" in sections(page) and "measured on 18 test images" in page.read_text()
+    moved = images.rename(tmp_path / "moved")
+    assert "--images" in cli("report", run).err and "map" not in sections(page)
+    assert cli("report", run, "--images", moved, "--out", page).status == 2
+    assert cli("report", run, "--images", moved).status == 0 and "map" in sections(page)
+    assert "not a run" in cli("report", moved).err
+
+
+def test_pretraining_has_a_report(data, tmp_path):
+    fewlabel.pretrain(data / "train", tmp_path / "run", init=None, steps=2)
+    expected = ["map", "training", "views", "prototypes", "masking"]
+    assert sections(fewlabel.report(tmp_path / "run").out) == expected
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_earlier_runs_have_reports(version, tmp_path):
+    sample = Path(__file__).parent / "formats" / version
+    result = fewlabel.report(sample / "finished", tmp_path / "r.html", images=sample / "images")
+    assert {"classes", "heat", "map", "views"} <= set(sections(result.out))
+    with pytest.raises(fewlabel.InputError, match="unfinished"):
+        fewlabel.report(sample / "unfinished", tmp_path / "other.html")
+
+
+def test_a_wrong_label_is_doubted_and_no_other():
+    torch.manual_seed(0)
+    labels = [str(number % 3) for number in range(30)]
+    features = torch.eye(8)[[*map(int, labels)]] + 0.1 * torch.randn(30, 8)
+    labels[4] = "2"
+    teacher = Teacher(features, labels)
+    doubts = assess(teacher, teacher, None, None, seed=0).contradicted
+    assert [doubt[:2] for doubt in doubts] == [(4, "1")]
+
+
+def test_the_matrix_has_true_classes_as_rows():
+    matrix = charts.confusion(tally(predicted=list("aaabc"), truth=list("abbbb")))
+    assert matrix.shares == [[1, 0, 0], [0.5, 0.25, 0.25], [None] * 3]
+
+
+@pytest.mark.parametrize("architecture", ["vit-mini/8", "convnet", "resnet10t"])
+def test_the_heat_is_where_the_evidence_is(architecture):
+    torch.manual_seed(0)
+    encoder = build_encoder(named_spec(architecture, image_size=128)).eval()
+    images = torch.zeros(2, 3, 128, 128)
+    images[0, :, :32, 96:] = 3 * torch.randn(3, 32, 32)
+    features = encoder(images).detach()
+    towards = features[0] - features[1]
+    # A centre far to one side, since a score at its peak has no gradient.
+    aside = torch.randn(encoder.width) * towards.norm()
+    aside -= towards * (aside @ towards) / (towards @ towards)
+    classifier = Classifier(("a", "b"), features[1] + aside, torch.stack([towards, -towards]))
+    heat = heat_map(encoder, classifier, images[0])
+    row, column = divmod(int(heat.argmax()), len(heat))
+    assert row < len(heat) / 2 <= column
+
+
+@pytest.mark.parametrize("count", [40, 120])
+def test_the_map_keeps_a_kind_together(count):
+    torch.manual_seed(0)
+    kinds = torch.arange(count) % 4
+    places = grid_places(torch.eye(8)[kinds] + 0.05 * torch.randn(count, 8))
+    by_place = dict(zip(places, kinds.tolist(), strict=True))
+    beside = [
+        kind == by_place[x + 1, y] for (x, y), kind in by_place.items() if (x + 1, y) in by_place
+    ]
+    assert len(by_place) == count and sum(beside) > 0.7 * len(beside)

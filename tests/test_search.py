@@ -1,0 +1,74 @@
+"""`search`, and `predict --sort-into`."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fewlabel
+from fewlabel.inference import kept
+
+QUERY = "down/down03.png"
+
+
+def test_search_ranks_by_cosine_and_embeds_once(cli, data, dinov2, tmp_path, monkeypatch):
+    images = shutil.copytree(data / "train", tmp_path / "images")
+    embedded = fewlabel.embed(dinov2, images, precision="float32")
+    vectors = embedded.embeddings / np.linalg.norm(embedded.embeddings, axis=1, keepdims=True)
+    order = np.argsort(-vectors @ vectors[embedded.paths.index(QUERY)])[:5]
+    words = ["search", dinov2, images, images / QUERY, "-n", 5, "--precision", "float32"]
+    found = cli(*words, "--out", tmp_path / "found.csv", "--json").json
+    assert found["paths"] == [embedded.paths[row] for row in order] and found["paths"][0] == QUERY
+    rows = list(csv.reader((tmp_path / "found.csv").read_text().splitlines()))
+    assert rows[:2] == [["path", "similarity"], [QUERY, "1.0000"]]
+
+    monkeypatch.setattr(kept, "embed_images", None)
+    assert f"1.000  {QUERY}" in cli(*words, "--out", tmp_path / "sheet.png").out
+    assert min(Image.open(tmp_path / "sheet.png").size) > 400
+    fewlabel.cache(clear=True)
+    assert not list(kept.cache_folder().glob("*.features"))
+
+
+def test_search_refusals(cli, data, dinov2, tmp_path):
+    (broken := tmp_path / "broken.png").touch()
+    good = data / "train" / QUERY
+    for phrase, *words in [
+        ("cannot be read", broken),
+        ("not a file", data),
+        (".csv for a table", good, "--out", tmp_path / "found.pdf"),
+        ("replace the query", broken, "--out", broken, "--overwrite"),
+    ]:
+        outcome = cli("search", dinov2, data / "train", *words)
+        assert outcome.status == 2 and phrase in outcome.err
+
+
+@pytest.fixture(scope="module")
+def run(data, dinov2, tmp_path_factory):
+    names = {"across": "../up", "checks": ".._up", "down": "_unsure"}
+    labels = {f"{k}/{k}0{n}.png": name for k, name in names.items() for n in range(4)}
+    out = tmp_path_factory.mktemp("sorting") / "run"
+    return fewlabel.fit(data / "train", labels, out, init=dinov2, steps=0, report=False).model
+
+
+def test_each_class_gets_a_folder_of_links_inside_the_target(run, cli, data, tmp_path):
+    images, out = shutil.copytree(data / "train", tmp_path / "images"), tmp_path / "sorted"
+    shutil.copy(images / QUERY, images / QUERY.replace("/", "_"))
+    predictions = fewlabel.predict(run, images, sort_into=out)
+    folders = {link.resolve(): link.parent for link in out.glob("*/*")}
+    pairs = {
+        (label, folders[images / p])
+        for p, label in zip(predictions.paths, predictions.labels, strict=True)
+    }
+    assert len(folders) == 49 and len(pairs) == len(set(folders.values())) == 3
+    assert sorted(tmp_path.iterdir()) == [images, out] and not (out / "_unsure").exists()
+
+    words = ["predict", run, images, "--sort-into", out, "--min-confidence", 1]
+    assert "--overwrite" in cli(*words).err
+    assert cli(*words, "--overwrite").status == 0
+    assert {link.parent.name for link in out.glob("*/*")} == {"_unsure"}
+    (out / "_unsure" / "notes.txt").write_text("mine")
+    assert "files of your own" in cli(*words, "--overwrite").err
+    assert "overlaps" in cli("predict", run, images, "--sort-into", images / "sorted").err
+    assert "--sort-into DIR" in cli("predict", run, images).err
