@@ -45,7 +45,7 @@ from fewlabel.request import DEFAULT_START, Evaluation
 _LABELS = 50
 _CANDIDATES = 600  # that the draws are made from, since the frozen start embeds slowly
 _POOL_SHARE = 0.15  # of its time, which `fit` gives to the unlabelled images of the kept encoder
-_FINETUNE_SIZE = 112  # at 224 px one draw takes five minutes on two cores
+_FINETUNE_SIZE, _FINETUNE_EPOCHS, _FINETUNE_TEST = 112, 20, 500  # a draw at 224 px takes minutes
 
 
 def unpack_idx(data: Path, folder: Path) -> Path:
@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--draws", type=int, default=10)
     parser.add_argument("--suggested-draws", type=int, default=5)
-    parser.add_argument("--finetune-draws", type=int, default=0, help="a minute each on a CPU")
+    parser.add_argument("--finetune-draws", type=int, default=0, help="half a minute each")
     parser.add_argument("--budget", default="10m")
     parser.add_argument("--test-images", type=int, default=2000)
     parser.add_argument("--long-tail", action="store_true")
@@ -232,8 +232,8 @@ def main() -> None:
     for labelled in draws[: args.finetune_draws]:
         bench = Bench(
             frozen.at_size(_FINETUNE_SIZE),
-            first(test.images, 500),
-            Evaluation(protocol="finetune"),
+            first(test.images, _FINETUNE_TEST),
+            Evaluation(protocol="finetune", epochs=_FINETUNE_EPOCHS),
             select_hardware(),
             {},
         )

@@ -108,7 +108,7 @@ def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
         kept = learnt if learning_helped(learnt.features, start.features, labels) else start
         honest.append(assess(kept, start, learnt, None, seed=0).estimate.accuracy)
         flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
-    assert sum(honest) / 30 < 0.54 < sum(flattered) / 30
+    assert sum(honest) / 30 < min(0.54, sum(flattered) / 30 - 0.02)
 
 
 def test_a_learnt_encoder_must_win_by_more_than_luck():

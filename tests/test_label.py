@@ -131,6 +131,35 @@ def test_an_edit_by_another_program_is_kept(data, tmp_path):
     assert as_fit_reads(path, data).labels == {B: "b", C: "c"}
 
 
+def test_undo_spares_a_row_that_was_edited_since(data, tmp_path):
+    file = opened(path := tmp_path / "labels.tsv", data)
+    file.assign([A], "a")
+    assert path.read_text() == f"path\tlabel\n{A}\ta\n"
+    path.write_text(f"path\tlabel\n{A}\tcorrected\n")
+    with pytest.raises(InputError, match="edited since"):
+        file.withdraw([A])
+    assert as_fit_reads(path, data).labels == {A: "corrected"}
+
+
+def test_new_rows_follow_the_old_ones_or_are_refused(data, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(f"id,picture,label\n1,{A},a\n")
+    opened(path, data).assign([B], "b")
+    assert path.read_text().endswith(f"\n,{B},b\n")
+    path.write_text(f'path,label,note\n{A},a,"open')
+    with pytest.raises(InputError, match="quote is left open"):
+        opened(path, data)
+
+
+def test_a_class_keeps_its_key_and_a_mistyped_one_goes(serving, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(f"path,label\n{A},cat\n{B},dog\n")
+    with serving() as client:
+        free = client.get("/token/state").json["queue"][0]["id"]
+        path.write_text(f"path,label\n{B},dog\n{A},cat\n\n")
+        for verb, expected in (("answer", ["cat", "dog", "dgo"]), ("undo", ["cat", "dog"])):
+            state = client.post(f"/token/{verb}", json={"ids": [free], "label": "dgo"}).json
+            assert [each["name"] for each in state["classes"]] == expected
+
+
 def test_images_confirmed_together_are_one_group(serving, data, tmp_path):
     with serving() as client:
         for ids in ([0], [1, 2, 3], [4, 5], [6]):

@@ -46,10 +46,21 @@ def test_a_report_is_written_again_wherever_the_images_are(cli, data, dinov2, tm
     page = Path(cli("report", run, "--json").json["out"])
     assert "map" in sections(page) and "measured on 18 test images" in page.read_text()
     moved = images.rename(tmp_path / "moved")
-    assert "--images" in cli("report", run).err and "map" not in sections(page)
+    assert "--images" in cli("report", run).err and "map" in sections(page)
+    assert cli("report", run, "--overwrite").status == 0 and "map" not in sections(page)
     assert cli("report", run, "--images", moved, "--out", page).status == 2
     assert cli("report", run, "--images", moved).status == 0 and "map" in sections(page)
     assert "not a run" in cli("report", moved).err
+
+
+def test_a_failed_report_costs_no_result(data, dinov2, tmp_path, monkeypatch, capsys):
+    def fit():
+        return fewlabel.fit(data / "train", data / "labels.csv", tmp_path, init=dinov2, steps=0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fewlabel.reporting.gallery.heat_map", None)
+        assert fit().report is None and "not its report" in capsys.readouterr().err
+    assert "heat" in sections(fit().report)
 
 
 def test_pretraining_has_a_report(data, tmp_path):

@@ -27,7 +27,7 @@ def report(
     from fewlabel.jobs import report as job
 
     source = None if images is None else as_images(images)
-    return job.report(folder, source, page, select_hardware(device, precision))
+    return job.report(folder, source, page, select_hardware(device, precision), overwrite=overwrite)
 
 
 def export(

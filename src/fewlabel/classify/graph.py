@@ -9,7 +9,7 @@ from fewlabel.classify.clusters import cluster
 from fewlabel.classify.neighbours import nearest
 from fewlabel.losses.numerics import unit
 
-NEIGHBOURS, _ROUNDS = 10, 30
+NEIGHBOURS, _ROUNDS, _BLENDING_ROUNDS = 10, 30, 3
 _ONWARD = 0.9  # the share of a score that moves on each round
 _MOST_EXACT = 30_000  # images; beyond, neighbours are sought in the nearby cells alone
 _CELL_SIZE, _NEARBY_CELLS = 1000, 8
@@ -26,12 +26,17 @@ class Graph:
         scale = (edges.sum(axis=1) + 1e-12) ** -0.5
         self._step = csr_array(edges * scale[:, None] * scale[None]).astype(np.float32)
 
-    def spread(self, scores: Tensor) -> Tensor:
+    def spread(self, scores: Tensor, rounds: int = _ROUNDS) -> Tensor:
         """Diffuse `scores` [N, classes], as Zhou et al. (2003) do."""
         start = spread = scores.numpy()
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             spread = _ONWARD * (self._step @ spread) + (1 - _ONWARD) * start
         return torch.from_numpy(spread)
+
+    def blend(self, features: Tensor) -> Tensor:
+        """Each image's `features` [N, D], averaged with those of the images around it."""
+        totals = self.spread(torch.ones(len(features), 1), _BLENDING_ROUNDS)
+        return self.spread(features, _BLENDING_ROUNDS).div_(totals)
 
 
 def find_neighbours(vectors: Tensor) -> tuple[Tensor, Tensor]:

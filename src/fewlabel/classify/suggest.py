@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.classify.clusters import cluster
+from fewlabel.classify.graph import Graph
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.probe import fit_probe
 from fewlabel.losses.numerics import unit
@@ -25,13 +26,15 @@ def worth_labelling(
     Labelled images are centres that cannot move, so the new ones go where none is near, which
     finds rare and unseen classes. An image counts for more the less sure its class is.
     """
-    known, centred = len(labels), features - features.mean(dim=0)
+    known = len(labels)
+    if count >= len(features) - known:
+        return list(range(known, len(features)))
+    # Blending removes what is peculiar to one image, so clusters follow the kinds.
+    centred = Graph(features).blend(features) - features.mean(dim=0)
     # Directions alone would make the commonest class, which surrounds the mean, the most varied.
     height = 2 * centred.norm(dim=1).median().clamp(min=1e-6)
     vectors = unit(torch.cat([centred, height.expand(len(centred), 1)], dim=1))
     free, weights, taken = vectors[known:], torch.ones(len(features) - known), None
-    if count >= len(free):
-        return list(range(known, len(features)))
     if known:
         taken = nearest(vectors[:known], free, k=1)[0][:, 0]
     if len(set(labels)) > 1:

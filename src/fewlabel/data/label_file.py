@@ -25,6 +25,12 @@ class _Record:
     cells: list[str]
 
 
+@dataclass(frozen=True)
+class _Answer:
+    row: _Record
+    blank: _Record | None  # the row that it replaced
+
+
 def can_name(name: str) -> bool:
     """Whether a row could hold this image's name, and be read back."""
     return not ({"\n", "\r"} & set(name) or any("\ud800" <= c <= "\udfff" for c in name))
@@ -39,17 +45,20 @@ class LabelFile:
     _records: dict[int, _Record]  # by line
     _header: Header
     _header_at: int
+    _path_at: int
 
     def __init__(self, path: Path, images: Images, folder: Path, columns: Columns) -> None:
         self.path, self._images, self._folder, self._columns = path, images, folder, columns
-        self._before: dict[str, _Record | None] = {}  # what each answer here replaced
+        self._given: dict[str, _Answer] = {}
         if not path.exists() or not path.stat().st_size:
-            write_table(path, (columns.path or "path", columns.label or "label"), [])
+            delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
+            names = (columns.path or "path", columns.label or "label")
+            write_table(path, names, [], delimiter=delimiter)
         self._read()
 
     @property
     def added(self) -> int:
-        return len(self._before.keys() & self.labelled.labels.keys())
+        return len(self._given.keys() & self.labelled.labels.keys())
 
     def refresh(self) -> None:
         if stamp(self.path) != self._stamp:
@@ -64,28 +73,26 @@ class LabelFile:
             )
         names = [name for name in names if name not in self.labelled.labels]
         records, header = dict(self._records), self._header
-        group_at = header.width if header.group is None else header.group
         if group and header.group is None:
             records[self._header_at] = self._record([*records[self._header_at].cells, "group"])
-        before, places, groups = {}, {}, {}
+            header = replace(header, width=header.width + 1, group=header.width)
+        given, places, groups = {}, {}, {}
         for name in names:
             places[name] = self._places.get(name, next(reversed(records)) + 1)
-            before[name] = blank = records.get(places[name])
-            cells = dict(enumerate(blank.cells)) if blank else {header.path: protect(name)}
+            blank = records.get(places[name])
+            cells = [*(blank.cells if blank else ()), *[""] * header.width][: header.width]
+            if not blank:
+                cells[self._path_at] = protect(name)
             cells[header.label] = protect(label)
-            if group and not cells.get(group_at, "").strip():
-                cells[group_at] = group
-            groups[name] = composed(cells.get(group_at, "").strip()).casefold()
-            width = max(header.width, max(cells) + 1)
-            records[places[name]] = self._record([cells.get(at, "") for at in range(width)])
+            if header.group is not None:
+                cells[header.group] = cells[header.group].strip() or group
+                groups[name] = composed(cells[header.group]).casefold()
+            records[places[name]] = self._record(cells)
+            given[name] = _Answer(records[places[name]], blank)
         self._write(records)
-        self._before |= before
+        self._given |= given
         self._places |= places
-        self._header = (
-            replace(header, width=max(header.width, group_at + 1), group=group_at)
-            if group
-            else header
-        )
+        self._header = header
         self.classes = list(dict.fromkeys([*self.classes, label]))
         self.labelled = Labelled(
             self.labelled.images | {name: self._images[name] for name in names},
@@ -97,14 +104,19 @@ class LabelFile:
         """Take back answers that were given here. Labels that were in the file before stay."""
         self.refresh()
         records = dict(self._records)
-        given = self._before.keys() & self._places.keys() & set(names)
+        given = self._given.keys() & self._places.keys() & set(names)
         for name in given:
-            if blank := self._before[name]:
-                records[self._places[name]] = blank
+            answer, at = self._given[name], self._places[name]
+            if records[at].cells != answer.row.cells:
+                raise InputError(f"The row of {name!r} has been edited since. Change it there.")
+            if answer.blank:
+                records[at] = answer.blank
             else:
-                del records[self._places[name]]
+                del records[at]
+        if not given:
+            return
         self._write(records)
-        self._before = {name: blank for name, blank in self._before.items() if name not in given}
+        self._given = {name: answer for name, answer in self._given.items() if name not in given}
         self._read()
 
     def _read(self) -> None:
@@ -115,7 +127,12 @@ class LabelFile:
         self._mark = _BYTE_ORDER_MARK * text.startswith(_BYTE_ORDER_MARK)
         self._ending = "\r\n" if "\r\n" in text else "\n"
         self._records = dict(_records(text.removeprefix(self._mark), self._delimiter))
-        self._header_at = line
+        self._header_at, (last, ending) = line, next(reversed(self._records.items()))
+        if len([*_records(f"{ending.text}\nnext", self._delimiter)]) == 1:
+            raise InputError(f"{self.path}, line {last}: a quote is left open. Close it.")
+        # Under a vague header such as id, the paths may be in another column.
+        rows = (record.cells for at, record in self._records.items() if at > line)
+        self._path_at = self._header.path_column(next(filter(any, rows), []))
         paths = {at: self._header.path_in(r.cells) for at, r in self._records.items() if at != line}
         matcher = Matcher(
             self._images, paths.values(), folder=self._folder, beside=self.path.parent

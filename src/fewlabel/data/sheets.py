@@ -52,11 +52,13 @@ class Header:
     group: int | None
     is_vague: bool  # about the paths
 
+    def path_column(self, cells: Sequence[str]) -> int:
+        if self.is_vague and not is_image(_cell(cells, self.path).strip()):
+            return next((at for at, cell in enumerate(cells) if is_image(cell.strip())), self.path)
+        return self.path
+
     def path_in(self, cells: Sequence[str]) -> str:
-        path = unprotect(_cell(cells, self.path))
-        if self.is_vague and not is_image(path.strip()):
-            return next((unprotect(cell) for cell in cells if is_image(cell.strip())), path)
-        return path
+        return unprotect(_cell(cells, self.path_column(cells)))
 
 
 class NoHeader(InputError):

@@ -20,11 +20,13 @@ def unprotect(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def write_table(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[str]], *, delimiter: str = ","
+) -> None:
     with (
         atomic(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
-        writer = csv.writer(file)
+        writer = csv.writer(file, delimiter=delimiter)
         writer.writerow(header)
         writer.writerows([protect(cell) for cell in row] for row in rows)

@@ -26,7 +26,8 @@ def description(bundle: Bundle) -> dict[str, Any]:
         "resize": "Turn the image upright. Take the central square that spans crop_fraction of its "
         "shorter edge, and resize that to image_size, bicubically with antialiasing.",
         "values": "8-bit pictures are RGB, divided by 255. Deeper values are clipped to low..high "
-        "of bands.ranges, by channel, and scaled to 0..1. bands.picked counts from 1.",
+        "of bands.ranges, by channel, and scaled to 0..1. bands.picked counts from 1. "
+        "Transparent pixels are laid on white, and no-data pixels take the mean.",
         "bands": bundle.bands.model_dump(include={"count", "picked", "ranges"}),
         "mean": mean,
         "std": std,

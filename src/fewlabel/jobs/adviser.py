@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
@@ -120,10 +120,13 @@ class Adviser:
 
     def _embed(self, images: Images) -> None:
         if images:
-            with suppress(InputError):  # none is readable; the embedder has noted why
+            try:
                 embedded = self._embedder.embed(images)
                 new = zip(embedded.names, embedded.features, strict=True)
                 self._features = self._features | dict(new)
+            except InputError:
+                if images.keys() - self._embedder.skipped.keys():  # not for unreadable files
+                    raise
             self._waiting = {n: o for n, o in self._waiting.items() if n not in images}
 
     def _known(self, labelled: Labelled) -> Labelled:

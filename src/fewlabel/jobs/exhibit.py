@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from fewlabel.augment.views import Augmentation, ViewSpec
+from fewlabel.errors import FewlabelError, first_line
+from fewlabel.progress import say
 from fewlabel.reporting.evidence import Exhibit
 from fewlabel.train.trainer import Trainer
 
@@ -14,19 +16,29 @@ _ROWS, _ROW_LENGTH = 8, 7
 _UNCHANGED = Augmentation(crop_area=(1, 1), horizontal_flip=0, crops_only=True)
 
 
-@torch.no_grad()
 def exhibit(trainer: Trainer, names: Sequence[str], images_seen: int) -> Exhibit | None:
-    """`names` are those of the trainer's images."""
-    method, hardware = trainer.method, trainer.hardware
-    if not method.exhibits:
+    """`names` start with those of the trainer's images."""
+    if not (kind := trainer.method.exhibits):
         return None
+    try:
+        groups = _groups(trainer, images_seen)
+    except (RuntimeError, MemoryError, FewlabelError) as error:  # it is not worth a run
+        say(f"The report will lack the {kind}: {first_line(error)}")
+        return None
+    return Exhibit(kind, [[names[row] for row in group] for group in groups])
+
+
+@torch.no_grad()
+def _groups(trainer: Trainer, images_seen: int) -> list[list[int]]:
+    method, hardware = trainer.method, trainer.hardware
     method.to(hardware.device).eval()
-    count = min(len(names), _MOST_IMAGES, max(trainer.batch_size, _SHARE_OF_SEEN * images_seen))
+    count = min(
+        len(trainer.images), _MOST_IMAGES, max(trainer.batch_size, _SHARE_OF_SEEN * images_seen)
+    )
     at_once = min(_AT_ONCE, hardware.micro_batch or trainer.batch_size)
     spec, generator, parts = ViewSpec(method.views[0].size, _UNCHANGED), torch.Generator(), []
     with hardware.autocast():
         for rows in np.split(np.arange(int(count)), range(at_once, int(count), at_once)):
             (view,) = trainer.batches.make(rows, [spec], generator).views
             parts.append(view.through(method.encoder))
-        groups = method.groups(torch.cat(parts), _ROWS, _ROW_LENGTH)
-    return Exhibit(method.exhibits, [[names[row] for row in group] for group in groups])
+        return method.groups(torch.cat(parts), _ROWS, _ROW_LENGTH)

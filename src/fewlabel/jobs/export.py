@@ -1,6 +1,7 @@
 """`export`: a model for other libraries. Nothing is left at `out` unless its check passed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -37,20 +38,34 @@ def export(original: Bundle, format: str, out: Path, *, image_size: int | None) 
         with atomic(out) as scratch:
             gap = write(bundle, scratch)
     else:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=SCRATCH, dir=out.resolve().parent) as folder:
-            gap = write(bundle, Path(folder))
-            out.mkdir(exist_ok=True)
-            for name in _FILES:
-                (out / name).unlink(missing_ok=True)
-            for file in Path(folder).iterdir():
-                file.replace(out / file.name)
+        gap = _into_folder(partial(write, bundle), out)
     classes = list(bundle.classifier.classes) if bundle.classifier else None
     notes = list(_notes(original, bundle, format))
     return ExportResult(format, str(out), bundle.image_size, classes, gap, notes)
 
 
+def _into_folder(write: Callable[[Path], float], out: Path) -> float:
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(prefix=SCRATCH, dir=out) as folder:
+            gap = write(Path(folder))
+            for name in _FILES:
+                (out / name).unlink(missing_ok=True)
+            for file in Path(folder).iterdir():
+                file.replace(out / file.name)
+    finally:
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
+    return gap
+
+
 def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
+    if bundle.bands.wide or not bundle.bands.are_colours:
+        yield (
+            f"It reads {bundle.bands}. Pick and scale them as its metadata say under `bands`: "
+            "the usual transforms for pictures would give wrong answers."
+        )
     if not bundle.classifier:
         yield "The model has no classifier, so the export gives embeddings only."
         return

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fewlabel.bundle import Bundle, save_bundle
+from fewlabel.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.data.labels import Labelled
-from fewlabel.errors import Collapsed, FewlabelError, InputError, some_of
+from fewlabel.errors import Collapsed, InputError, first_line, some_of
 from fewlabel.inference.kept import Embedder
 from fewlabel.jobs.augmentation import with_suited_views
 from fewlabel.jobs.classifier import Assessed
@@ -33,9 +33,13 @@ def fit(request: Request) -> FitResult:
 
 def _fit(run: Run) -> FitResult:
     out, inputs = run.folder.path, run.inputs
-    if finished := run.recall_result(FitResult):
-        return _located(finished, out)
     assert inputs.labelled
+    if finished := run.recall_result(FitResult):
+        if run.request.report and not (out / REPORT).exists():
+            embedder = Embedder(load_bundle(out), run.hardware, {})
+            embedder.recall(out)
+            _report(run, embedder, inputs.labelled)
+        return _located(finished, out)
     asked = inputs.labelled.counts()
     weights = run.request.class_weights
     if isinstance(weights, Mapping) and (unknown := sorted(weights.keys() - asked.keys())):
@@ -119,15 +123,16 @@ def _evidence(run: Run, judge: Judge, assessed: Assessed) -> Evidence:
         for row, likely, confidence in assessed.contradicted[:_MOST_DOUBTS]
     ]
     tested = tally([*answers.values()], test.of(answers)) if test else []
-    return Evidence(run.images_path, assessed.held_out, tested, doubts)
+    count, grouped = len(assessed.contradicted), bool(judge.labelled.groups)
+    return Evidence(run.images_path, assessed.held_out, tested, doubts, count, grouped)
 
 
 def _report(run: Run, embedder: Embedder, labelled: Labelled) -> None:
     out, seconds = run.folder.path, report_seconds(run.length.budget.seconds)
     try:
         write_report(out, embedder, run.inputs.images | labelled.images, out / REPORT, seconds)
-    except (FewlabelError, OSError) as error:
-        say(f"The model is saved, but not its report: {error} Try `fewlabel report {out}`.")
+    except Exception as error:  # whatever it is, it must not hide a finished run's result
+        say(f"The model is saved, but not its report ({first_line(error)}). Try `fewlabel report`.")
 
 
 def _learn(run: Run, judge: Judge, start: Candidate) -> tuple[Bundle, Training]:

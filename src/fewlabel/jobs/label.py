@@ -50,7 +50,8 @@ class Desk:
         self._passed: set[str] = set()
         self._lock = threading.Lock()
         classifier = embedder.bundle.classifier
-        self._classes = list(classifier.classes) if classifier else []
+        self._model_classes = classifier.classes if classifier else ()
+        self._classes = list(self._model_classes)
         self.adviser = Adviser(
             embedder, images, lambda: file.labelled, self._passed, suggests=not at_random, seed=seed
         )
@@ -83,7 +84,12 @@ class Desk:
         names = self._named(numbers)
         guesses = (None if self._at_random else self.adviser.guess(name) for name in names)
         return [
-            {"id": number, "name": name, "guess": guess and asdict(guess)}
+            {
+                "id": number,
+                "name": name,
+                "guess": guess and asdict(guess),
+                "free": self._is_free(name),
+            }
             for number, name, guess in zip(numbers, names, guesses, strict=True)
         ]
 
@@ -104,7 +110,12 @@ class Desk:
     def undo(self, numbers: Sequence[int]) -> None:
         names = self._named(numbers)
         with self._lock:
+            labels = set(self.file.labelled.of(self.file.labelled.labels.keys() & names))
             self.file.withdraw(names)
+            # A class that was mistyped a moment ago goes again. No other key moves.
+            unused = labels - {*self.file.classes, *self._model_classes}
+            if self._classes and self._classes[-1] in unused:
+                self._classes.pop()
             self._passed.difference_update(names)
 
     def result(self) -> LabelResult:
@@ -119,7 +130,9 @@ class Desk:
 
     def _known_classes(self) -> list[str]:
         """A class keeps its place, and so its key. The file's spelling wins over the model's."""
-        return [*{spelling(name): name for name in (*self._classes, *self.file.classes)}.values()]
+        names = (*self._classes, *self.file.classes)
+        self._classes = [*{spelling(name): name for name in names}.values()]
+        return self._classes
 
     def _is_free(self, name: str) -> bool:
         taken = (self.file.labelled.labels, self._passed, self._unreadable)

@@ -264,5 +264,5 @@ def take_steps(
         resumed_from,
         skipped | position.skipped,
         describe_collapse(trainer, position) if position.health.symptom else None,
-        exhibit(trainer, names[: len(trainer.images)], seen),
+        exhibit(trainer, names, seen),
     )

@@ -14,20 +14,30 @@ from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.page import render
 from fewlabel.request import Collection
 from fewlabel.results import ReportResult
-from fewlabel.rundir import read_record
+from fewlabel.rundir import METRICS, read_record
 
 _SECONDS, _BUDGET_SHARE = 12.0, 0.03
 
 
-def report(folder: Path, source: Collection | None, out: Path, hardware: Hardware) -> ReportResult:
+def report(
+    folder: Path, source: Collection | None, out: Path, hardware: Hardware, *, overwrite: bool
+) -> ReportResult:
     record = read_record(folder)
     if record.get("options", {}).get("command") not in ("fit", "pretrain"):
         raise InputError(f"{folder} is not a run. Give the folder that `fit` or `pretrain` wrote.")
     if "result" not in record:
-        raise InputError(f"The run in {folder} is unfinished. Run its command again to resume it.")
+        raise InputError(
+            f"The run in {folder} is unfinished, or it collapsed. Its command, run again, resumes "
+            f"it or says why not; its curves so far are in {METRICS}."
+        )
     earlier = record.get("evidence", {}).get("images")
     if source is None and earlier and Path(earlier).exists():
         source = Path(earlier)
+    if source is None and out.exists() and not overwrite:
+        raise InputError(
+            f"The run's images were not found, so {out} would lose its pictures. Give --images, "
+            "or add --overwrite."
+        )
     if source is None:
         say("The run's images were not found, so the report has no pictures. Give --images.")
         _save(out, render(folder, None))

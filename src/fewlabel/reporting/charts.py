@@ -35,7 +35,8 @@ class Curve:
 class ClassRow:
     name: str
     labels: int
-    recall: Estimate | None
+    recall: float | None
+    interval: Estimate | None
     precision: float | None
     mistaken_for: str | None
 
@@ -58,7 +59,13 @@ def learning_curve(points: Sequence[CurvePoint]) -> Curve | None:
     if len(points) < 2:
         return None
     rows = np.array([(point.labels, point.accuracy) for point in points])
-    return _curve("Accuracy by the number of labels", "If it rises, more pay.", rows, "", ".0%")
+    return _curve(
+        "Accuracy by the number of labels",
+        "While it rises, more labels should pay.",
+        rows,
+        "",
+        ".0%",
+    )
 
 
 def _curve(title: str, meaning: str, rows: np.ndarray, unit: str, form: str) -> Curve:
@@ -87,13 +94,13 @@ def class_rows(result: FitResult, evidence: Evidence) -> list[ClassRow]:
             mistakes[truth] = guess
 
     def row(name: str) -> ClassRow:
-        # Repeated folds add no images. A run without a tally has not recorded its test's counts.
-        count = totals[name] if result.recall else result.counts[name]
-        recall = None
-        if name in recalls:
-            recall = wilson(recalls[name], count) if count else Estimate(*[recalls[name]] * 3)
+        # Repeated folds add no images, and related images count for less than their number.
+        count = totals[name] if result.recall else result.counts[name] * (not evidence.grouped)
+        recall = recalls.get(name)
+        interval = wilson(recall, count) if count and recall is not None else None
         precision = right[name] / guessed[name] if guessed[name] else None
-        return ClassRow(name, result.counts.get(name, 0), recall, precision, mistakes.get(name))
+        labels = result.counts.get(name, 0)
+        return ClassRow(name, labels, recall, interval, precision, mistakes.get(name))
 
     names = sorted({*result.counts, *recalls}, key=lambda name: (recalls.get(name, 2), name))
     return [row(name) for name in names[:_MOST_CLASSES]]

@@ -22,7 +22,9 @@ class Evidence:
     images: str | None = None  # where they were, unless in memory
     held_out: Tally = field(default_factory=list)
     tested: Tally = field(default_factory=list)
-    doubts: list[Doubt] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)  # the firmest
+    doubt_count: int = 0
+    grouped: bool = False  # whether the labels have groups
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from fewlabel.reporting.heat import heat_map
 SIDE = 160  # of a picture, in pixels
 MASK_RATIOS = (0.0, 0.5, 0.7, 0.9)
 _TILE, _MOST_TILES, _TILES_A_SECOND = 56, 600, 100
-_UNCERTAIN, _HEAT_MAPS, _MASKED_IMAGES, _NEIGHBOURS = 16, 12, 2, 6
+_UNCERTAIN, _HEAT_MAPS, _MASKED_IMAGES, _NEIGHBOURS = 18, 12, 2, 6
 _HIDDEN_GREY = 128
 
 

@@ -29,13 +29,13 @@ def verdict(result: FitResult | PretrainResult, evidence: Evidence) -> Verdict:
     if isinstance(result, PretrainResult):
         fit = "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2"
         return Verdict(
-            "This run learnt an encoder. It has no classifier yet.",
+            "This run holds an encoder. It has no classifier yet.",
             None,
             "It trained on labels, so it is an upper bound, not a method."
             if result.uses_labels
             else "Its accuracy depends on the labels that you give it.",
-            f"It took {result.steps:,} steps on {result.images_seen:,} images. "
-            + _comparison(result.start, result.learnt),
+            _comparison(result.start, result.learnt)
+            or f"It took {result.steps:,} steps. Nothing was measured to compare it by.",
             [
                 Step("Label some images.", "fewlabel label RUN IMAGES --labels LABELS"),
                 Step("Fit a classifier on them.", fit),
@@ -48,7 +48,7 @@ def verdict(result: FitResult | PretrainResult, evidence: Evidence) -> Verdict:
         else "The labels are too few to say how accurate this model is.",
         accuracy,
         _sureness(result, accuracy),
-        f"{_choice(result)} {_comparison(result.start, result.learnt)}",
+        f"{_choice(result)} {_comparison(result.start, result.learnt)} {_teaching(result)}",
         list(_steps(result, evidence)),
     )
 
@@ -63,8 +63,8 @@ def _sureness(result: FitResult, accuracy: Estimate | None) -> str:
             "whose labels the model never saw."
         )
     return (
-        f"{span} (a 95% interval). That comes from holding out each of the {result.labelled:,} "
-        "labels in turn, so it describes images like the labelled ones."
+        f"{span} (a 95% interval). That comes from holding out a fifth of the "
+        "labels at a time, so it describes images like the labelled ones."
     )
 
 
@@ -79,6 +79,13 @@ def _choice(result: FitResult) -> str:
     if start and learnt and learnt.accuracy <= start.accuracy:
         return "The labels favoured the learnt encoder, but the test does not bear that out."
     return "Yes: the learnt encoder separates your classes better, so the model uses it."
+
+
+def _teaching(result: FitResult) -> str:
+    if not result.unlabelled_used:
+        return ""
+    whose = "The figure for the one in use includes" if result.learnt else "The accuracy includes"
+    return f"{whose} what its classifier learnt from {result.unlabelled_used:,} unlabelled images."
 
 
 def _comparison(start: Scores | None, learnt: Scores | None) -> str:
@@ -96,15 +103,16 @@ def _comparison(start: Scores | None, learnt: Scores | None) -> str:
 
 
 def _steps(result: FitResult, evidence: Evidence) -> Iterator[Step]:
-    if count := len(evidence.doubts):
-        yield Step(f"Check the {count} doubtful label{'s' * (count > 1)} shown below.")
+    if count := evidence.doubt_count:
+        which = f"; the firmest {len(evidence.doubts)} are" if count > len(evidence.doubts) else ""
+        yield Step(f"Check the {count:,} doubtful label{'s' * (count > 1)}{which} shown below.")
     recall = result.recall or result.estimated_recall or {}
     weak = sorted((name for name in recall if recall[name] < _WEAK_RECALL), key=recall.__getitem__)
     label = "fewlabel label RUN IMAGES --labels LABELS"
     if result.estimate is None:
         yield Step("Label at least two images of each class.", label)
     elif weak:
-        yield Step(f"Label more images, above all of {some_of(weak)}, often missed now.", label)
+        yield Step(f"Label more images. The model often misses {some_of(weak)}.", label)
     elif more_labels_pay(result.learning_curve):
         yield Step("Label more images: accuracy was still rising with their number.", label)
     if result.test is None:

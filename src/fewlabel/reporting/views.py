@@ -40,7 +40,7 @@ def training_views(record: Mapping[str, Any], gallery: Gallery) -> Iterator[list
     generator = torch.Generator().manual_seed(0)
     for name, original in gallery.pictures(gallery.pool.names[:_IMAGES]).items():
         views = _views(name, specs, method, grid, gallery, generator)
-        yield [replace(original, label="the image"), *islice(views, _MOST_VIEWS)]
+        yield [replace(original, label="whole"), *islice(views, _MOST_VIEWS)]
 
 
 def _views(

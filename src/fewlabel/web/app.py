@@ -57,8 +57,7 @@ def make_app(desk: Desk, token: str, finish: Callable[[], None]) -> Flask:
 
     @app.get(f"{root}/state")
     def state() -> dict[str, Any]:
-        held = desk.describe(request.args.getlist("held", type=int))
-        return desk.state() | {"held": held}
+        return desk.state() | {"held": desk.describe(request.args.getlist("held", type=int))}
 
     @app.get(f"{root}/similar/<int:number>")
     def similar(number: int) -> list[dict[str, Any]]:

@@ -12,12 +12,12 @@ let queue = [];
 let grid = null; // similar images, each with `chosen`
 let zoomed = false;
 let finished = false;
-let failure = ""; // of the latest action, until the next one
+let failure = ""; // no key is taken until it has been seen, since the image on show has changed
 let lost = ""; // of the latest poll
 let unsaved = 0;
 let turn = Promise.resolve();
 const history = [];
-const done = new Set();
+const done = new Set(); // answered here, and perhaps not yet known to the server
 const pictures = new Map();
 
 function element(tag, properties = {}, ...children) {
@@ -48,7 +48,11 @@ function held() {
 
 function take(latest) {
   state = latest;
-  if (!unsaved) classes = latest.classes;
+  if (!unsaved) {
+    classes = latest.classes;
+    done.clear();
+    queue = queue.filter(({ id }) => !latest.held.some((item) => item.id === id && !item.free));
+  }
   const known = new Map([...latest.queue, ...latest.held].map((item) => [item.id, item]));
   // The guess on show must not change under a finger that is about to accept it.
   const fresh = (item, at) => (at === 0 && item.guess ? item : (known.get(item.id) ?? item));
@@ -66,7 +70,6 @@ function send(verb, items, label, onFailure) {
   unsaved += 1;
   grid = null;
   zoomed = false;
-  failure = "";
   draw();
   inTurn(async () => {
     const body = { ids: items.map((item) => item.id), label };
@@ -81,7 +84,7 @@ function send(verb, items, label, onFailure) {
 
 function decide(verb, label) {
   const items = grid && verb === "answer" ? grid.filter((item) => item.chosen) : queue.slice(0, 1);
-  if (!items.length) return;
+  if (failure || !items.length) return;
   items.forEach((item) => done.add(item.id));
   queue = queue.filter((item) => !done.has(item.id));
   history.push(items);
@@ -92,15 +95,21 @@ function decide(verb, label) {
 }
 
 function answer(label) {
+  if (failure) return;
   if (!classes.some(({ name }) => name === label)) classes = [...classes, { name: label, count: 0 }];
   decide("answer", label);
 }
 
 function undo() {
+  if (failure || !history.length) return;
   const items = history.pop();
-  if (!items) return;
   putBack(items);
-  send("undo", items, "", () => history.push(items));
+  send("undo", items, "", () => {});
+}
+
+function dismiss() {
+  failure = "";
+  draw();
 }
 
 function toggleZoom() {
@@ -213,8 +222,8 @@ function drawStanding() {
   $("count").textContent = `${labels.toLocaleString()} of ${state.images.toLocaleString()} labelled`;
   $("saved").textContent = unsaved ? "Saving…" : `Saved in ${state.file}`;
   $("estimate").textContent = estimate
-    ? `Estimated accuracy ${percent(estimate.accuracy)} (${percent(estimate.low)} to ${percent(estimate.high)})`
-    : "An estimate of accuracy needs two labels in each of two classes.";
+    ? `Estimated accuracy ${percent(estimate.accuracy)} (${Math.round(100 * estimate.low)}–${percent(estimate.high)})`
+    : "An estimate of accuracy needs two answers for each of two classes. A grid is one answer.";
   $("caveat").textContent = state.random
     ? "These images are a random sample, shown without guesses."
     : estimate ? "That is on images like these, which are not a random sample." : "";
@@ -223,7 +232,7 @@ function drawStanding() {
 }
 
 function draw() {
-  const problem = failure || lost || state?.problem || "";
+  const problem = (failure && `${failure} Press Esc, or click here, to go on.`) || lost || state?.problem || "";
   Object.assign($("problem"), { hidden: !problem, textContent: problem });
   if (!state) return;
   const item = finished ? undefined : queue[0];
@@ -254,7 +263,7 @@ const actions = {
   g: toggleGrid,
   n: () => $("typed").focus(),
   enter: () => queue[0]?.guess && answer(queue[0].guess.label),
-  escape: () => (grid ? toggleGrid() : zoomed && toggleZoom()),
+  escape: () => (failure ? dismiss() : grid ? toggleGrid() : zoomed && toggleZoom()),
 };
 
 document.onkeydown = (event) => {
@@ -277,6 +286,7 @@ $("new").onsubmit = (event) => {
   $("typed").blur();
   if (label) answer(label);
 };
+$("problem").onclick = dismiss;
 $("skip").onclick = actions.s;
 $("undo").onclick = undo;
 $("zoom").onclick = toggleZoom;
