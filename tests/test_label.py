@@ -2,6 +2,7 @@
 
 import io
 import socket
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -79,6 +80,7 @@ def test_an_audit_is_random_and_shows_no_guesses(serving, data, tmp_path):
         with serving(at_random=at_random) as client:
             while (state := client.get("/token/state").json)["estimate"] is None:
                 assert not state["problem"]
+                time.sleep(0.05)  # or this loop would keep the model's thread from running
             queues.append(client.get("/token/state").json["queue"])
     assert not any(item["guess"] for item in queues[0]) and queues[1][0]["guess"]
 
