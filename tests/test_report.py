@@ -106,8 +106,8 @@ def test_the_heat_is_where_the_evidence_is(architecture):
     aside -= towards * (aside @ towards) / (towards @ towards)
     classifier = Classifier(("a", "b"), features[1] + aside, torch.stack([towards, -towards]))
     heat = heat_map(encoder, classifier, images[0])
-    row, column = divmod(int(heat.argmax()), len(heat))
-    assert row < len(heat) / 2 <= column
+    quarters = torch.nn.functional.adaptive_avg_pool2d(heat[None], 2).flatten()
+    assert quarters.argmax() == 1 and heat.max() == 1
 
 
 @pytest.mark.parametrize("count", [40, 120])

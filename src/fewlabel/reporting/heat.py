@@ -9,6 +9,8 @@ from fewlabel.bundle import Classifier
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import Block, ViT
 
+_BRIGHTEST = 0.96  # a ViT has a few huge patches, beside which all others would be dark
+
 
 @torch.enable_grad()
 def heat_map(encoder: Encoder, classifier: Classifier, image: Tensor) -> Tensor | None:
@@ -38,8 +40,9 @@ def heat_map(encoder: Encoder, classifier: Classifier, image: Tensor) -> Tensor 
             cells = None if gradient is None else _by_cell(gradient * output.detach(), encoder)
             if cells is not None and cells.any():
                 # Centred features make a cell's share meaningful only beside the others'.
-                cells = (cells - cells.mean()).clamp(min=0)
-                return (cells / cells.max().clamp(min=1e-30)).cpu()
+                cells = (cells - cells.median()).clamp(min=0)
+                top = cells.quantile(_BRIGHTEST, interpolation="higher")
+                return (cells / top.clamp(min=1e-30)).clamp(max=1).cpu()
     return None
 
 
