@@ -47,10 +47,10 @@ def fit_summary(result: FitResult) -> Iterator[str]:
     if result.estimated_recall and not result.recall:
         yield f"From the labels, {_recall(result.estimated_recall)}"
     yield from _curve(result.learning_curve)
-    if result.estimate:
+    if result.estimate and not result.test:
         yield (
-            "The estimate is for images like the labelled ones. If those were picked by hand or by "
-            "`suggest`,\nlabel a sample from `suggest --random` and give it as --test."
+            "The estimate is for images like the labelled ones. Those from `label` or `suggest` "
+            "are no random sample:\nlabel some with their --random, and give those as --test."
         )
     yield from result.notes
     yield f"Model: {result.model}"

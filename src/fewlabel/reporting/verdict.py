@@ -64,7 +64,8 @@ def _sureness(result: FitResult, accuracy: Estimate | None) -> str:
         )
     return (
         f"{span} (a 95% interval). That comes from holding out a fifth of the "
-        "labels at a time, so it describes images like the labelled ones."
+        "labels at a time, so it describes images like the labelled ones. The labelling page "
+        "favours hard images, so on the rest the model may do better."
     )
 
 
