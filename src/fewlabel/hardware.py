@@ -33,7 +33,7 @@ class Hardware:
 
     @property
     def can_compile(self) -> bool:
-        """On a GPU, with the tools that torch.compile calls. On a CPU it gained nothing."""
+        """On a GPU, with the tools that torch.compile calls. On a CPU it gains too little."""
         if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device)[0] < 7:
             return False
         headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
