@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from eigenvectors import same_signs_everywhere
 
 import fewlabel
 
@@ -69,3 +70,28 @@ def test_version_2_keeps_its_bands_and_its_stored_views(tmp_path, monkeypatch):
         confidences = [float(row["confidence"]) for row in expected]
         assert predictions.confidences == pytest.approx(confidences, abs=0.02)
         assert fewlabel.predict(run, np.full((8, 8, 5), 9999, np.uint16)).unfamiliar == [True]
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    """Runs that were stopped in each stage. losses.json has the losses that they ended with."""
+    sample = Path(__file__).parent / "formats" / "v2-runs"
+    monkeypatch.chdir(shutil.copytree(sample, tmp_path / "v2-runs"))
+    with same_signs_everywhere():
+        yield {"init": "start.safetensors", "device": "cpu", "precision": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("run", "resumed_from"), [("tuning", 3), ("pretraining", 3), ("last-block", 3), ("reading", 0)]
+)
+def test_a_run_stopped_in_any_stage_ends_as_it_would_have(run, resumed_from, runs):
+    small = {"set": {"msn.head": [8, 4], "msn.prototypes": 4}}
+    if run == "pretraining":
+        fewlabel.pretrain("images.npy", run, epochs=1, **small, **runs)
+    else:
+        options = small | {"steps": 6} if run == "tuning" else {}
+        assert fewlabel.fit("images.npy", "labels.csv", run, **options, **runs).report
+    training = json.loads(Path(run, "run.json").read_text())["training"]
+    assert (training["resumed_from_step"], training["steps"]) == (resumed_from, 6)
+    expected = json.loads(Path("losses.json").read_text())[run]
+    assert training["loss"] == pytest.approx(expected, rel=1e-3)
