@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 from common import report
 
 import fewlabel
-from fewlabel.data.labels import read_class_folders
-from fewlabel.data.tables import write_table
+from fewlabel.data.labels.labelled import read_class_folders
+from fewlabel.data.labels.tables import write_table
 from fewlabel.evaluation.subsets import draw_shots
 
 

@@ -13,14 +13,14 @@ import torch.distributed as dist
 from common import report
 from torch import nn
 
-from fewlabel.data.source import DecodedImages
-from fewlabel.distributed.crew import copied, led
-from fewlabel.hardware import select_hardware
+from fewlabel.data.images.source import DecodedImages
 from fewlabel.methods.base import Setup
 from fewlabel.models.architectures import named_spec
 from fewlabel.recipes.build import build_trainer, random_start
 from fewlabel.recipes.cost import Cost, count_cost
 from fewlabel.recipes.recipe import Recipe, complete_recipe, stated_settings
+from fewlabel.runtime.crew import copied, led
+from fewlabel.runtime.hardware import select_hardware
 from fewlabel.train.trainer import Trainer
 
 IMAGENET, GPUS_A_NODE = 1_281_167, 8

@@ -18,10 +18,10 @@ import numpy as np
 from common import report
 from PIL import Image
 
-from fewlabel.data.band_statistics import measure_bands
-from fewlabel.data.cache import decode_once
-from fewlabel.data.cache_folder import clear
-from fewlabel.data.scan import scan
+from fewlabel.data.cache.decoded import decode_once
+from fewlabel.data.cache.folder import clear
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.scan import scan
 
 
 def bare(path: Path, side: int) -> np.ndarray:

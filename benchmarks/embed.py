@@ -17,9 +17,9 @@ from transformers import pipeline
 
 import fewlabel
 from fewlabel.augment.masks import random_keep
-from fewlabel.hardware import select_hardware
 from fewlabel.recipes.build import random_start
 from fewlabel.request import DEFAULT_START
+from fewlabel.runtime.hardware import select_hardware
 
 
 def in_turns(cases: dict, rounds: int) -> dict[str, list[float]]:

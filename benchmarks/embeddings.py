@@ -16,10 +16,10 @@ from safetensors.torch import load_file
 
 from fewlabel.classify.graph import find_neighbours
 from fewlabel.classify.neighbours import nearest
+from fewlabel.classify.self_training import Teacher
 from fewlabel.classify.suggest import worth_labelling
-from fewlabel.classify.teaching import Teacher
 from fewlabel.losses.numerics import unit
-from fewlabel.rundir import EMBEDDINGS
+from fewlabel.runtime.run_files import EMBEDDINGS
 
 
 def main() -> None:

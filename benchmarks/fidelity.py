@@ -12,7 +12,7 @@ import torch
 from common import report
 from transformers import AutoModel
 
-from fewlabel.bundle import load_bundle
+from fewlabel.models.bundle import load_bundle
 from fewlabel.request import DEFAULT_START
 
 

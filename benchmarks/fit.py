@@ -24,23 +24,23 @@ import torch
 from common import fewlabel, report
 from PIL import Image
 
-from fewlabel.budget import parse_duration
-from fewlabel.bundle import load_bundle
 from fewlabel.classify.calibration import calibration_error, unfamiliar
 from fewlabel.classify.estimate import learning_helped, measure, top_classes
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.self_training import Teacher
 from fewlabel.classify.suggest import worth_labelling
-from fewlabel.classify.teaching import Teacher
-from fewlabel.data.labels import read_class_folders
-from fewlabel.data.scan import first, spread
-from fewlabel.data.tables import write_table
-from fewlabel.evaluation.bench import Bench
+from fewlabel.data.images.scan import first, spread
+from fewlabel.data.labels.labelled import read_class_folders
+from fewlabel.data.labels.tables import write_table
+from fewlabel.evaluation.context import Bench
 from fewlabel.evaluation.finetune import finetune
 from fewlabel.evaluation.subsets import draw_shots
-from fewlabel.hardware import select_hardware
-from fewlabel.inference.kept import Embedder
+from fewlabel.features.store import Embedder
 from fewlabel.jobs.classifier import assess
+from fewlabel.models.bundle import load_bundle
 from fewlabel.request import DEFAULT_START, Evaluation
+from fewlabel.runtime.budget import parse_duration
+from fewlabel.runtime.hardware import select_hardware
 
 _LABELS = 50
 _CANDIDATES = 600  # that the draws are made from, since the frozen start embeds slowly

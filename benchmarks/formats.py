@@ -16,8 +16,8 @@ from common import report
 from PIL import Image
 
 import fewlabel
-from fewlabel.data.decode import decode_whole
-from fewlabel.data.scan import scan
+from fewlabel.data.images.decode import decode_whole
+from fewlabel.data.images.scan import scan
 from fewlabel.request import DEFAULT_START
 
 _SIDE = 32

@@ -18,26 +18,26 @@ import torch
 import torch.nn.functional as F
 from common import report
 
-from fewlabel.bundle import load_bundle
 from fewlabel.classify.estimate import measure
-from fewlabel.classify.teaching import Teacher
-from fewlabel.data.decode import decode_each, decode_whole
-from fewlabel.data.labels import read_class_folders
-from fewlabel.data.scan import spread
-from fewlabel.data.source import StoredViews
+from fewlabel.classify.self_training import Teacher
+from fewlabel.data.images.decode import decode_each, decode_whole
+from fewlabel.data.images.scan import spread
+from fewlabel.data.images.source import StoredViews
+from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.evaluation.subsets import draw_shots
-from fewlabel.hardware import select_hardware
-from fewlabel.inference.embed import centres
+from fewlabel.features.extract import centres
 from fewlabel.losses.numerics import cosine_logits
 from fewlabel.methods.base import Loss, Setup
 from fewlabel.methods.nnclr import NNCLR
+from fewlabel.models.bundle import load_bundle
 from fewlabel.models.last_block import LastBlock, Reader, Tap, read_taps
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.parts import make_views
-from fewlabel.progress import silence
 from fewlabel.recipes.presets import preset_keys
 from fewlabel.recipes.recipe import complete_recipe, stated_settings
 from fewlabel.request import DEFAULT_START
+from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.progress import silence
 from fewlabel.train.checkpoint import Position
 from fewlabel.train.loop import train
 from fewlabel.train.trainer import Trainer

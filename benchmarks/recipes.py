@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from common import fewlabel, report
 
-from fewlabel.bundle import load_bundle
+from fewlabel.models.bundle import load_bundle
 from fewlabel.recipes.build import random_start
 
 # The encoder's parameters in millions, as published for each architecture.

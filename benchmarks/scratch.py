@@ -18,8 +18,8 @@ from common import fewlabel, report
 
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.classify.neighbours import knn_votes
-from fewlabel.data.labels import read_class_folders
-from fewlabel.hardware import select_hardware
+from fewlabel.data.labels.labelled import read_class_folders
+from fewlabel.runtime.hardware import select_hardware
 
 _SCORINGS = 4
 

@@ -42,10 +42,10 @@ def ours(recipe, folder: Path, hardware):
     import numpy as np
     import torch
 
-    from fewlabel.bands import PICTURES
-    from fewlabel.data.cache import decode_once
-    from fewlabel.data.scan import scan
-    from fewlabel.data.survey import cached_side, survey
+    from fewlabel.data.cache.decoded import decode_once
+    from fewlabel.data.images.bands import PICTURES
+    from fewlabel.data.images.scan import scan
+    from fewlabel.data.images.survey import cached_side, survey
     from fewlabel.recipes.build import build_trainer, random_start
 
     images = scan(folder)
@@ -72,7 +72,7 @@ def serve(workload: str, folder: str, batch_size: int | None, trainer: str, opti
     """Answer each line on standard input with a timing of that work."""
     import torch
 
-    from fewlabel.hardware import select_hardware
+    from fewlabel.runtime.hardware import select_hardware
 
     recipe = recipe_of(workload, batch_size)
     if trainer == "fewlabel":
@@ -141,10 +141,10 @@ def spread(values: list[float]) -> dict[str, float]:
 
 
 def measure(workload: str, folder: Path, args) -> dict:
-    from fewlabel.hardware import select_hardware
     from fewlabel.methods.base import Setup
     from fewlabel.models.architectures import named_spec
     from fewlabel.recipes.cost import count_cost
+    from fewlabel.runtime.hardware import select_hardware
 
     hardware, recipe = select_hardware(), recipe_of(workload, args.batch_size)
     size, cores = recipe.image_size, os.cpu_count()

@@ -11,10 +11,10 @@ from trainers import gradients, trainer_for
 from variants import VARIANTS
 
 import fewlabel
-from fewlabel.distributed.crew import copied, led
-from fewlabel.distributed.launch import launch
-from fewlabel.inference import embed
-from fewlabel.interrupts import raising_on_signals
+from fewlabel.features import extract as embed
+from fewlabel.runtime.crew import copied, led
+from fewlabel.runtime.launch import launch
+from fewlabel.runtime.signals import raising_on_signals
 from fewlabel.train.trainer import Trainer
 
 CASES = [

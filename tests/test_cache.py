@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import fewlabel
-from fewlabel.data.cache import decode_once
-from fewlabel.data.cache_folder import cache_folder, collections, filling
-from fewlabel.data.decode import decode_whole
-from fewlabel.data.scan import scan
-from fewlabel.data.stream import StreamedImages
+from fewlabel.data.cache.decoded import decode_once
+from fewlabel.data.cache.folder import cache_folder, collections, filling
+from fewlabel.data.cache.stream import StreamedImages
+from fewlabel.data.images.decode import decode_whole
+from fewlabel.data.images.scan import scan
 from fewlabel.errors import TrainingError
 
 
@@ -66,7 +66,7 @@ def test_clearing_spares_a_decoding_under_way(data, monkeypatch):
         fewlabel.cache(clear=True)
         return decode_whole(path, **options)
 
-    monkeypatch.setattr("fewlabel.data.cache.decode_whole", decode)
+    monkeypatch.setattr("fewlabel.data.cache.decoded.decode_whole", decode)
     assert len(decode_once(scan(data / "test"), side=8, skipped={})) == 18
 
 

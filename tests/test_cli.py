@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import fewlabel
-from fewlabel import progress
 from fewlabel.cli.options import parse_settings, repeat_list_options
+from fewlabel.runtime import progress
 
 FIT = "fit {data}/train --labels {data}/labels.csv --out {tmp}/run --init {start}"
 SCRATCH = "pretrain {data}/train --out {tmp}/run --init none --steps 1"

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fewlabel.data import cache
-from fewlabel.data.decode import decode_centre, decode_whole
-from fewlabel.data.scan import fingerprint, first, scan, spread
+from fewlabel.data.cache import decoded as cache
+from fewlabel.data.images.decode import decode_centre, decode_whole
+from fewlabel.data.images.scan import fingerprint, first, scan, spread
 
 
 def save(path, colour="red", size=(8, 8), mode="RGB"):

@@ -14,11 +14,11 @@ from torch.distributed.run import get_args_parser
 
 import fewlabel
 from fewlabel.cli.main import app
-from fewlabel.distributed import crew
-from fewlabel.distributed.launch import Launch, launch
-from fewlabel.distributed.passes import split
-from fewlabel.distributed.team import Team
-from fewlabel.hardware import select_hardware
+from fewlabel.runtime import crew
+from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.launch import Launch, launch
+from fewlabel.runtime.passes import split
+from fewlabel.runtime.process_group import Team
 
 pytestmark = pytest.mark.xdist_group("distributed")
 ON_CPU = {"precision": "float32", "device": "cpu"}

@@ -6,9 +6,9 @@ import torch
 from processes import ended, started
 
 import fewlabel
-from fewlabel.bundle import Bundle, Classifier, load_bundle, save_bundle
 from fewlabel.exporting import to_timm, to_transformers
 from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.bundle import Bundle, Classifier, load_bundle, save_bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.vit import ViTSpec
 

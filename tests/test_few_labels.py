@@ -8,8 +8,8 @@ from fewlabel.classify.calibration import calibration_error, sharpness, unfamili
 from fewlabel.classify.estimate import class_separation, cross_validate, learning_helped, measure
 from fewlabel.classify.folds import folds
 from fewlabel.classify.neighbours import nearest
+from fewlabel.classify.self_training import Teacher
 from fewlabel.classify.suggest import worth_labelling
-from fewlabel.classify.teaching import Teacher
 from fewlabel.jobs.classifier import assess
 from fewlabel.losses.numerics import unit
 

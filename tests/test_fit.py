@@ -166,7 +166,7 @@ def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
 
 def test_short_time_samples_labels_and_test_images_and_says_so(fit, data, monkeypatch):
     monkeypatch.setattr(scoring, "_LABELS_BEFORE_SHRINKING", 2)
-    monkeypatch.setattr("fewlabel.inference.embed.inference_batch_size", lambda *_: 4)
+    monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
     result = fit(labels=data / "train", test=data / "test", steps=0, budget=1e-6)
     assert result.counts == dict.fromkeys(CLASSES, 2) and result.test.count == 4
     assert "6 of the 48 labels" in result.notes[0] and "4 of the 18 test" in result.notes[1]
@@ -200,6 +200,6 @@ def test_the_demo_spares_a_users_own_digits(cli, tmp_path):
 
 
 def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):
-    monkeypatch.setattr("fewlabel.budget.Budget.at", lambda self, share: self.began)
-    monkeypatch.setattr("fewlabel.inference.embed.inference_batch_size", lambda *_: 4)
+    monkeypatch.setattr("fewlabel.runtime.budget.Budget.at", lambda self, share: self.began)
+    monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
     assert fit(steps=None, budget="1h", test=data / "test").test.count == 18

@@ -13,11 +13,11 @@ from PIL import Image
 
 import fewlabel
 from fewlabel import errors
-from fewlabel.bands import PICTURES
-from fewlabel.data import opening
-from fewlabel.data.band_statistics import measure_bands
-from fewlabel.data.decode import decode_each, decode_whole, decoded_or_why
-from fewlabel.data.scan import scan
+from fewlabel.data.images import opening
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.bands import PICTURES
+from fewlabel.data.images.decode import decode_each, decode_whole, decoded_or_why
+from fewlabel.data.images.scan import scan
 from fewlabel.request import Held
 
 RANDOM = np.random.default_rng(0)

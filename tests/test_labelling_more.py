@@ -9,13 +9,13 @@ from PIL import Image
 from samples import CLASSES, write_classes
 
 import fewlabel
-from fewlabel.bundle import Bundle
-from fewlabel.data.labels import read_class_folders
-from fewlabel.hardware import select_hardware
-from fewlabel.inference import kept
+from fewlabel.data.labels.labelled import read_class_folders
+from fewlabel.features import store as kept
 from fewlabel.jobs.augmentation import choose_presets, evidence
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import PixelMaskedEncoder
 from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.runtime.hardware import select_hardware
 
 
 def rows(path):

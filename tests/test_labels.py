@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewlabel.data import sheets
-from fewlabel.data.labels import read_class_folders, read_labels
-from fewlabel.data.matching import Matcher
-from fewlabel.data.scan import scan
-from fewlabel.data.tables import protect, unprotect, write_table
+from fewlabel.data.images.scan import scan
+from fewlabel.data.labels import sheets
+from fewlabel.data.labels.labelled import read_class_folders, read_labels
+from fewlabel.data.labels.matching import Matcher
+from fewlabel.data.labels.tables import protect, unprotect, write_table
 from fewlabel.errors import InputError
 from fewlabel.request import Columns
 

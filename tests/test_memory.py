@@ -11,10 +11,10 @@ from trainers import gradients, trainer_for
 
 import fewlabel
 from fewlabel.classify.neighbours import knn_votes
-from fewlabel.hardware import Hardware
 from fewlabel.methods import METHODS
 from fewlabel.methods.support import SupportSet
 from fewlabel.models.vit import ViT
+from fewlabel.runtime.hardware import Hardware
 from fewlabel.train.checkpoint import Position, load_checkpoint, save_checkpoint
 from fewlabel.train.trainer import Trainer
 
@@ -64,7 +64,7 @@ def test_with_batch_norm_and_dropout_the_gradient_is_that_of_the_turns(monkeypat
         return torch.cat(outputs, dim=1)
 
     ours = trainer()
-    monkeypatch.setattr("fewlabel.distributed.passes.Passes.run", keeping_graphs)
+    monkeypatch.setattr("fewlabel.runtime.passes.Passes.run", keeping_graphs)
     assert_same_step(ours, trainer())
 
 

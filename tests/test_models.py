@@ -6,9 +6,9 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 from trainers import scrambled
 
-from fewlabel.bundle import load_bundle, save_bundle
 from fewlabel.errors import InputError
 from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.bundle import load_bundle, save_bundle
 from fewlabel.models.vit import ViT
 
 

@@ -3,16 +3,16 @@ import time
 import pytest
 import torch
 
-from fewlabel import hardware
-from fewlabel.budget import Budget, Length, parse_duration
-from fewlabel.bundle import load_bundle
-from fewlabel.data.survey import Survey
+from fewlabel.data.images.survey import Survey
 from fewlabel.errors import InputError
-from fewlabel.hardware import Hardware, select_hardware
+from fewlabel.models.bundle import load_bundle
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.plan import Planner
 from fewlabel.recipes.recipe import complete_recipe, recipe_from, stated_settings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
+from fewlabel.runtime import hardware
+from fewlabel.runtime.budget import Budget, Length, parse_duration
+from fewlabel.runtime.hardware import Hardware, select_hardware
 
 TILES, PHOTOS, HUGE = Survey(64, 2e-4), Survey(300, 2e-3), Survey(3000, 0.05)
 

@@ -6,8 +6,8 @@ import torch
 from samples import CLASSES
 
 import fewlabel
-from fewlabel.bands import PICTURES
-from fewlabel.data.labels import read_class_folders
+from fewlabel.data.images.bands import PICTURES
+from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.evaluation import finetune
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
 from fewlabel.request import PROTOCOLS, Evaluation

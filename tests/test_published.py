@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from trainers import scrambled
 
 import fewlabel
-from fewlabel.bundle import load_bundle
-from fewlabel.data.cache import DecodedImages
-from fewlabel.hardware import select_hardware
+from fewlabel.data.cache.decoded import DecodedImages
+from fewlabel.models.bundle import load_bundle
 from fewlabel.recipes.build import build_trainer
 from fewlabel.recipes.recipe import complete_recipe
+from fewlabel.runtime.hardware import select_hardware
 
 REFERENCE = json.loads((Path(__file__).parent / "reference" / "msn_checkpoint.json").read_text())
 ITS_HEAD = {"msn.head": [64, 64, 16], "msn.prototypes": 10}

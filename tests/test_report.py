@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fewlabel
-from fewlabel.bundle import Classifier
-from fewlabel.classify.teaching import Teacher
+from fewlabel.classify.self_training import Teacher
 from fewlabel.jobs.classifier import assess
 from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.bundle import Classifier
 from fewlabel.reporting import charts
 from fewlabel.reporting.atlas import grid_places
 from fewlabel.reporting.evidence import tally

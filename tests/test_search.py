@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fewlabel
-from fewlabel.inference import kept
+from fewlabel.features import store as kept
 
 QUERY = "down/down03.png"
 

@@ -13,9 +13,9 @@ from PIL import Image
 from samples import CLASSES
 
 import fewlabel
-from fewlabel.data.cache_folder import clear, collections
-from fewlabel.data.labels import read_class_folders
-from fewlabel.data.scan import scan
+from fewlabel.data.cache.folder import clear, collections
+from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.request import Columns
 
 

@@ -8,9 +8,9 @@ from trainers import trainer_for
 from fewlabel.errors import TrainingError
 from fewlabel.train import loop
 from fewlabel.train.checkpoint import Position, load_checkpoint
-from fewlabel.train.journal import Journal
 from fewlabel.train.lars import LARS
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
+from fewlabel.train.run_log import Journal
 from fewlabel.train.trainer import Trainer
 
 

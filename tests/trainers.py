@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from samples import CLASSES, stripes
 
-from fewlabel.data.source import DecodedImages
-from fewlabel.hardware import select_hardware
+from fewlabel.data.images.source import DecodedImages
 from fewlabel.recipes.build import build_trainer, random_start
 from fewlabel.recipes.recipe import complete_recipe
+from fewlabel.runtime.hardware import select_hardware
 
 
 def trainer_for(

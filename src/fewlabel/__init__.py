@@ -30,7 +30,7 @@ from fewlabel.results import (
 )
 
 if TYPE_CHECKING:
-    from fewlabel.estimator import FewLabelClassifier
+    from fewlabel.api.estimator import FewLabelClassifier
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,6 +76,6 @@ def __getattr__(name: str) -> type:
     """The estimator needs scikit-learn and PyTorch, which take seconds to import."""
     if name != "FewLabelClassifier":
         raise AttributeError(f"module 'fewlabel' has no attribute {name!r}")
-    from fewlabel.estimator import FewLabelClassifier
+    from fewlabel.api.estimator import FewLabelClassifier
 
     return FewLabelClassifier

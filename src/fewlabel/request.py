@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from fewlabel.budget import Length
 from fewlabel.errors import InputError, some_of
+from fewlabel.runtime.budget import Length
 
 DEFAULT_START = "facebook/dinov2-small"
 PROTOCOLS = ("lowshot", "knn", "linear", "finetune", "partial", "transfer")

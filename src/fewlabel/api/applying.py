@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from fewlabel.api.arguments import ImagesArgument, as_images, as_list, as_new_file, as_path, as_run
 from fewlabel.api.command import command
-from fewlabel.data.kinds import require_images
+from fewlabel.data.images.kinds import require_images
 from fewlabel.results import Embeddings, Predictions
 
 if TYPE_CHECKING:
-    from fewlabel.bundle import Bundle
-    from fewlabel.hardware import Hardware
+    from fewlabel.models.bundle import Bundle
+    from fewlabel.runtime.hardware import Hardware
 
 
 @command
@@ -58,8 +58,8 @@ def embed(
 
 def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Model:
     """Open a run folder, a hub id, a timm model's name or a weights file."""
-    from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import select_hardware
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import select_hardware
 
     hardware = select_hardware(device, precision)
     return Model(load_bundle(model), hardware)

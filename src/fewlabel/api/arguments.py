@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fewlabel.budget import Budget, parse_duration
 from fewlabel.errors import InputError
-from fewlabel.files import require_new_file
 from fewlabel.request import Collection, Conduct, Held
+from fewlabel.runtime.budget import Budget, parse_duration
+from fewlabel.runtime.files import require_new_file
 
 Item = TypeVar("Item")
 # A path; or an array, a list of images or paths, or a Dataset.

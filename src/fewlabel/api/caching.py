@@ -5,7 +5,7 @@ from fewlabel.results import CacheResult
 
 def cache(*, clear: bool = False) -> CacheResult:
     """Say where the cache is and what it holds, after emptying it if asked."""
-    from fewlabel.data import cache_folder
+    from fewlabel.data.cache import folder as cache_folder
 
     limit = cache_folder.limit_bytes()
     if clear:

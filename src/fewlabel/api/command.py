@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from fewlabel.distributed.launch import launch
 from fewlabel.errors import FewlabelError, is_out_of_memory
+from fewlabel.runtime.launch import launch
 
 Options = ParamSpec("Options")
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ def command(function: Callable[Options, Result]) -> Callable[Options, Result]:
 
         if launch().size == 1:
             return explained()
-        from fewlabel.distributed.crew import led
+        from fewlabel.runtime.crew import led
 
         words = [*map(str, arguments), *(f"{k}={v}" for k, v in sorted(options.items()))]
         return led(explained, f"{function.__name__}({', '.join(words)})")

@@ -53,9 +53,9 @@ def evaluate(
         micro_batch=micro_batch,
         checkpoint_activations=checkpoint_activations,
     )
-    from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import hardware_asked_for
     from fewlabel.jobs.evaluate import Evaluator
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import hardware_asked_for
 
     hardware = hardware_asked_for(conduct)
     return Evaluator(as_path(train), as_path(test), asked).evaluate(load_bundle(model), hardware)

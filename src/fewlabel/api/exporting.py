@@ -7,7 +7,7 @@ from fewlabel.api.command import command
 from fewlabel.errors import InputError, require_extra, some_of
 from fewlabel.request import EXPORT_FORMATS
 from fewlabel.results import ExportResult, ReportResult
-from fewlabel.rundir import REPORT
+from fewlabel.runtime.run_files import REPORT
 
 
 @command
@@ -23,8 +23,8 @@ def report(
     """Write a run's report as one HTML file: `report.html` in the run, unless `out` is given."""
     folder = as_run(run)
     page = as_new_file(out, overwrite) or folder / REPORT
-    from fewlabel.hardware import select_hardware
     from fewlabel.jobs import report as job
+    from fewlabel.runtime.hardware import select_hardware
 
     source = None if images is None else as_images(images)
     return job.report(folder, source, page, select_hardware(device, precision), overwrite=overwrite)
@@ -44,8 +44,8 @@ def export(
     if format == "onnx":
         require_extra("onnx", "onnxruntime", "onnxscript", extra="onnx", purpose="Writing ONNX")
         as_new_file(out, overwrite)
-    from fewlabel.bundle import load_bundle
     from fewlabel.jobs import export as job
+    from fewlabel.models.bundle import load_bundle
 
     if format != "onnx":
         job.require_new_folder(as_path(out), overwrite=overwrite)

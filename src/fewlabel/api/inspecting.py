@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fewlabel.api.arguments import ImagesArgument, LabelsArgument, as_images, as_list, as_path
 from fewlabel.api.command import command
-from fewlabel.data.kinds import require_images
+from fewlabel.data.images.kinds import require_images
 from fewlabel.request import Columns
 from fewlabel.results import InspectResult
 
@@ -25,9 +25,9 @@ def inspect(
 ) -> InspectResult:
     """Find what would spoil a run: unreadable files, copies, leaks, outliers, wrong labels."""
     require_images(as_images(images))
-    from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import select_hardware
     from fewlabel.jobs import inspect as job
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import select_hardware
 
     return job.inspect(
         as_images(images),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fewlabel.api.arguments import as_list, as_path
-from fewlabel.data.kinds import require_images
+from fewlabel.data.images.kinds import require_images
 from fewlabel.errors import InputError
 from fewlabel.request import Columns, require_seed
 from fewlabel.results import LabelResult
@@ -39,10 +39,10 @@ def label(
     nearest = next(parent for parent in file.resolve().parents if parent.exists())
     if not all(os.access(each, os.W_OK) for each in (nearest, file) if each.exists()):
         raise InputError(f"Cannot write {file}. Give --labels a file in a folder of your own.")
-    from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import select_hardware
-    from fewlabel.jobs.label import open_desk
-    from fewlabel.web.server import listen, serve
+    from fewlabel.labelling.server import listen, serve
+    from fewlabel.labelling.session import open_desk
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import select_hardware
 
     with (
         listen(port) as listener,

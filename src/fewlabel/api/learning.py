@@ -16,9 +16,9 @@ from fewlabel.api.arguments import (
     as_start,
 )
 from fewlabel.api.command import command
-from fewlabel.budget import Length
 from fewlabel.request import ClassWeights, Columns, Request
 from fewlabel.results import DryRunResult, FitResult, PretrainResult
+from fewlabel.runtime.budget import Length
 
 _DEMO_BUDGET = "90s"
 

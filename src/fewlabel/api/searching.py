@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fewlabel.api.arguments import ImagesArgument, as_budget, as_images, as_list, as_new_file
 from fewlabel.api.command import command
-from fewlabel.data.kinds import require_images
+from fewlabel.data.images.kinds import require_images
 from fewlabel.errors import InputError
 from fewlabel.results import SearchResult
 
@@ -41,9 +41,9 @@ def search(
             raise InputError(f"A sheet holds {_MOST_ON_A_SHEET:,} images. Lower -n, or write .csv.")
         if file.exists() and isinstance(asked, Path) and file.samefile(asked):
             raise InputError(f"--out would replace the query, {asked}. Choose another file.")
-    from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import select_hardware
     from fewlabel.jobs import search as job
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import select_hardware
 
     hardware = select_hardware(device, precision)
     return job.search(

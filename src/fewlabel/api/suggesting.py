@@ -12,7 +12,7 @@ from fewlabel.api.arguments import (
     as_new_file,
 )
 from fewlabel.api.command import command
-from fewlabel.data.kinds import require_images
+from fewlabel.data.images.kinds import require_images
 from fewlabel.errors import InputError
 from fewlabel.request import Columns, require_seed
 from fewlabel.results import Suggestions
@@ -52,9 +52,9 @@ def suggest(
         and table.samefile(known)
     ):
         raise InputError(f"--out would replace the labels in {table}. Choose another file.")
-    from fewlabel.bundle import load_bundle
-    from fewlabel.hardware import select_hardware
     from fewlabel.jobs import suggest as job
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import select_hardware
 
     return job.suggest(
         str(model),

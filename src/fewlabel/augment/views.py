@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fewlabel.augment.colour import colour_maps, recolour, relight
 from fewlabel.augment.geometry import blur_matrices, box_chances, crop_boxes, resize_matrices
-from fewlabel.config import AreaRange, Fraction, PositiveRange, Settings
-from fewlabel.hardware import send
+from fewlabel.runtime.config import AreaRange, Fraction, PositiveRange, Settings
+from fewlabel.runtime.hardware import send
 
 Sharing = Literal["nothing", "geometry", "everything"]
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewlabel.bundle import Classifier
+from fewlabel.models.bundle import Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 4000, 5
 _RIDGE = 0.05  # of the mean variance

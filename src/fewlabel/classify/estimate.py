@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds
-from fewlabel.classify.teaching import Teacher
+from fewlabel.classify.self_training import Teacher
 from fewlabel.losses.numerics import unit
 from fewlabel.request import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson

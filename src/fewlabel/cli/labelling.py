@@ -11,7 +11,7 @@ import fewlabel
 from fewlabel.cli import options as o
 from fewlabel.cli.output import report
 from fewlabel.cli.summaries import skipped_summary
-from fewlabel.rundir import RUN_RECORD
+from fewlabel.runtime.run_files import RUN_RECORD
 
 
 def label(

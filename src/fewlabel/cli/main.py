@@ -21,10 +21,10 @@ from fewlabel.cli import (
     suggesting,
 )
 from fewlabel.cli.options import repeat_list_options
-from fewlabel.distributed.launch import launch
 from fewlabel.errors import FewlabelError, InputError
-from fewlabel.interrupts import raising_on_signals
-from fewlabel.progress import say
+from fewlabel.runtime.launch import launch
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.signals import raising_on_signals
 
 _INTERRUPTED = 130  # the status that Typer turns a KeyboardInterrupt into
 

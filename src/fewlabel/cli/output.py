@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fewlabel.distributed.launch import launch
+from fewlabel.runtime.launch import launch
 
 
 def report(lines: Iterable[str], fields: Mapping[str, Any], as_json: bool) -> None:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from fewlabel.progress import duration
 from fewlabel.results import (
     AblateResult,
     CurvePoint,
@@ -17,7 +16,8 @@ from fewlabel.results import (
     more_labels_pay,
     wilson,
 )
-from fewlabel.rundir import LEARNT_MODEL
+from fewlabel.runtime.progress import duration
+from fewlabel.runtime.run_files import LEARNT_MODEL
 
 _MOST_SKIPPED = _MOST_CLASSES = 10
 _USED_LABELS = "This encoder trained on labels: it is an upper bound, not a method."

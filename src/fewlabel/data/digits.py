@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fewlabel.data.tables import write_table
+from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
-from fewlabel.files import require_writable
+from fewlabel.runtime.files import require_writable
 
 _LABELS_A_CLASS = 5
 _TEST_EVERY = 4

@@ -8,9 +8,9 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from fewlabel.data.tables import write_table
-from fewlabel.files import atomic
+from fewlabel.data.labels.tables import write_table
 from fewlabel.results import AblateResult
+from fewlabel.runtime.files import atomic
 
 Log = Sequence[Mapping[str, float]]  # one run's metrics, a row for each logged step
 

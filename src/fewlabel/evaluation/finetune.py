@@ -10,17 +10,17 @@ from torch import nn
 
 from fewlabel.augment.views import ViewSpec
 from fewlabel.classify.estimate import measure, top_classes
-from fewlabel.data.labels import Labelled
-from fewlabel.data.origins import Images
+from fewlabel.data.images.origins import Images
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Diverged
-from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
+from fewlabel.evaluation.context import CROPS_AND_FLIPS, Bench, Scored
 from fewlabel.evaluation.subsets import hold_out
-from fewlabel.inference.embed import embed_images
+from fewlabel.features.extract import embed_images
 from fewlabel.methods.base import Loss, Method
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
-from fewlabel.progress import say
+from fewlabel.runtime.progress import say
 from fewlabel.train.checkpoint import Position
 from fewlabel.train.loop import train as run_loop
 from fewlabel.train.optimizer import OptimizerSettings

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from fewlabel.bundle import Classifier
 from fewlabel.classify.estimate import measure
 from fewlabel.classify.neighbours import knn_votes
 from fewlabel.classify.probe import PENALTY, fit_probe
-from fewlabel.data.labels import Labelled
-from fewlabel.evaluation.bench import Bench, Scored
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.evaluation.context import Bench, Scored
 from fewlabel.evaluation.subsets import hold_out
+from fewlabel.models.bundle import Classifier
 
 _PENALTIES = [10 ** (power / 2) for power in range(2, -9, -1)]  # a tie goes to the strongest
 

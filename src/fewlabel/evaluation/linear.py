@@ -13,18 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import measure, top_classes
-from fewlabel.data.labels import Labelled
-from fewlabel.distributed.crew import copied
-from fewlabel.distributed.team import Team
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import TrainingError
-from fewlabel.evaluation.bench import CROPS_AND_FLIPS, Bench, Scored
+from fewlabel.evaluation.context import CROPS_AND_FLIPS, Bench, Scored
 from fewlabel.evaluation.subsets import hold_out
-from fewlabel.hardware import Hardware
-from fewlabel.inference.embed import inference_batch_size
-from fewlabel.progress import track
-from fewlabel.schedules import cosine
+from fewlabel.features.extract import inference_batch_size
+from fewlabel.models.bundle import Bundle
+from fewlabel.runtime.crew import copied
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.process_group import Team
+from fewlabel.runtime.progress import track
+from fewlabel.runtime.schedules import cosine
 from fewlabel.train.batches import BatchMaker
 
 _EPOCHS, _PASSES, _BATCH_SIZE = 100, 5, 256

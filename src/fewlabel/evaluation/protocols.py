@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Callable
 
 from fewlabel.classify.estimate import measure, recall, top5_accuracy, top_classes
-from fewlabel.data.labels import Labelled
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.evaluation import frozen
-from fewlabel.evaluation.bench import Bench, Scored
+from fewlabel.evaluation.context import Bench, Scored
 from fewlabel.evaluation.finetune import finetune
 from fewlabel.evaluation.linear import linear
 from fewlabel.evaluation.subsets import Subsets

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from fewlabel.bands import Bands
 from fewlabel.classify.folds import folds
-from fewlabel.data.decode import decode_each, decode_whole
-from fewlabel.data.labels import Labelled
-from fewlabel.data.matching import composed
+from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.decode import decode_each, decode_whole
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.data.labels.matching import composed
 from fewlabel.errors import InputError, first_line
 from fewlabel.request import Evaluation
 

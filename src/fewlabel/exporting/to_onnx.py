@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fewlabel.bundle import Bundle
 from fewlabel.errors import InputError, first_line
-from fewlabel.exporting.parts import at_its_size, description, difference, trial_images
+from fewlabel.exporting.shared import at_its_size, description, difference, trial_images
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
 
 _MOST_BYTES = 2_000_000_000  # of a protocol buffer

@@ -7,9 +7,8 @@ from typing import Any
 import timm
 from torch import Tensor
 
-from fewlabel.bundle import Bundle
 from fewlabel.errors import InputError
-from fewlabel.exporting.parts import (
+from fewlabel.exporting.shared import (
     at_its_size,
     description,
     difference,
@@ -17,9 +16,10 @@ from fewlabel.exporting.parts import (
     linear_head,
     trial_images,
 )
-from fewlabel.files import write_tensors
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.convnet import TimmBackbone, TimmSpec
 from fewlabel.models.vit import ViT
+from fewlabel.runtime.files import write_tensors
 
 # Any of timm's plain ViTs will do, since the arguments replace all its sizes.
 _VIT = "vit_small_patch16_224"

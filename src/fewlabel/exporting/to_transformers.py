@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewlabel.bundle import Bundle, load_bundle
 from fewlabel.errors import InputError
-from fewlabel.exporting.parts import (
+from fewlabel.exporting.shared import (
     description,
     difference,
     head_difference,
     linear_head,
     trial_images,
 )
-from fewlabel.files import write_tensors
+from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.public import read_tensors
 from fewlabel.models.vit import ViT
+from fewlabel.runtime.files import write_tensors
 
 _RENAMES = {
     r"^cls_token": "embeddings.cls_token",

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from fewlabel.budget import Length
 from fewlabel.errors import FewlabelError, InputError
 from fewlabel.evaluation.comparison import plot_curves, plot_scores, write_scores
 from fewlabel.jobs.dry_run import counted_plan
@@ -16,13 +15,14 @@ from fewlabel.jobs.evaluate import Evaluator
 from fewlabel.jobs.inputs import gather
 from fewlabel.jobs.learning import Training, learn_or_keep_start, model_size
 from fewlabel.jobs.run import Run
-from fewlabel.progress import say
 from fewlabel.recipes.cost import Cost
 from fewlabel.recipes.plan import Plan
 from fewlabel.recipes.study import Study, Variant
 from fewlabel.request import Conduct, Request
 from fewlabel.results import AblateResult, ProtocolScore, VariantScore, skipped_list
-from fewlabel.rundir import METRICS, locked
+from fewlabel.runtime.budget import Length
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import METRICS, locked
 from fewlabel.train.metrics import read_metrics
 
 TABLE, PLOT, CURVES = "results.csv", "results.png", "curves.png"

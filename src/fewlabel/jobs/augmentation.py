@@ -6,16 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import class_separation
-from fewlabel.data.labels import Labelled
-from fewlabel.hardware import Hardware
-from fewlabel.inference.embed import centres
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.features.extract import centres
 from fewlabel.jobs.run import Run
 from fewlabel.losses.numerics import unit
-from fewlabel.progress import say
+from fewlabel.models.bundle import Bundle
 from fewlabel.recipes.presets import preset_keys
 from fewlabel.recipes.recipe import Recipe, recipe_from
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import say
 
 _SIZE, _IMAGES = 112, 60
 _UPRIGHT = 0.015  # the share of a flip's effect that all the images have in common

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fewlabel.bundle import Classifier
 from fewlabel.classify.calibration import knowing_the_usual, sharpness
 from fewlabel.classify.estimate import HeldOut, learning_helped, recall
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
-from fewlabel.classify.teaching import Teacher
+from fewlabel.classify.self_training import Teacher
+from fewlabel.models.bundle import Classifier
 from fewlabel.reporting.evidence import Tally, tally
 from fewlabel.results import CurvePoint, Estimate
 

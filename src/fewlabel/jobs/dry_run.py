@@ -2,13 +2,13 @@
 
 from functools import cache
 
-from fewlabel.budget import Length
-from fewlabel.distributed.crew import process_count
 from fewlabel.jobs.learning import make_planner, time_step
 from fewlabel.jobs.run import Run
 from fewlabel.recipes.plan import Plan
 from fewlabel.request import Request
 from fewlabel.results import DryRunResult
+from fewlabel.runtime.budget import Length
+from fewlabel.runtime.crew import process_count
 
 _EFFICIENCY = 0.6  # the share of the matrix-multiply rate that training reaches on a CPU
 _REPEATED = 4 / 3  # in turns, a forward pass is added to one forward and two back

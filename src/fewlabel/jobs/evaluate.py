@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
-from fewlabel.bundle import Bundle
-from fewlabel.data.band_statistics import measure_bands
-from fewlabel.data.labels import read_class_folders, require_two_classes, unknown_class_notes
-from fewlabel.data.survey import decode_sample
-from fewlabel.evaluation.bench import Bench
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.survey import decode_sample
+from fewlabel.data.labels.labelled import (
+    read_class_folders,
+    require_two_classes,
+    unknown_class_notes,
+)
+from fewlabel.evaluation.context import Bench
 from fewlabel.evaluation.protocols import score
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
-from fewlabel.hardware import Hardware
-from fewlabel.progress import say
+from fewlabel.models.bundle import Bundle
 from fewlabel.request import Evaluation
 from fewlabel.results import EvaluateResult, skipped_list
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import say
 
 
 class Evaluator:

@@ -7,8 +7,8 @@ import torch
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.errors import FewlabelError, first_line
-from fewlabel.progress import say
 from fewlabel.reporting.evidence import Exhibit
+from fewlabel.runtime.progress import say
 from fewlabel.train.trainer import Trainer
 
 _MOST_IMAGES, _SHARE_OF_SEEN, _AT_ONCE = 1024, 0.05, 32

@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from fewlabel.bundle import Bundle
 from fewlabel.errors import InputError
-from fewlabel.files import SCRATCH, atomic, require_writable
+from fewlabel.models.bundle import Bundle
 from fewlabel.results import ExportResult
-from fewlabel.rundir import MODEL_DESCRIPTION, RUN_RECORD
+from fewlabel.runtime.files import SCRATCH, atomic, require_writable
+from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
 
 _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 

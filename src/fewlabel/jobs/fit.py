@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fewlabel.bundle import Bundle, load_bundle, save_bundle
-from fewlabel.data.labels import Labelled
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed, InputError, first_line, some_of
-from fewlabel.inference.kept import Embedder
+from fewlabel.features.store import Embedder
 from fewlabel.jobs.augmentation import with_suited_views
 from fewlabel.jobs.classifier import Assessed
 from fewlabel.jobs.last_block import last_block_recipe, learn_last_block
@@ -16,11 +15,12 @@ from fewlabel.jobs.learning import Training, check_recipe, check_unused_images, 
 from fewlabel.jobs.report import report_seconds, write_report
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Candidate, Judge
-from fewlabel.progress import say
+from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.reporting.evidence import Doubt, Evidence, tally
 from fewlabel.request import Request
 from fewlabel.results import FitResult, skipped_list
-from fewlabel.rundir import LEARNT_MODEL, REPORT, locked
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT, locked
 
 _MOST_DOUBTS = 24
 

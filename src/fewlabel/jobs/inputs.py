@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fewlabel.bands import PICTURES, Bands
-from fewlabel.data.band_statistics import measure_bands
-from fewlabel.data.copies import exact_copies
-from fewlabel.data.labels import (
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.bands import PICTURES, Bands
+from fewlabel.data.images.copies import exact_copies
+from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.scan import fingerprint, scan, spread
+from fewlabel.data.images.survey import decode_sample
+from fewlabel.data.labels.labelled import (
     Labelled,
     read_labels,
     read_test,
     require_two_classes,
     unknown_class_notes,
 )
-from fewlabel.data.origins import Images, Origin
-from fewlabel.data.scan import fingerprint, scan, spread
-from fewlabel.data.survey import decode_sample
 from fewlabel.errors import InputError
-from fewlabel.progress import say
 from fewlabel.request import USUAL_COLUMNS, Collection, Columns, Held
+from fewlabel.runtime.progress import say
 
 
 @dataclass

@@ -11,25 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewlabel.bands import Bands
-from fewlabel.bundle import Bundle
 from fewlabel.classify import audit
-from fewlabel.data.band_statistics import measure_bands
-from fewlabel.data.copies import exact_copies
-from fewlabel.data.decode import Decoded, decode_each, decode_whole, none_readable
-from fewlabel.data.labels import Labelled, read_labels, read_test
-from fewlabel.data.opening import opened
-from fewlabel.data.origins import Images, Origin
-from fewlabel.data.raster import Raster
-from fewlabel.data.scan import scan
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.copies import exact_copies
+from fewlabel.data.images.decode import Decoded, decode_each, decode_whole, none_readable
+from fewlabel.data.images.opening import opened
+from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.raster import Raster
+from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.labelled import Labelled, read_labels, read_test
 from fewlabel.errors import some_of
-from fewlabel.hardware import Hardware
-from fewlabel.inference.embed import embed_images
+from fewlabel.features.extract import embed_images
 from fewlabel.losses.numerics import unit
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
-from fewlabel.progress import track
 from fewlabel.request import DEFAULT_START, Collection, Columns, Held
 from fewlabel.results import InspectResult, Leak, Suspect, skipped_list
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import track
 
 _UNEVEN = 10  # the ratio of the commonest class to the rarest that is worth a note
 

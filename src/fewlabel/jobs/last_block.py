@@ -15,23 +15,20 @@ from safetensors import safe_open
 from torch import Tensor
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.bundle import Bundle, save_bundle
 from fewlabel.classify.estimate import class_separation
-from fewlabel.data.decode import decode_each, decode_whole
-from fewlabel.data.labels import Labelled
-from fewlabel.data.scan import first
-from fewlabel.data.source import DecodedImages, StoredViews
-from fewlabel.data.survey import cached_side
-from fewlabel.distributed.crew import process_count
+from fewlabel.data.images.decode import decode_each, decode_whole
+from fewlabel.data.images.scan import first
+from fewlabel.data.images.source import DecodedImages, StoredViews
+from fewlabel.data.images.survey import cached_side
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
-from fewlabel.files import write_tensors
-from fewlabel.inference.embed import centres, inference_batch_size
+from fewlabel.features.extract import centres, inference_batch_size
 from fewlabel.jobs.learning import Training, model_size, once, take_steps
 from fewlabel.jobs.run import Run
 from fewlabel.methods.base import Setup
+from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.last_block import LastBlock, Reader, read_taps, with_last_block
 from fewlabel.models.vit import ViT
-from fewlabel.progress import say, track
 from fewlabel.recipes.recipe import (
     BUILT_IN,
     LAST_BLOCK_METHOD,
@@ -41,7 +38,10 @@ from fewlabel.recipes.recipe import (
     stated_settings,
 )
 from fewlabel.recipes.taps import FEWEST_IMAGES, Option, TapPlan, plan_tap, taps_to_try
-from fewlabel.rundir import STORED_VIEWS
+from fewlabel.runtime.crew import process_count
+from fewlabel.runtime.files import write_tensors
+from fewlabel.runtime.progress import say, track
+from fewlabel.runtime.run_files import STORED_VIEWS
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.trainer import Trainer
 

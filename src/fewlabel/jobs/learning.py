@@ -6,26 +6,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from fewlabel.bundle import Bundle, load_bundle, save_bundle
-from fewlabel.data.decode import decode_each, decode_whole
-from fewlabel.data.survey import cached_side, decode_sample
-from fewlabel.distributed.batch_norm import batch_norms
-from fewlabel.distributed.crew import process_count
+from fewlabel.data.images.decode import decode_each, decode_whole
+from fewlabel.data.images.survey import cached_side, decode_sample
 from fewlabel.jobs.exhibit import exhibit
 from fewlabel.jobs.monitor import knn_monitor
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.training_images import training_images
-from fewlabel.progress import say, track
+from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
 from fewlabel.recipes.recipe import Recipe, recipe_from
 from fewlabel.recipes.sizes import SMALLEST_BATCH
 from fewlabel.reporting.evidence import Exhibit
-from fewlabel.rundir import CHECKPOINT
+from fewlabel.runtime.batch_norm import batch_norms
+from fewlabel.runtime.crew import process_count
+from fewlabel.runtime.progress import say, track
+from fewlabel.runtime.run_files import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
-from fewlabel.train.journal import open_journal
 from fewlabel.train.loggers import Identity
 from fewlabel.train.loop import Monitor, describe_collapse, train
+from fewlabel.train.run_log import open_journal
 from fewlabel.train.trainer import Trainer
 
 _SAVING_SECONDS = 1.0

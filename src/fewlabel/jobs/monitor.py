@@ -1,12 +1,12 @@
 """k-NN accuracy as training goes. It is only logged: no choice depends on it."""
 
-from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.classify.neighbours import knn_votes
-from fewlabel.data.labels import Labelled
-from fewlabel.data.scan import first
-from fewlabel.inference.embed import Embedded, embed_images
+from fewlabel.data.images.scan import first
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.features.extract import Embedded, embed_images
 from fewlabel.jobs.run import Run
+from fewlabel.models.bundle import Bundle
 from fewlabel.train.loop import Monitor
 
 _ENOUGH_LABELS, _ENOUGH_A_CLASS, _ENOUGH_TEST = 2000, 20, 1000

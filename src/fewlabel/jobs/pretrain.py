@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from fewlabel.data.labels import Labelled
-from fewlabel.data.scan import first
+from fewlabel.data.images.scan import first
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed
 from fewlabel.jobs.learning import check_recipe, learn_or_keep_start
 from fewlabel.jobs.run import Run
 from fewlabel.jobs.scoring import Judge
-from fewlabel.progress import say
 from fewlabel.reporting.evidence import Evidence
 from fewlabel.request import Request
 from fewlabel.results import PretrainResult, skipped_list
-from fewlabel.rundir import locked
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import locked
 
 _ENOUGH_LABELS, _ENOUGH_A_CLASS = 500, 10
 

@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
-from fewlabel.bundle import load_bundle
-from fewlabel.data.origins import Images
-from fewlabel.data.scan import scan, spread
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import scan, spread
 from fewlabel.errors import InputError
-from fewlabel.files import atomic
-from fewlabel.hardware import Hardware
-from fewlabel.inference.kept import Embedder
-from fewlabel.progress import say
+from fewlabel.features.store import Embedder
+from fewlabel.models.bundle import load_bundle
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.page import render
 from fewlabel.request import Collection
 from fewlabel.results import ReportResult
-from fewlabel.rundir import METRICS, read_record
+from fewlabel.runtime.files import atomic
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import METRICS, read_record
 
 _SECONDS, _BUDGET_SHARE = 12.0, 0.03
 

@@ -8,18 +8,14 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from fewlabel.bands import Bands
-from fewlabel.budget import Length
-from fewlabel.bundle import Bundle, identify, load_bundle
-from fewlabel.data.survey import Survey, survey
-from fewlabel.distributed.crew import process_count
+from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.survey import Survey, survey
 from fewlabel.errors import InputError
-from fewlabel.hardware import Hardware, hardware_asked_for
 from fewlabel.jobs.inputs import Inputs, gather
 from fewlabel.methods.base import Setup
 from fewlabel.models.architectures import EncoderSpec, named_spec
+from fewlabel.models.bundle import Bundle, identify, load_bundle
 from fewlabel.models.vit import ViTSpec
-from fewlabel.progress import say
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
 from fewlabel.recipes.presets import preset_keys
@@ -33,7 +29,11 @@ from fewlabel.recipes.recipe import (
 )
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.request import DEFAULT_START, Request
-from fewlabel.rundir import RunDir, read_record
+from fewlabel.runtime.budget import Length
+from fewlabel.runtime.crew import process_count
+from fewlabel.runtime.hardware import Hardware, hardware_asked_for
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import RunDir, read_record
 from fewlabel.train.trainer import FEWEST_FOR_BATCH_NORM
 
 Stage = TypeVar("Stage")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from fewlabel.bundle import Bundle
 from fewlabel.classify.estimate import (
     class_separation,
     cross_validate,
@@ -16,20 +15,21 @@ from fewlabel.classify.estimate import (
     recall,
 )
 from fewlabel.classify.probe import fit_probe
-from fewlabel.classify.teaching import Teacher, enough_unlabelled
-from fewlabel.data.labels import Labelled, require_two_classes
-from fewlabel.data.origins import Images
-from fewlabel.data.scan import first
-from fewlabel.inference.embed import Embedded, embed_images, seconds_per_image
-from fewlabel.inference.kept import Embedder
-from fewlabel.inference.predict import label_embedded, write_predictions
+from fewlabel.classify.self_training import Teacher, enough_unlabelled
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first
+from fewlabel.data.labels.labelled import Labelled, require_two_classes
+from fewlabel.features.extract import Embedded, embed_images, seconds_per_image
+from fewlabel.features.predict import label_embedded, write_predictions
+from fewlabel.features.store import Embedder
 from fewlabel.jobs.classifier import Assessed, assess
 from fewlabel.jobs.learning import model_size
 from fewlabel.jobs.report import report_seconds
 from fewlabel.jobs.run import Run
-from fewlabel.progress import say
+from fewlabel.models.bundle import Bundle
 from fewlabel.results import Estimate, Predictions, Scores
-from fewlabel.rundir import TEST_PREDICTIONS
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import TEST_PREDICTIONS
 
 # Shares of the budget.
 _LABELS_SHARE = 0.25  # for one encoder's pass over the labelled images, in a run that trains

@@ -7,24 +7,24 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from fewlabel.budget import Budget
-from fewlabel.bundle import Bundle
 from fewlabel.classify.neighbours import nearest
-from fewlabel.data.decode import decode_each
-from fewlabel.data.origins import Images
-from fewlabel.data.preview import Viewer
-from fewlabel.data.scan import scan, spread
-from fewlabel.data.tables import write_table
+from fewlabel.data.images.decode import decode_each
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.preview import Viewer
+from fewlabel.data.images.scan import scan, spread
+from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
-from fewlabel.files import atomic
-from fewlabel.hardware import Hardware
-from fewlabel.inference.embed import embed_images
-from fewlabel.inference.kept import Embedder, remembering
+from fewlabel.features.extract import embed_images
+from fewlabel.features.store import Embedder, remembering
 from fewlabel.jobs.apply import ready_for
 from fewlabel.losses.numerics import unit
-from fewlabel.progress import say
+from fewlabel.models.bundle import Bundle
 from fewlabel.request import Collection
 from fewlabel.results import SearchResult, skipped_list
+from fewlabel.runtime.budget import Budget
+from fewlabel.runtime.files import atomic
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import say
 
 _SIDE, _GAP, _CAPTION, _FONT_SIZE = 192, 8, 38, 13  # pixels
 

@@ -7,22 +7,22 @@ from pathlib import Path
 
 import torch
 
-from fewlabel.budget import Budget
-from fewlabel.bundle import Bundle
 from fewlabel.classify.suggest import worth_labelling
-from fewlabel.data.band_statistics import measure_bands
-from fewlabel.data.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.labels import Labelled, read_labels
-from fewlabel.data.origins import Images
-from fewlabel.data.scan import first, scan, spread
-from fewlabel.data.tables import write_table
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first, scan, spread
+from fewlabel.data.labels.labelled import Labelled, read_labels
+from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
-from fewlabel.hardware import Hardware
-from fewlabel.inference.kept import Embedder
+from fewlabel.features.store import Embedder
 from fewlabel.jobs.apply import ready_for
-from fewlabel.progress import say
+from fewlabel.models.bundle import Bundle
 from fewlabel.request import Collection, Columns, Held
 from fewlabel.results import Suggestions, skipped_list
+from fewlabel.runtime.budget import Budget
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import say
 
 _LEAST_CHOICE = 4  # images for each suggestion, whatever the budget
 _ENOUGH_CHOICE = 20  # with so many at hand, no more are embedded unless a budget is given

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from fewlabel.data.cache import decode_once
-from fewlabel.data.scan import first
-from fewlabel.data.source import ImageSource, class_numbers
-from fewlabel.data.stream import StreamedImages, readable
+from fewlabel.data.cache.decoded import decode_once
+from fewlabel.data.cache.stream import StreamedImages, readable
+from fewlabel.data.images.scan import first
+from fewlabel.data.images.source import ImageSource, class_numbers
 from fewlabel.errors import InputError
 from fewlabel.jobs.run import Run
-from fewlabel.progress import say
 from fewlabel.recipes.plan import Plan
+from fewlabel.runtime.progress import say
 
 
 @dataclass(frozen=True)

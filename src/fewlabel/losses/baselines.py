@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fewlabel.hardware import send
 from fewlabel.losses.numerics import cosine_logits, sinkhorn, unit, widened
+from fewlabel.runtime.hardware import send
 
 
 def moco_loss(queries: Tensor, keys: Tensor, queue: Tensor, *, temperature: float) -> Tensor:

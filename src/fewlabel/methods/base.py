@@ -10,11 +10,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.augment.views import Augmentation, ViewSpec
-from fewlabel.config import Settings
 from fewlabel.errors import InputError
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
+from fewlabel.runtime.config import Settings
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]  # of a head's layers
 Prototypes = Annotated[int, Field(ge=2)]

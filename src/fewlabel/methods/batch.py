@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.distributed.passes import Compute
-from fewlabel.distributed.team import ALONE, Team
+from fewlabel.runtime.passes import Compute
+from fewlabel.runtime.process_group import ALONE, Team
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import torch
 from pydantic import PositiveInt
 from torch import nn
 
-from fewlabel.config import Fraction
 from fewlabel.losses.baselines import byol_loss
 from fewlabel.methods.base import Loss, Method, Setup, Widths
 from fewlabel.methods.batch import Batch
@@ -15,7 +14,8 @@ from fewlabel.methods.crops import TwoViewSettings
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head
-from fewlabel.schedules import cosine
+from fewlabel.runtime.config import Fraction
+from fewlabel.runtime.schedules import cosine
 
 
 class BYOLSettings(TwoViewSettings):

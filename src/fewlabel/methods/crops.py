@@ -3,10 +3,10 @@
 from pydantic import NonNegativeInt, PositiveInt
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.config import AreaRange, Fraction
 from fewlabel.errors import InputError
 from fewlabel.methods.base import MethodSettings, Setup
 from fewlabel.models.encoder import Encoder
+from fewlabel.runtime.config import AreaRange, Fraction
 
 
 class TwoViewSettings(MethodSettings):

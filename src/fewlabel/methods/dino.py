@@ -8,7 +8,6 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from fewlabel.config import AreaRange, Fraction
 from fewlabel.losses.baselines import centred_targets, swapped_loss
 from fewlabel.losses.numerics import cosine_logits, prototype_use
 from fewlabel.methods.base import Loss, Method, Prototypes, Setup, Widths
@@ -17,7 +16,8 @@ from fewlabel.methods.crops import MultiCropSettings
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head, random_prototypes
-from fewlabel.schedules import cosine, linear
+from fewlabel.runtime.config import AreaRange, Fraction
+from fewlabel.runtime.schedules import cosine, linear
 
 
 class DINOSettings(MultiCropSettings):

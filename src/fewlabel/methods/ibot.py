@@ -15,14 +15,14 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 
 from fewlabel.augment.masks import blockwise_mask
-from fewlabel.config import AreaRange
-from fewlabel.hardware import send
 from fewlabel.losses.baselines import patch_loss, sum_by_image
 from fewlabel.methods.base import Loss, Method, Prototypes, Setup
 from fewlabel.methods.batch import Batch
 from fewlabel.methods.dino import DINO, Centre, DINOSettings
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
+from fewlabel.runtime.config import AreaRange
+from fewlabel.runtime.hardware import send
 
 
 class IBOTSettings(DINOSettings):

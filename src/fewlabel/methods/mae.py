@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from fewlabel.augment.masks import kept_count, random_keep
 from fewlabel.augment.views import ViewSpec
-from fewlabel.config import Fraction
 from fewlabel.errors import InputError
-from fewlabel.hardware import send
 from fewlabel.losses.baselines import reconstruction_loss
 from fewlabel.methods.base import Loss, Method, MethodSettings, Setup
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import Block, ViT, patchify
+from fewlabel.runtime.config import Fraction
+from fewlabel.runtime.hardware import send
 
 _HEAD_WIDTH = 32
 

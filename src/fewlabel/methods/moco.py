@@ -11,8 +11,6 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.config import Fraction
-from fewlabel.hardware import send
 from fewlabel.losses.baselines import moco_loss
 from fewlabel.methods.base import Loss, Method, Setup, Widths
 from fewlabel.methods.batch import Batch, View
@@ -21,6 +19,8 @@ from fewlabel.methods.momentum import follow, follower
 from fewlabel.methods.support import SupportSet, queue_size
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head
+from fewlabel.runtime.config import Fraction
+from fewlabel.runtime.hardware import send
 
 _PARTS, _SMALLEST_PART = 8, 16
 

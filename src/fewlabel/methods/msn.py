@@ -17,9 +17,7 @@ from torch import Tensor, nn
 
 from fewlabel.augment.masks import block_keep, kept_count, random_keep
 from fewlabel.augment.views import Sharing, ViewSpec
-from fewlabel.config import AreaRange, Fraction
 from fewlabel.errors import InputError
-from fewlabel.hardware import send
 from fewlabel.losses.msn import msn_loss, target_probabilities
 from fewlabel.losses.numerics import cosine_logits
 from fewlabel.methods.base import Loss, Method, MethodSettings, Prototypes, Setup, Widths
@@ -28,7 +26,9 @@ from fewlabel.methods.crops import small_size
 from fewlabel.methods.momentum import follow, follower
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head, random_prototypes
-from fewlabel.schedules import linear
+from fewlabel.runtime.config import AreaRange, Fraction
+from fewlabel.runtime.hardware import send
+from fewlabel.runtime.schedules import linear
 
 # From a count of views and a generator, the patches [count, n] that each keeps. None keeps all.
 Masker = Callable[..., Tensor] | None

@@ -15,10 +15,8 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.config import Fraction
-from fewlabel.data.source import UNLABELLED
+from fewlabel.data.images.source import UNLABELLED
 from fewlabel.errors import InputError
-from fewlabel.hardware import send
 from fewlabel.losses.nnclr import neighbour_loss, similarities
 from fewlabel.losses.numerics import unit
 from fewlabel.methods.base import Loss, Method, Setup, Widths
@@ -28,7 +26,9 @@ from fewlabel.methods.momentum import follow, follower
 from fewlabel.methods.support import SupportSet, queue_size
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head
-from fewlabel.schedules import cosine
+from fewlabel.runtime.config import Fraction
+from fewlabel.runtime.hardware import send
+from fewlabel.runtime.schedules import cosine
 
 
 class NNCLRSettings(MultiCropSettings):

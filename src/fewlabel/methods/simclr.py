@@ -6,11 +6,11 @@ negatives.
 
 from pydantic import PositiveFloat
 
-from fewlabel.config import Fraction
 from fewlabel.methods.base import Method, Setup, Widths
 from fewlabel.methods.crops import TwoViewSettings
 from fewlabel.methods.nnclr import NNCLRSettings
 from fewlabel.models.encoder import Encoder
+from fewlabel.runtime.config import Fraction
 
 
 class SimCLRSettings(TwoViewSettings):

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fewlabel.data.source import UNLABELLED
-from fewlabel.distributed.passes import split
-from fewlabel.distributed.team import ALONE, Team
+from fewlabel.data.images.source import UNLABELLED
 from fewlabel.errors import InputError
-from fewlabel.hardware import send
 from fewlabel.losses.nnclr import similarities
 from fewlabel.losses.numerics import full_precision, unit
 from fewlabel.methods.base import Setup
+from fewlabel.runtime.hardware import send
+from fewlabel.runtime.passes import split
+from fewlabel.runtime.process_group import ALONE, Team
 
 
 @dataclass(frozen=True)

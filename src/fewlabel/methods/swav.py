@@ -10,7 +10,6 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from fewlabel.config import Fraction
 from fewlabel.losses.baselines import swav_loss
 from fewlabel.losses.numerics import cosine_logits, prototype_use, unit
 from fewlabel.methods.base import Loss, Method, Prototypes, Setup, Widths
@@ -18,6 +17,7 @@ from fewlabel.methods.batch import Batch
 from fewlabel.methods.crops import MultiCropSettings
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.heads import mlp_head, random_prototypes
+from fewlabel.runtime.config import Fraction
 
 
 class SwAVSettings(MultiCropSettings):

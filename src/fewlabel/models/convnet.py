@@ -7,10 +7,10 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.config import Settings
 from fewlabel.errors import InputError, first_line
 from fewlabel.models.encoder import PixelMaskedEncoder
 from fewlabel.models.winograd import use_winograd
+from fewlabel.runtime.config import Settings
 
 
 class ConvNetSpec(Settings):

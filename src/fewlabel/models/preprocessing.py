@@ -4,9 +4,9 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from fewlabel.bands import PICTURES, Bands
-from fewlabel.config import Settings
-from fewlabel.hardware import send
+from fewlabel.data.images.bands import PICTURES, Bands
+from fewlabel.runtime.config import Settings
+from fewlabel.runtime.hardware import send
 
 
 class Preprocessing(Settings):

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.config import Settings
 from fewlabel.models.encoder import Encoder
+from fewlabel.runtime.config import Settings
 
 
 class ViTSpec(Settings):

@@ -5,14 +5,14 @@ import copy
 import torch
 from torch import Tensor
 
-from fewlabel.bands import PICTURES, Bands
-from fewlabel.bundle import Bundle
-from fewlabel.data.source import ImageSource
-from fewlabel.hardware import Hardware
+from fewlabel.data.images.bands import PICTURES, Bands
+from fewlabel.data.images.source import ImageSource
 from fewlabel.methods.base import Method, Setup
 from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.recipes.recipe import Recipe
+from fewlabel.runtime.hardware import Hardware
 from fewlabel.train.trainer import Trainer
 
 

@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.distributed.passes import Compute
 from fewlabel.methods.base import Setup
 from fewlabel.methods.batch import Batch, View
 from fewlabel.models.architectures import EncoderSpec, build_encoder
 from fewlabel.recipes.recipe import Recipe
+from fewlabel.runtime.passes import Compute
 
 _BFLOAT16_SHARE = 0.65  # of float32's activations: norms and the residual stream stay wide
 

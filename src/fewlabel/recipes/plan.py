@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from fewlabel.budget import Length
-from fewlabel.config import Settings
-from fewlabel.data.survey import Survey, cached_side
-from fewlabel.hardware import Hardware
-from fewlabel.progress import duration
+from fewlabel.data.images.survey import Survey, cached_side
 from fewlabel.recipes.recipe import Recipe
 from fewlabel.recipes.sizes import choose_batch_size
+from fewlabel.runtime.budget import Length
+from fewlabel.runtime.config import Settings
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.progress import duration
 
 _DECODING_SHARE = 0.25  # of the time for training, at most
 _LONGER = 4  # the multiple of the budget that the user is told about

@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, SerializeAsAny
 
 from fewlabel.augment.views import Augmentation
-from fewlabel.config import Fraction, Settings, validated
 from fewlabel.errors import InputError, some_of
-from fewlabel.files import read_toml
 from fewlabel.methods import METHODS
 from fewlabel.methods.base import MethodSettings
+from fewlabel.runtime.config import Fraction, Settings, validated
+from fewlabel.runtime.files import read_toml
 from fewlabel.train.optimizer import OptimizerSettings
 
 DEFAULT_METHOD, LAST_BLOCK_METHOD = "msn", "nnclr"

@@ -2,8 +2,8 @@
 
 import math
 
-from fewlabel.bundle import Bundle
-from fewlabel.hardware import Hardware
+from fewlabel.models.bundle import Bundle
+from fewlabel.runtime.hardware import Hardware
 
 SMALLEST_BATCH = 16  # that is chosen without being asked for
 _DETAIL_PIXELS = 112  # photos lose what tells their classes apart below this

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fewlabel.config import Settings, validated
 from fewlabel.errors import InputError, some_of
-from fewlabel.files import read_toml
-from fewlabel.progress import say
 from fewlabel.recipes.recipe import BUILT_IN, Flat, flatten
 from fewlabel.request import Evaluation
+from fewlabel.runtime.config import Settings, validated
+from fewlabel.runtime.files import read_toml
+from fewlabel.runtime.progress import say
 
 STUDIES = {path.stem: path for path in sorted((Path(__file__).parent / "studies").glob("*.toml"))}
 _LENGTHS = ("steps", "epochs", "budget", "teraflops")

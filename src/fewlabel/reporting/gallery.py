@@ -13,13 +13,13 @@ from torch import Tensor
 
 from fewlabel.augment.masks import kept_count, random_keep
 from fewlabel.classify.neighbours import nearest
-from fewlabel.data.decode import decode_each
-from fewlabel.data.origins import Images
-from fewlabel.data.preview import Viewer, as_jpeg
-from fewlabel.data.scan import first
-from fewlabel.inference.embed import centres
-from fewlabel.inference.kept import Embedder
-from fewlabel.inference.predict import label_embedded
+from fewlabel.data.images.decode import decode_each
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.preview import Viewer, as_jpeg
+from fewlabel.data.images.scan import first
+from fewlabel.features.extract import centres
+from fewlabel.features.predict import label_embedded
+from fewlabel.features.store import Embedder
 from fewlabel.losses.numerics import unit
 from fewlabel.models.encoder import Encoder
 from fewlabel.reporting.atlas import grid_places

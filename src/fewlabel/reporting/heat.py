@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fewlabel.bundle import Classifier
+from fewlabel.models.bundle import Classifier
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import Block, ViT
 

@@ -14,7 +14,7 @@ from fewlabel.reporting.gallery import Gallery, Picture
 from fewlabel.reporting.verdict import verdict
 from fewlabel.reporting.views import training_views
 from fewlabel.results import FitResult, PretrainResult
-from fewlabel.rundir import METRICS, read_record
+from fewlabel.runtime.run_files import METRICS, read_record
 from fewlabel.train.metrics import read_metrics
 
 _TEMPLATES = Environment(

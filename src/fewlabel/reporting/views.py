@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from fewlabel.augment.views import ViewSpec, draw_views
-from fewlabel.data.decode import decode_whole
+from fewlabel.data.images.decode import decode_whole
 from fewlabel.methods.base import Method, Setup
 from fewlabel.models.architectures import build_encoder
 from fewlabel.models.preprocessing import to_unit_range

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewlabel.augment.views import Draw, ViewSpec, draw_views
-from fewlabel.data.source import DecodedImages, ImageSource, StoredViews
-from fewlabel.distributed.passes import Compute, Passes
-from fewlabel.distributed.team import ALONE
-from fewlabel.hardware import send, spare_bytes
+from fewlabel.data.images.source import DecodedImages, ImageSource, StoredViews
 from fewlabel.losses.numerics import full_precision
 from fewlabel.methods.batch import Batch, View
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
+from fewlabel.runtime.hardware import send, spare_bytes
+from fewlabel.runtime.passes import Compute, Passes
+from fewlabel.runtime.process_group import ALONE
 
 
 @dataclass(frozen=True)

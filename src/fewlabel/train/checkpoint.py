@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from fewlabel.errors import InputError, first_line, is_out_of_memory
-from fewlabel.files import write_tensors
+from fewlabel.runtime.files import write_tensors
 from fewlabel.train.health import Health
 from fewlabel.train.trainer import Trainer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.errors import InputError, first_line
-from fewlabel.files import atomic
+from fewlabel.runtime.files import atomic
 
 Write = Callable[[int, Mapping[str, float]], None]
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewlabel.distributed.crew import Copies, copied
 from fewlabel.errors import Collapsed, Diverged
-from fewlabel.interrupts import noting_signals
-from fewlabel.progress import say, track
+from fewlabel.runtime.crew import Copies, copied
+from fewlabel.runtime.progress import say, track
+from fewlabel.runtime.signals import noting_signals
 from fewlabel.train.checkpoint import Position
 from fewlabel.train.health import effective_rank
-from fewlabel.train.journal import Journal
+from fewlabel.train.run_log import Journal
 from fewlabel.train.trainer import Trainer
 
 LOG_EVERY_STEPS = 10  # also how often the host waits for the device

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from fewlabel.files import atomic
+from fewlabel.runtime.files import atomic
 
 
 def read_metrics(path: Path) -> list[dict[str, float]]:

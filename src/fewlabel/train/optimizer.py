@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fewlabel.config import Fraction, Settings
 from fewlabel.methods.base import Method
-from fewlabel.schedules import cosine, warmup_cosine
+from fewlabel.runtime.config import Fraction, Settings
+from fewlabel.runtime.schedules import cosine, warmup_cosine
 from fewlabel.train.lars import LARS
 
 

@@ -8,16 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewlabel.data.source import ImageSource
-from fewlabel.distributed.batch_norm import batch_norms
-from fewlabel.distributed.crew import copied, process_count
-from fewlabel.distributed.passes import Passes, split
-from fewlabel.distributed.team import ALONE, Team
+from fewlabel.data.images.source import ImageSource
 from fewlabel.errors import InputError, TrainingError, is_out_of_memory
-from fewlabel.hardware import Hardware
 from fewlabel.methods.base import Method
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.runtime.batch_norm import batch_norms
+from fewlabel.runtime.crew import copied, process_count
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.passes import Passes, split
+from fewlabel.runtime.process_group import ALONE, Team
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.health import feature_spread
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer

@@ -1,0 +1,1 @@
+"""Decoded training images: cached on disk, or streamed when they do not fit."""

@@ -1,0 +1,1 @@
+"""Finding images and decoding them."""

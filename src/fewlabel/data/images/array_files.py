@@ -1,0 +1,93 @@
+"""Rasters from arrays, .npy files and the TIFF files of science and GIS."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import IO, Any
+
+import numpy as np
+
+from fewlabel.data.images.kinds import require_within_limits
+from fewlabel.data.images.raster import Extra, Raster, Values
+
+
+def array_raster(
+    shape: tuple[int, ...], value_type: np.dtype[Any], read: Callable[[], Values]
+) -> Raster:
+    """An array of [H, W], [H, W, C] or [C, H, W], with no label on its axes."""
+    while len(shape) > 3 and shape[0] == 1:
+        shape = shape[1:]
+    if len(shape) not in (2, 3):
+        raise ValueError(f"its shape is {shape}, and an image has two or three axes")
+    sides = (*shape, 1)[:3]
+    first, middle, last = sides
+    # A square image's bands are on the odd axis out. Otherwise they are on the shorter end.
+    planar = len(shape) == 3 and first != middle and (middle == last or first < last)
+    planar &= last not in (1, 3) or first in (1, 3)
+
+    def values() -> Values:
+        return np.moveaxis(read().reshape(sides), 0 if planar else 2, 2)
+
+    sizes = (middle, last, first) if planar else (first, middle, last)
+    may_be_alpha = sizes[2] == 4 and value_type == np.uint8
+    return Raster(sizes, value_type, values, "alpha or band" if may_be_alpha else "band")
+
+
+def npy_raster(file: IO[bytes]) -> Raster:
+    npy = np.lib.format
+    first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+    shape, _, value_type = read_header(file)
+    file.seek(0)
+    return array_raster(shape, value_type, lambda: np.load(file, allow_pickle=False))
+
+
+def tiff_raster(file: IO[bytes]) -> Raster | None:
+    """None for an 8-bit picture, which Pillow reads in more of its colour spaces."""
+    import tifffile
+    from tifffile import PHOTOMETRIC
+
+    tiff = tifffile.TiffFile(file)
+    page = tiff.pages.first
+    plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+    if not plain or page.dtype is None:
+        return None
+    # Only these kinds say what their pages are. A series of other pages is not even counted.
+    series = tiff.series[0] if tiff.is_ome or tiff.is_imagej or tiff.is_shaped else None
+    no_data = page.tags.valueof("GDAL_NODATA")
+    facts: dict[str, Any] = {
+        "no_data": None if no_data is None else float(no_data.replace(",", ".")),
+        "orientation": int(page.tags.valueof("Orientation", 1)),
+    }
+    if series and (set(series.axes) == set("QYX") or series.axes == "YXC"):  # an array as it was
+        return replace(array_raster(series.shape, series.dtype, series.asarray), **facts)
+    height, width, count = page.imagelength, page.imagewidth, page.samplesperpixel
+    if series and count == 1 and "C" in series.axes:  # a microscope's channels, a page each
+        numbers = np.arange(math.prod(series.shape[:-2])).reshape(series.shape[:-2])
+        own = numbers[tuple(slice(None) if axis == "C" else 0 for axis in series.axes[:-2])]
+
+        def channels() -> Values:
+            if series.is_truncated:  # ImageJ describes only the first page of a large file
+                stored = series.asarray(out="memmap").reshape(-1, height, width)[own]
+            else:
+                stored = tiff.asarray(key=own.tolist(), series=0)
+            return np.moveaxis(stored.reshape(-1, height, width), 0, 2)
+
+        return Raster((height, width, len(own)), page.dtype, channels, **facts)
+    planar = page.planarconfig == tifffile.PLANARCONFIG.SEPARATE
+    is_bytes = page.bitspersample <= 8 and page.dtype.kind in "bu"
+    if is_bytes and (count == 1 or (count == 3 and page.photometric == PHOTOMETRIC.RGB)):
+        return None
+    extra: Extra = "band after colours" if page.photometric == PHOTOMETRIC.RGB else "band"
+    if count in (2, 4) and page.dtype.kind == "u" and len(page.extrasamples) == 1:
+        kinds: dict[int, Extra] = {1: "premultiplied", 2: "alpha or band"}
+        extra = kinds.get(page.extrasamples[0], extra)
+    require_within_limits(height, width, count * page.imagedepth, page.dtype.itemsize)
+
+    def values() -> Values:
+        stored = page.asarray(squeeze=False, maxworkers=1)  # [planes, depth, H, W, samples]
+        if page.photometric == PHOTOMETRIC.MINISWHITE and stored.dtype.kind == "u":
+            stored = 2**page.bitspersample - 1 - stored
+        return np.moveaxis(stored[:, 0, ..., 0], 0, 2) if planar else stored[0, 0]
+
+    return Raster((height, width, count), page.dtype, values, extra, **facts)

@@ -1,0 +1,126 @@
+"""An image's values as they were stored, for what is more than an 8-bit picture."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewlabel.data.images.bands import Bands, Depth, Range
+from fewlabel.data.images.kinds import require_within_limits
+
+Values = NDArray[Any]
+# What the band after a grey one or three colours is. Programs mark a near-infrared band as alpha
+# by default, so for TIFF files and arrays the collection's values settle it.
+Extra = Literal["band", "band after colours", "alpha", "premultiplied", "alpha or band"]
+
+_USUAL_NO_DATA = (-9999, -32768)
+_HUGE = 1e30  # GIS programs mark no-data with the most negative float
+
+
+@dataclass(frozen=True)
+class Raster:
+    shape: tuple[int, int, int]  # height, width and bands, as stored
+    value_type: np.dtype[Any]
+    read: Callable[[], Values]  # [H, W, C]
+    extra: Extra = "band"
+    no_data: float | None = None
+    orientation: int = 1  # as EXIF numbers it
+
+    def __post_init__(self) -> None:
+        if self.value_type.kind not in "buif":
+            raise ValueError(f"its values are {self.value_type.name}, not real numbers")
+        require_within_limits(*self.shape, self.value_type.itemsize)
+
+    @property
+    def depth(self) -> Depth | None:
+        """None for bytes."""
+        if self.value_type in (np.uint8, np.bool_):
+            return None
+        return "float" if self.value_type.kind == "f" else "integer"
+
+    def upright(self) -> Values:
+        values = self.read()
+        values = values * np.uint8(255) if values.dtype == np.bool_ else values
+        if self.orientation in (5, 6, 7, 8):
+            values = values.swapaxes(0, 1)
+        rows = -1 if self.orientation in (3, 4, 7, 8) else 1
+        return values[::rows, :: -1 if self.orientation in (2, 3, 6, 7) else 1]
+
+    def bands_of_data(self, values: Values) -> int | None:
+        """How many bands this image has to learn from, or None if it is a picture."""
+        count = self.shape[2]
+        if count in (1, 3) or self.extra in ("alpha", "premultiplied"):
+            return None
+        if self.extra == "alpha or band":
+            last = values[..., -1]
+            opaque = np.count_nonzero(last == np.iinfo(last.dtype).max)
+            if opaque > np.count_nonzero(last) - opaque:
+                return None
+        return count
+
+    def sources(self, bands: Bands) -> list[int]:
+        """The stored band behind each channel."""
+        count = self.shape[2]
+        if not self.can_give(bands):
+            raise other_bands(count, bands)
+        every = range(count) if count == bands.count else [0, 1, 2] if count > 2 else [0, 0, 0]
+        return [every[number - 1] for number in bands.picked] if bands.picked else list(every)
+
+    def can_give(self, bands: Bands) -> bool:
+        is_picture = self.shape[2] in (1, 3) or self.extra != "band"
+        return self.shape[2] == bands.count or (is_picture and bands.count in (None, 3))
+
+    def is_data(self, band: Values) -> NDArray[np.bool_]:
+        valid = np.abs(band) < np.float64(_HUGE) if band.dtype.kind == "f" else np.True_
+        marks = [*_USUAL_NO_DATA * (band.dtype.kind != "u"), self.no_data]
+        for mark in marks:
+            if mark is not None:
+                valid = valid & (band != mark)
+        return np.broadcast_to(valid, band.shape)
+
+    def scaled(self, values: Values, bands: Bands, channel: int) -> NDArray[np.float32]:
+        """One channel [H, W] in 0..1. No-data takes the mean, which an encoder sees as zero."""
+        band = values[..., self.sources(bands)[channel]]
+        valid, span = self.is_data(band), self._range(band, bands)
+        low, high = span.low[channel], span.high[channel]
+        with np.errstate(all="ignore"):  # no-data may overflow
+            exact = np.subtract(band, low, dtype=np.result_type(band, np.float32)) / (high - low)
+            plane: NDArray[np.float32] = exact.clip(0, 1).astype(np.float32, copy=False)
+        plane[~valid] = bands.mean[channel] if bands.mean else 0.5
+        if self._has_transparency(values, bands):  # laid on white
+            alpha = values[..., -1] / np.float32(np.iinfo(values.dtype).max)
+            plane *= 1 if self.extra == "premultiplied" else alpha
+            plane += 1 - alpha
+        return plane
+
+    def _has_transparency(self, values: Values, bands: Bands) -> bool:
+        if self.shape[2] == bands.count:
+            return False
+        if self.extra == "alpha or band":
+            return not bands.picked and self.bands_of_data(values) is None
+        return self.extra in ("alpha", "premultiplied")
+
+    def _range(self, band: Values, bands: Bands) -> Range:
+        if self.depth in bands.ranges:
+            return bands.ranges[self.depth]
+        if self.depth == "float":
+            data = band[self.is_data(band)]
+            top, fits = 1, data.min(initial=0) > -0.1 and data.max(initial=0) < 1.1
+        else:
+            top, fits = np.iinfo(band.dtype).max, band.dtype.itemsize <= 2
+        if not fits:
+            raise ValueError(
+                f"the model has no scale for these {band.dtype.name} values: give 8 or 16 bits or "
+                "floats in 0..1, or fit on images like this one"
+            )
+        return Range(low=(0,) * bands.channels, high=(top,) * bands.channels)
+
+
+def other_bands(count: int, bands: Bands) -> ValueError:
+    wanted = f"{bands.count} bands" if bands.count else "grey or colour"
+    return ValueError(
+        f"it has {count} band{'s' * (count > 1)}, and the model reads {wanted}: "
+        "keep each kind in a folder, and a model, of its own"
+    )

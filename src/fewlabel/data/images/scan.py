@@ -1,0 +1,129 @@
+"""Finding a collection's images, and telling one collection from another."""
+
+import hashlib
+import os
+import random
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fewlabel.data.images.archives import members
+from fewlabel.data.images.kinds import is_archive, is_hidden, is_image, require_images
+from fewlabel.data.images.origins import Images, Item, Origin, content, size_of
+from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.request import Collection, Held
+from fewlabel.runtime.progress import say
+
+
+def scan(source: Collection) -> dict[str, Origin]:
+    """Every image, by name. Files are sorted, with symbolic links resolved."""
+    require_images(source)
+    if not isinstance(source, Path):
+        return _from_items(source.items)
+    if source.is_dir():
+        found = _from_folder(source)
+    elif is_archive(source.name):
+        found = {**members(source.resolve())}
+    elif source.suffix.lower() == ".npy" and (stack := _mapped(source)).ndim > 3:
+        return _from_items(stack)
+    else:
+        found = {source.name: source.resolve()}
+    if not found:
+        raise InputError(
+            f"Found no images in {source} or below it. Give a folder of JPEG, PNG, TIFF, WebP, "
+            "BMP, GIF, AVIF, HEIC or .npy files, or of .tar or .parquet shards."
+        )
+    return {name: found[name] for name in sorted(found)}
+
+
+def _from_folder(folder: Path) -> dict[str, Origin]:
+    found: dict[str, Origin] = {}
+    archives: dict[str, Path] = {}
+
+    def visit(here: Path, prefix: str, above: frozenset[Path]) -> None:
+        if not os.access(here, os.R_OK | os.X_OK):
+            say(f"Leaving out {here}: no permission to read it.")
+            return
+        for entry in list(os.scandir(here)):
+            if is_hidden(entry.name):
+                continue
+            path = Path(os.path.realpath(entry.path)) if entry.is_symlink() else here / entry.name
+            if entry.is_dir():
+                if path not in above | {here}:  # a link to an ancestor would never end
+                    visit(path, f"{prefix}{entry.name}/", above | {here})
+            elif is_image(entry.name):
+                found[prefix + entry.name] = path
+            elif is_archive(entry.name):
+                archives[prefix + entry.name] = path
+
+    visit(folder.resolve(), "", frozenset())
+    if found and archives:  # often the very archive that the images came from
+        say(
+            f"Leaving out {some_of(sorted(archives), limit=3)}: archives are read only from a "
+            "folder that has no image files."
+        )
+    return found or {
+        f"{name}/{inner}": member
+        for name, path in archives.items()
+        for inner, member in members(path).items()
+    }
+
+
+def _mapped(file: Path) -> Any:
+    import numpy as np
+
+    try:
+        return np.load(file, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise InputError(
+            f"{file} is not an array of numbers ({first_line(error)}). Save it with numpy.save."
+        ) from error
+
+
+def _from_items(items: object) -> dict[str, Origin]:
+    """Images in memory are named by their place, and paths as they are written."""
+    shape: tuple[int, ...] = getattr(items, "shape", ()) if hasattr(items, "dtype") else ()
+    is_one = len(shape) == 2
+    if len(shape) == 3:  # one image of several bands, or else a stack of grey ones
+        is_one = shape[0] == 3 or shape[2] in (1, 3, 4) or shape[0] == shape[1] != shape[2]
+    if is_one or hasattr(items, "getbands"):
+        items = [items]
+    if not (hasattr(items, "__getitem__") and hasattr(items, "__len__") and len(items)):
+        raise InputError(
+            f"This {type(items).__name__} holds no images that can be reached by number. Give a "
+            "folder, an array [N, H, W, C], a list of images, or a Dataset that has a length."
+        )
+    listed = items.tolist() if len(shape) == 1 and hasattr(items, "tolist") else items
+    if isinstance(listed, list | tuple) and all(isinstance(i, str | os.PathLike) for i in listed):
+        paths: dict[str, Origin] = {}
+        for index, path in enumerate(map(Path, listed)):
+            name = path.as_posix()
+            paths[f"{name} ({index})" if name in paths else name] = path.expanduser().resolve()
+        return paths
+    held = Held(items)
+    return {str(index): Item(held, index) for index in range(len(items))}
+
+
+def spread(images: Images, seed: int) -> dict[str, Origin]:
+    """Reorder so that any first part is an even sample, with each subfolder in proportion."""
+    names = list(images)
+    offset, golden_ratio = random.Random(seed).random(), (5**0.5 - 1) / 2
+    order = sorted(range(len(names)), key=lambda index: (offset + index * golden_ratio) % 1)
+    return {names[index]: images[names[index]] for index in order}
+
+
+def first(images: Images, count: int) -> dict[str, Origin]:
+    return dict(islice(images.items(), count))
+
+
+def fingerprint(images: Images) -> str:
+    """Identify a collection by names, sizes and a sample of contents, wherever it is copied."""
+    digest = hashlib.sha256()
+    stride = max(1, len(images) // 32)
+    for index, (name, origin) in enumerate(images.items()):
+        digest.update(os.fsencode(name))
+        if (size := size_of(origin)) is not None:
+            digest.update(b"%d" % size)
+            if index % stride == 0:
+                digest.update(content(origin, 1 << 20))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,260 @@
+"""Labels: from a table, from class folders, from archives, or from the caller."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fewlabel.data.images.archives import Packed, labels_of
+from fewlabel.data.images.kinds import is_archive
+from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.scan import fingerprint, scan, spread
+from fewlabel.data.labels.matching import Matcher, composed
+from fewlabel.data.labels.sheets import NoHeader, Row, read_rows
+from fewlabel.errors import InputError, some_of
+from fewlabel.request import USUAL_COLUMNS, Collection, Columns, Held
+from fewlabel.runtime.progress import say
+
+_METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names
+
+
+@dataclass(frozen=True)
+class Labelled:
+    images: dict[str, Origin]
+    labels: dict[str, str]  # by the same names
+    groups: dict[str, str] = field(default_factory=dict)  # of those images that have one
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def only(self, names: Iterable[str]) -> "Labelled":
+        images = {name: self.images[name] for name in names}
+        groups = {name: self.groups[name] for name in images if name in self.groups}
+        return Labelled(images, {name: self.labels[name] for name in images}, groups)
+
+    def under(self, prefix: str) -> "Labelled":
+        """The same images, with `prefix` at the start of their names."""
+        return Labelled(
+            {prefix + name: path for name, path in self.images.items()},
+            {prefix + name: label for name, label in self.labels.items()},
+            {prefix + name: group for name, group in self.groups.items()},
+        )
+
+    def by_turns(self) -> "Labelled":
+        """Reordered so that the classes take turns, and any first part holds them evenly."""
+        seen: Counter[str] = Counter()
+        turn = {}
+        for name in spread(self.images, seed=0):
+            turn[name] = seen[self.labels[name]]
+            seen[self.labels[name]] += 1
+        return self.only(sorted(turn, key=turn.__getitem__))
+
+    def of(self, names: Iterable[str]) -> list[str]:
+        return [self.labels[name] for name in names]
+
+    def related(self, names: Iterable[str]) -> list[str] | None:
+        """What each image shares with those that a split must not part it from, if any do."""
+        return [self.groups.get(name, f"\0{name}") for name in names] if self.groups else None
+
+    def counts(self) -> dict[str, int]:
+        return dict(sorted(Counter(self.labels.values()).items()))
+
+    def numbers(self) -> dict[str, int]:
+        """Each image's class, as its place among the sorted class names."""
+        index = {label: number for number, label in enumerate(self.counts())}
+        return {name: index[label] for name, label in self.labels.items()}
+
+    def fingerprint(self) -> str:
+        content = json.dumps([fingerprint(self.images), self.labels, *filter(None, [self.groups])])
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def read_class_folders(source: Path, columns: Columns = USUAL_COLUMNS) -> Labelled:
+    """Images that bring their labels: in a metadata file, in their shards, or as top folders."""
+    images = scan(source)
+    for table in filter(Path.is_file, (source / name for name in _METADATA)):
+        try:
+            return _from_table(table, images, source, columns)
+        except NoHeader:  # it holds captions, say
+            if columns != USUAL_COLUMNS:
+                raise
+    for table in (each for name in _METADATA for each in sorted(source.glob(f"*/{name}"))):
+        with suppress(NoHeader):
+            if next(read_rows(table, columns), None):
+                raise InputError(
+                    f"{table} has labels, so its folder is no class. Give that file or its folder."
+                )
+    packed = {name: origin for name, origin in images.items() if isinstance(origin, Packed)}
+    if labels := labels_of(packed, columns.label):
+        return _labelled(images, {n: (f"{n!r}", label) for n, label in labels.items()}, source)
+    # In a folder of shards, the classes are the top folders inside them.
+    inner = {
+        name: name.partition(f"{origin.archive.name}/")[2] or name
+        for name, origin in packed.items()
+    } or {name: name for name in images}
+    if loose := [name for name, path in inner.items() if "/" not in path]:
+        raise InputError(
+            f"{source} should hold one folder for each class, but {some_of(loose, limit=3)} "
+            "lie outside any. Move them into class folders."
+        )
+    folders = {name: ("its folder", path.partition("/")[0]) for name, path in inner.items()}
+    return _labelled(images, folders, source)
+
+
+def read_labels(
+    source: Path | Held, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
+) -> Labelled:
+    """Read `source`, for the `images` found in `folder`. Images there keep their names."""
+    if isinstance(source, Held):
+        return _from_memory(source, images, folder)
+    if not source.exists():
+        raise InputError(
+            f"{source} does not exist. Give --labels a CSV file with the columns path,label, "
+            "or a folder of class folders."
+        )
+    if not source.is_dir() and not is_archive(source.name):
+        return _from_table(source, images, folder, columns)
+    found = read_class_folders(source, columns)
+    outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
+    known = {path: name for name, path in images.items()}
+    paths, labels, groups = {}, dict[str, str](), {}
+    for inner, path in found.images.items():
+        name = known.get(path, f"{outside}/{inner}")
+        if labels.setdefault(name, found.labels[inner]) != found.labels[inner]:
+            raise InputError(f"{name!r} is in two class folders of {source}. Remove one link.")
+        paths[name] = path
+        if inner in found.groups:
+            groups[name] = found.groups[inner]
+    return Labelled(paths, labels, groups)
+
+
+def read_test(
+    source: Path, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
+) -> Labelled:
+    """Images that bring their labels; or a label file for some of `images`, such as an audit's."""
+    if source.is_file() and not is_archive(source.name):
+        return _from_table(source, images, folder, columns)
+    return read_class_folders(source, columns)
+
+
+def require_two_classes(labelled: Labelled, source: object) -> None:
+    if len(classes := labelled.counts()) < 2:
+        found = f"only one class, {some_of(classes)}" if classes else "no labels"
+        raise InputError(
+            f"Among its readable images, {source} has {found}. "
+            "Label images of at least two classes."
+        )
+
+
+def unknown_class_notes(test: Labelled, train: Labelled, source: Path) -> list[str]:
+    """A note on test classes that have no label, if any; an error if none has one."""
+    if not test.counts().keys() & train.counts().keys():
+        raise InputError(
+            f"The class folders of {source} ({some_of(test.counts())}) match none of the labels "
+            f"({some_of(train.counts())}). Rename them, or give --test another folder."
+        )
+    unknown = sorted(test.counts().keys() - train.counts().keys())
+    return [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
+
+
+def spelling(label: str) -> str:
+    """What two classes must not share, since a reader could not tell them apart."""
+    return "".join(label.split()).casefold()
+
+
+def label_text(value: object) -> str:
+    """The class that a label in Python stands for. It is blank for an unlabelled image."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        raise InputError("Give one class for each image: a name or a number, not a vector.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None or value != value or value == -1 else composed(str(value).strip())
+
+
+def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
+    if not source.is_file():
+        raise InputError(f"{source} is a stream, and labels are read twice. Save them to a file.")
+    return _from_rows(list(read_rows(source, columns)), images, folder, source)
+
+
+def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
+    if isinstance(source.items, Mapping):
+        pairs = [(str(name), label_text(label)) for name, label in source.items.items()]
+    elif isinstance(folder, Path) and folder.suffix.lower() != ".npy":
+        raise InputError("A folder's images have no order. Give labels as {path: label}.")
+    elif not isinstance(source.items, Iterable) or len(labels := [*source.items]) != len(images):
+        raise InputError(
+            f"Give one label for each of the {len(images):,} images, with None or -1 where "
+            "there is none."
+        )
+    else:
+        pairs = list(zip(images, map(label_text, labels), strict=True))
+    rows = [Row(number, *pair) for number, pair in enumerate(pairs) if pair[1]]
+    return _from_rows(rows, images, folder, source)
+
+
+def _from_rows(
+    rows: Sequence[Row], images: Images, folder: Collection, source: Path | Held
+) -> Labelled:
+    table = source if isinstance(source, Path) else None
+    matcher = Matcher(
+        images,
+        [row.path for row in rows],
+        folder=folder if isinstance(folder, Path) else None,
+        beside=table.parent if table else Path(),
+    )
+    unit, is_metadata = "line" if table else "item", table and table.name in _METADATA
+    found: dict[str, Row] = {}
+    missing = []
+    for row in rows:
+        names = (is_metadata and matcher.beside(row.path)) or matcher.find(row.path)
+        place = f"{source}, {unit} {row.line}: {row.path!r}"
+        if len(names) > 1:
+            raise InputError(f"{place} could be {some_of(names)}. Write its whole path.")
+        if not names:
+            missing.append(place)
+            continue
+        earlier = found.setdefault(names[0], row)
+        if composed(earlier.label.strip()) != composed(row.label.strip()):
+            raise InputError(
+                f"{place} is labelled {row.label!r} here and {earlier.label!r} above, in {unit} "
+                f"{earlier.line}. Keep one of the two."
+            )
+    if missing:
+        more = f", nor are {len(missing) - 1:,} others" if missing[1:] else ""
+        raise InputError(
+            f"{missing[0]} is not an image in {folder}{more}. Remove such rows, "
+            f"or write paths relative to that folder, like {next(iter(images))!r}."
+        )
+    labelled = _labelled(
+        images, {n: (f"{unit} {r.line}", r.label) for n, r in found.items()}, source
+    )
+    groups = {name: composed(found[name].group).casefold() for name in labelled.images}
+    return replace(labelled, groups={name: group for name, group in groups.items() if group})
+
+
+def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: object) -> Labelled:
+    """`found` has each image's place in the `source`, and its label as it was written."""
+    places: dict[str, str] = {}
+    for place, label in found.values():
+        places.setdefault(composed(label), place)
+    spellings: dict[str, str] = {}
+    for label, place in places.items():
+        other = spellings.setdefault(spelling(label), label)
+        if other.strip() != label.strip():
+            raise InputError(
+                f"{source}, {place}: the class {label!r} differs from {other!r} "
+                f"({places[other]}) only in case or spaces. Spell them alike or, if they are two "
+                "classes, rename one."
+            )
+        if other != label:
+            say(
+                f"{source}, {place}: {label!r} and {other!r} ({places[other]}) differ only in "
+                "the spaces around them, and are read as one class."
+            )
+    labels = {name: composed(found[name][1].strip()) for name in sorted(found)}
+    return Labelled({name: images[name] for name in labels}, labels)

@@ -1,1 +1,0 @@
-"""One command on several processes, and one batch in several parts."""

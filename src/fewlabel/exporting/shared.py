@@ -1,0 +1,75 @@
+"""What the formats share: a description, weights for one size, and the check."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewlabel.errors import FewlabelError
+from fewlabel.models.architectures import load_encoder
+from fewlabel.models.bundle import Bundle, Classifier
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.vit import ViT
+
+_TOLERANCE = 1e-4  # of the largest value, or of one
+
+
+def description(bundle: Bundle) -> dict[str, Any]:
+    """All that is needed to prepare an image and to read the answer."""
+    preprocessing, classifier = bundle.preprocessing, bundle.classifier
+    mean, std = preprocessing.statistics
+    return {
+        "classes": list(classifier.classes) if classifier else None,
+        "image_size": bundle.image_size,
+        "crop_fraction": preprocessing.crop_fraction,
+        "resize": "Turn the image upright. Take the central square that spans crop_fraction of its "
+        "shorter edge, and resize that to image_size, bicubically with antialiasing.",
+        "values": "8-bit pictures are RGB, divided by 255. Deeper values are clipped to low..high "
+        "of bands.ranges, by channel, and scaled to 0..1. bands.picked counts from 1. "
+        "Transparent pixels are laid on white, and no-data pixels take the mean.",
+        "bands": bundle.bands.model_dump(include={"count", "picked", "ranges"}),
+        "mean": mean,
+        "std": std,
+    }
+
+
+def at_its_size(bundle: Bundle) -> Encoder:
+    """The encoder with position embeddings for the bundle's size, so that none are resized."""
+    vit = bundle.encoder
+    if not isinstance(vit, ViT):
+        return vit
+    grid = vit.mask_grid(bundle.image_size)
+    positions = torch.cat([vit.pos_embed[0, :1], vit.positions(grid, grid)])[None].detach()
+    spec = vit.spec.model_copy(update={"grid": grid})
+    return load_encoder(
+        spec, vit.state_dict() | {"pos_embed": positions}, source="the model"
+    ).eval()
+
+
+def linear_head(classifier: Classifier) -> tuple[Tensor, Tensor]:
+    """A weight and a bias. Their logits are ours times the length of the centred features."""
+    return classifier.weight, -classifier.weight @ classifier.mean
+
+
+def trial_images(bundle: Bundle, count: int, size: int | None = None) -> Tensor:
+    """Smooth, random images [count, C, S, S] in 0..1."""
+    generator = torch.Generator().manual_seed(count)
+    coarse = torch.rand(count, bundle.encoder.channels, 6, 6, generator=generator)
+    return F.interpolate(coarse, size or bundle.image_size, mode="bicubic").clamp(0, 1)
+
+
+def difference(exported: Tensor, original: Tensor) -> float:
+    """The largest, if it is small enough."""
+    gap = float((exported - original).abs().max()) if exported.shape == original.shape else 1e9
+    if not gap <= _TOLERANCE * max(1, float(original.abs().max())):
+        raise FewlabelError(
+            f"The export differs from the original by {gap:.2g}, so it was not written. "
+            "Try another --format."
+        )
+    return gap
+
+
+def head_difference(logits: Tensor, features: Tensor, classifier: Classifier) -> float:
+    lengths = (features - classifier.mean).norm(dim=1, keepdim=True)
+    return difference((logits / lengths).softmax(dim=1), classifier.probabilities(features))

@@ -1,0 +1,1 @@
+"""Computing images' features, and the store that keeps them."""

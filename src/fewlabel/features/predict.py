@@ -1,0 +1,34 @@
+"""From features to labels, and to the table that users read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fewlabel.classify.calibration import unfamiliar
+from fewlabel.data.labels.tables import write_table
+from fewlabel.features.extract import Embedded
+from fewlabel.models.bundle import Classifier
+from fewlabel.results import Predictions, skipped_list
+
+
+def label_embedded(
+    classifier: Classifier,
+    embedded: Embedded,
+    skipped: Mapping[str, str],
+    least_confidence: float = 0.0,
+) -> Predictions:
+    confidences, numbers = classifier.probabilities(embedded.features).max(dim=1)
+    unsure, strange = confidences < least_confidence, unfamiliar(classifier, embedded.features)
+    labels = [
+        "" if withheld else classifier.classes[number]
+        for number, withheld in zip(numbers.tolist(), unsure.tolist(), strict=True)
+    ]
+    return Predictions(
+        embedded.names, labels, confidences.tolist(), skipped_list(skipped), strange.tolist()
+    )
+
+
+def write_predictions(path: Path, predictions: Predictions) -> None:
+    confidences = (f"{confidence:.4f}" for confidence in predictions.confidences)
+    flags = (str(int(flag)) for flag in predictions.unfamiliar)
+    rows = zip(predictions.paths, predictions.labels, confidences, flags, strict=True)
+    write_table(path, ("path", "label", "confidence", "unfamiliar"), sorted(rows))

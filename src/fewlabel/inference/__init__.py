@@ -1,1 +1,0 @@
-"""Using a finished model: embeddings and predictions."""

@@ -1,0 +1,46 @@
+"""Serving the labelling page on this machine alone, until it is finished or interrupted."""
+
+import secrets
+import socket
+import threading
+import webbrowser
+from contextlib import suppress
+
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+from fewlabel.errors import InputError
+from fewlabel.labelling.app import make_app
+from fewlabel.labelling.session import Desk
+from fewlabel.runtime.progress import say
+
+_LOOPBACK = "127.0.0.1"
+
+
+class _Quiet(WSGIRequestHandler):
+    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        """A line for each request would bury the address."""
+
+
+def listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server((_LOOPBACK, port))
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"Cannot listen on --port {port}: it is taken or not allowed. Give another, or "
+            "leave it out to take any free one."
+        ) from error
+
+
+def serve(desk: Desk, listener: socket.socket, *, browser: bool) -> None:
+    token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
+    app = make_app(desk, token, finish=lambda: server.shutdown())
+    server = make_server(
+        _LOOPBACK, port, app, threaded=True, request_handler=_Quiet, fd=listener.fileno()
+    )
+    address = f"http://{_LOOPBACK}:{port}/{token}/"
+    with suppress(KeyboardInterrupt):
+        say(f"Label at {address}")
+        say(f"Each answer is saved to {desk.file.path} at once. Press Ctrl-C to finish.")
+        if browser:  # which, in a terminal, may not return until it is closed
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+        server.serve_forever()

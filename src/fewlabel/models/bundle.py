@@ -1,0 +1,170 @@
+"""The saved model: an encoder, its preprocessing and, after `fit`, a classifier."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.origins import Images
+from fewlabel.errors import InputError
+from fewlabel.losses.numerics import unit
+from fewlabel.models.architectures import EncoderSpec, load_encoder, with_channels
+from fewlabel.models.encoder import Encoder
+from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.models.public import load_public, read_tensors, weights_file
+from fewlabel.runtime.config import Settings
+from fewlabel.runtime.files import read_json, write_json, write_tensors
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
+
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Logistic regression on centred, unit-length features."""
+
+    classes: tuple[str, ...]
+    mean: Tensor  # [D]
+    weight: Tensor  # [classes, D]
+    # An image is unfamiliar if its features, centred and whitened so, are longer than one.
+    centre: Tensor | None = None  # [D]
+    whitening: Tensor | None = None  # [D, D]
+
+    def logits(self, features: Tensor) -> Tensor:
+        return unit(features - self.mean) @ self.weight.T
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        return self.logits(features).softmax(dim=1)
+
+    def predict(self, features: Tensor) -> list[str]:
+        return [self.classes[index] for index in self.probabilities(features).argmax(1).tolist()]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    spec: EncoderSpec
+    encoder: Encoder
+    preprocessing: Preprocessing
+    classifier: Classifier | None = None
+    size_is_settled: bool = True  # false for public weights, whose best size depends on the images
+    heads: dict[str, Tensor] = field(default_factory=dict)  # to continue training with; not saved
+    uses_labels: bool = False  # whether the encoder was trained with NNCLR's oracle
+
+    @property
+    def image_size(self) -> int:
+        return self.preprocessing.image_size
+
+    @property
+    def bands(self) -> Bands:
+        return self.preprocessing.bands
+
+    def for_bands(self, found: Bands, images: Images) -> "Bundle":
+        """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
+        found = self.as_picked(found, images)
+        if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
+            return self
+        spec, encoder = with_channels(self.spec, self.encoder, found.channels)
+        if encoder is not self.encoder:
+            say(f"Adapting the first layer from RGB to {found.channels} bands.")
+        preprocessing = self.preprocessing.model_copy(update={"bands": found})
+        return replace(
+            self, spec=spec, encoder=encoder, preprocessing=preprocessing, classifier=None
+        )
+
+    def as_picked(self, found: Bands, images: Images) -> Bands:
+        """`found` for the bands that this model was given, unless others were picked."""
+        own = self.bands
+        if own.picked and not found.picked and (found.count or 3) == own.count:
+            say(f"Keeping to the model's --bands {' '.join(map(str, own.picked))}.")
+            return measure_bands(images, own.picked)
+        return found
+
+    def at_size(self, image_size: int | None) -> "Bundle":
+        """The same weights for another image size, if one is given."""
+        if image_size is None:
+            return self
+        self.encoder.require_size(image_size)
+        preprocessing = self.preprocessing.model_copy(update={"image_size": image_size})
+        return replace(self, preprocessing=preprocessing, size_is_settled=True)
+
+
+class _Description(Settings):
+    encoder: EncoderSpec
+    preprocessing: Preprocessing
+    classes: tuple[str, ...] | None
+    uses_labels: bool = False
+
+
+def save_bundle(bundle: Bundle, folder: Path) -> None:
+    tensors = bundle.encoder.state_dict(prefix="encoder.")
+    classifier = bundle.classifier
+    if classifier:
+        tensors |= {
+            f"classifier.{n}": t for n, t in vars(classifier).items() if isinstance(t, Tensor)
+        }
+    write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
+    description = _Description(
+        encoder=bundle.spec,
+        preprocessing=bundle.preprocessing,
+        classes=classifier.classes if classifier else None,
+        uses_labels=bundle.uses_labels,
+    )
+    # Written last: a folder with a description has its weights.
+    write_json(folder / MODEL_DESCRIPTION, description.model_dump(), version=FORMAT_VERSION)
+
+
+def load_bundle(model: str | Path) -> Bundle:
+    """Open a run folder, or anything that `load_public` reads."""
+    path = Path(model).expanduser()
+    folder = path.parent if path.name in (MODEL_WEIGHTS, MODEL_DESCRIPTION) else path
+    if (folder / MODEL_DESCRIPTION).is_file():
+        return _load_saved(folder)
+    if (folder / RUN_RECORD).is_file():
+        raise InputError(f"The run in {folder} is unfinished. Run its command again to resume it.")
+    public = load_public(str(model))
+    encoder = load_encoder(public.spec, public.weights, source=model)
+    return Bundle(
+        public.spec, encoder, public.preprocessing, size_is_settled=False, heads=public.heads
+    )
+
+
+def identify(model: str) -> str:
+    """A hub id as it is; local weights by their contents, however their path is spelt."""
+    path = Path(model).expanduser()
+    weights = weights_file(path) if path.is_dir() else path
+    if not weights.is_file():
+        return model
+    with weights.open("rb") as file:
+        return f"local weights {hashlib.file_digest(file, 'sha256').hexdigest()[:12]}"
+
+
+def _load_saved(folder: Path) -> Bundle:
+    damaged = InputError(f"The model in {folder} is damaged. Copy it again, or repeat the run.")
+    try:
+        content = read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION)
+        description = _Description(**content)
+    except ValidationError as error:
+        raise damaged from error
+    tensors = read_tensors(folder / MODEL_WEIGHTS)
+    classifier = None
+    if description.classes:
+        mean, weight = (tensors.pop(f"classifier.{n}", torch.empty(0)) for n in ("mean", "weight"))
+        if weight.shape != (len(description.classes), len(mean)):
+            raise damaged
+        familiar = (tensors.pop(f"classifier.{n}", None) for n in ("centre", "whitening"))
+        classifier = Classifier(description.classes, mean, weight, *familiar)
+    weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
+    encoder = load_encoder(description.encoder, weights, source=folder)
+    return Bundle(
+        description.encoder,
+        encoder,
+        description.preprocessing,
+        classifier,
+        uses_labels=description.uses_labels,
+    )

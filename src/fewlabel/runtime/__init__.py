@@ -1,0 +1,1 @@
+"""The device, the processes, the time budget, atomic files, progress and signals."""

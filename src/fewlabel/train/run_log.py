@@ -1,0 +1,50 @@
+"""What a run leaves in its folder as it goes: metrics and checkpoints."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewlabel.runtime.run_files import CHECKPOINT, METRICS
+from fewlabel.train.checkpoint import Position, save_checkpoint
+from fewlabel.train.loggers import LOGGERS, Identity, Write
+from fewlabel.train.metrics import MetricsLog
+from fewlabel.train.trainer import Trainer
+
+_USUAL_SECONDS = 60.0  # between checkpoints
+_SAVING_SHARE = 0.05  # of the time, at most, unless the user has chosen
+
+
+@dataclass
+class Journal:
+    folder: Path
+    writers: Sequence[Write]
+    save_every: float | None  # seconds
+    _next_save: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._next_save = time.monotonic() + (self.save_every or _USUAL_SECONDS)
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        for write in self.writers:
+            write(step, values)
+
+    def save_is_due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, trainer: Trainer, position: Position) -> None:
+        began = time.monotonic()
+        save_checkpoint(self.folder / CHECKPOINT, trainer, position)
+        usual = max(_USUAL_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
+        self._next_save = time.monotonic() + (self.save_every or usual)
+
+
+@contextmanager
+def open_journal(
+    identity: Identity, *, loggers: Sequence[str] = (), save_every: float | None = None
+) -> Iterator[Journal]:
+    with ExitStack() as stack:
+        log = MetricsLog(identity.folder / METRICS, kept_steps=identity.steps_taken)
+        others = [stack.enter_context(LOGGERS[name](identity)) for name in dict.fromkeys(loggers)]
+        yield Journal(identity.folder, [log.append, *others], save_every)
