@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from fewlabel.classify.graph import find_neighbours
 from fewlabel.classify.neighbours import nearest
-from fewlabel.classify.self_training import Teacher
-from fewlabel.classify.suggest import worth_labelling
+from fewlabel.classify.self_training import SelfTraining
+from fewlabel.classify.suggest import rows_to_label
 from fewlabel.losses.numerics import unit
 from fewlabel.runtime.run_files import EMBEDDINGS
 
@@ -34,8 +34,8 @@ def main() -> None:
     features = real[rows].lerp_(real[others], torch.rand(args.count, 1))
     labels = [str(number % 10) for number in range(50)]
     for name, work in {
-        "suggest": lambda: worth_labelling(features, labels, 50, seed=0),
-        "spread and teach": lambda: Teacher(features[:50], labels, features[50:]).fit(),
+        "suggest": lambda: rows_to_label(features, labels, 50, seed=0),
+        "spread and teach": lambda: SelfTraining(features[:50], labels, features[50:]).fit(),
     }.items():
         began = time.monotonic()
         work()

@@ -25,14 +25,14 @@ from common import fewlabel, report
 from PIL import Image
 
 from fewlabel.classify.calibration import calibration_error, unfamiliar
-from fewlabel.classify.estimate import learning_helped, measure, top_classes
+from fewlabel.classify.estimate import is_clearly_better, measure, top_classes
 from fewlabel.classify.probe import fit_probe
-from fewlabel.classify.self_training import Teacher
-from fewlabel.classify.suggest import worth_labelling
-from fewlabel.data.images.scan import first, spread
+from fewlabel.classify.self_training import SelfTraining
+from fewlabel.classify.suggest import rows_to_label
+from fewlabel.data.images.scan import first, in_sample_order
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.data.labels.tables import write_table
-from fewlabel.evaluation.context import Bench
+from fewlabel.evaluation.context import ProtocolContext
 from fewlabel.evaluation.finetune import finetune
 from fewlabel.evaluation.subsets import draw_shots
 from fewlabel.features.store import Embedder
@@ -108,7 +108,7 @@ class Model:
     def pool(self):
         own, images = (
             Embedder(self.embedder.bundle, select_hardware(), {}),
-            spread(self.train.images, 0),
+            in_sample_order(self.train.images, 0),
         )
         own.recall(self._pool_folder)
         if not own.at_hand(images):
@@ -120,26 +120,24 @@ class Model:
     def test(self):
         return self.embedder.embed(self._test.images).features
 
-    def teacher(self, labelled, *, taught: bool) -> Teacher:
+    def teacher(self, labelled, *, taught: bool) -> SelfTraining:
         others = {n: p for n, p in self.pool.items() if n not in labelled.images} if taught else {}
         unlabelled = self.embedder.embed(others).features if others else None
         features = self.embedder.embed(labelled.images).features
-        return Teacher(features, labelled.of(labelled.images), unlabelled)
+        return SelfTraining(features, labelled.of(labelled.images), unlabelled)
 
     def suggested(self, seed: int, rounds: int):
         names = []
         for _ in range(rounds):
             pool = self.embedder.embed(self.train.only(names).images | dict(self.pool))
-            rows = worth_labelling(
-                pool.features, self.train.of(names), _LABELS // rounds, seed=seed
-            )
+            rows = rows_to_label(pool.features, self.train.of(names), _LABELS // rounds, seed=seed)
             names += [pool.names[row] for row in rows]
         return self.train.only(names)
 
 
 def pipeline(start: Model, learnt: Model, labelled, truth: list[str]) -> dict[str, float]:
     before, after = (model.teacher(labelled, taught=False) for model in (start, learnt))
-    helped = learning_helped(after.features, before.features, after.labels)
+    helped = is_clearly_better(after.features, before.features, after.labels)
     kept, plain = (learnt, after) if helped else (start, before)
     taught = kept.teacher(labelled, taught=True)
     final = assess(
@@ -181,8 +179,8 @@ def main() -> None:
     args, options = parser.parse_known_args()
     data, out = arrange(args.data, args.work, long_tail=args.long_tail), args.work / "fit"
     train, test = (read_class_folders(data / part) for part in ("train", "test"))
-    test = test.only(first(spread(test.images, seed=0), args.test_images))
-    some = first(spread(train.images, seed=1), _CANDIDATES)
+    test = test.only(first(in_sample_order(test.images, seed=0), args.test_images))
+    some = first(in_sample_order(train.images, seed=1), _CANDIDATES)
     candidates = train.only({**some, **draw_shots(train, 5, seed=1, draw=0).images})
     draws = [draw_labels(candidates, n, long_tail=args.long_tail) for n in range(args.draws)]
     write_table(args.work / "labels.csv", ("path", "label"), draws[0].labels.items())
@@ -230,14 +228,14 @@ def main() -> None:
             accuracy = measure(teacher.fit().predict(kept.test()), truth).accuracy
             rows[f"suggested, in {rounds} round{'s' * (rounds > 1)}"].append(accuracy)
     for labelled in draws[: args.finetune_draws]:
-        bench = Bench(
+        context = ProtocolContext(
             frozen.at_size(_FINETUNE_SIZE),
             first(test.images, _FINETUNE_TEST),
             Evaluation(protocol="finetune", epochs=_FINETUNE_EPOCHS),
             select_hardware(),
             {},
         )
-        scored = finetune(bench, labelled)
+        scored = finetune(context, labelled)
         rows["fine-tuned"].append(
             measure(top_classes(scored.scores, scored.classes), test.of(scored.names)).accuracy
         )

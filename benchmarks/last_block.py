@@ -19,18 +19,18 @@ import torch.nn.functional as F
 from common import report
 
 from fewlabel.classify.estimate import measure
-from fewlabel.classify.self_training import Teacher
+from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.images.decode import decode_each, decode_whole
-from fewlabel.data.images.scan import spread
+from fewlabel.data.images.scan import in_sample_order
 from fewlabel.data.images.source import StoredViews
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.evaluation.subsets import draw_shots
-from fewlabel.features.extract import centres
+from fewlabel.features.extract import centre_crops
 from fewlabel.losses.numerics import cosine_logits
 from fewlabel.methods.base import Loss, Setup
 from fewlabel.methods.nnclr import NNCLR
 from fewlabel.models.bundle import load_bundle
-from fewlabel.models.last_block import LastBlock, Reader, Tap, read_taps
+from fewlabel.models.last_block import LastBlock, Layer, Whitener, read_taps
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.parts import make_views
 from fewlabel.recipes.presets import preset_keys
@@ -118,18 +118,18 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     every, start = read_class_folders(args.train), load_bundle(DEFAULT_START)
-    chosen = every.only(islice(spread(every.images, seed=2), args.images))
+    chosen = every.only(islice(in_sample_order(every.images, seed=2), args.images))
     scored = chosen.only(islice(chosen.images, _SCORED))
     names, truth, classes = [*scored.images], scored.of(scored.images), scored.numbers()
     with torch.no_grad():
-        batches = centres(start.at_size(args.image_size + 28), scored.images, _CPU, {})
+        batches = centre_crops(start.at_size(args.image_size + 28), scored.images, _CPU, {})
         whole = torch.cat([read_taps(start.encoder, x, args.depth)[:, -1] for _, x in batches])
     guided = ["nnclr, labels in the support set", "nnclr, labels as prototypes"]
     variants = {"photo": ["nnclr"], args.augment: ["nnclr", "msn", "msn-nn", *guided]}
     for preset, own in variants.items():
         readings = read_views(start, chosen.images, preset, args)
-        reader = Reader(Tap(args.depth, mean=True), readings)
-        vectors = torch.stack([reader(view) for view in readings])
+        whitener = Whitener(Layer(args.depth, mean=True), readings)
+        vectors = torch.stack([whitener(view) for view in readings])
         for variant in own:
             accuracies, steps = [], []
             for draw in range(args.draws):
@@ -138,8 +138,8 @@ def main() -> None:
                 numbers = torch.full((len(chosen),), -1)
                 numbers[rows] = torch.tensor([classes[names[row]] for row in rows])
                 block, taken = learn(variant, vectors, numbers, start, args.seconds, draw)
-                features = block(reader(whole))
-                teacher = Teacher(features[rows], [truth[row] for row in rows], features[rest])
+                features = block(whitener(whole))
+                teacher = SelfTraining(features[rows], [truth[row] for row in rows], features[rest])
                 guesses = teacher.fit().predict(features[rest])
                 accuracies.append(measure(guesses, [truth[row] for row in rest]).accuracy)
                 steps.append(taken)

@@ -55,10 +55,10 @@ def signal_at(monkeypatch):
     """Send this process each signal during the given step."""
 
     def arrange(step_number, *signals):
-        def step(self, number, progress, team):
+        def step(self, number, progress, processes):
             for each in signals * (number == step_number):
                 signal.raise_signal(each)
-            return plain(self, number, progress, team)
+            return plain(self, number, progress, processes)
 
         monkeypatch.setattr(Trainer, "step", step)
 

@@ -27,7 +27,7 @@ CASES = [
 ]
 
 
-def state(trainer, team):
+def state(trainer, processes):
     return trainer.method.state_dict()
 
 
@@ -115,8 +115,8 @@ def mishaps(eleven, model):
     return found
 
 
-def signal_the_second(_, team):
-    if team.rank:
+def signal_the_second(_, processes):
+    if processes.rank:
         signal.raise_signal(signal.SIGTERM)
 
 

@@ -6,9 +6,9 @@ from sklearn.metrics import average_precision_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from fewlabel.classify.estimate import (
-    class_separation,
     cross_validate,
     measure,
+    retrieval_map,
     top5_accuracy,
     top_classes,
 )
@@ -107,7 +107,7 @@ def test_meaningless_features_are_not_flattered():
 
 def test_one_label_a_class_gives_no_estimate():
     assert cross_validate(*blobs(1), seed=0) is None
-    assert class_separation(*blobs(1)) is None
+    assert retrieval_map(*blobs(1)) is None
 
 
 def test_separation_is_mean_average_precision():
@@ -119,7 +119,7 @@ def test_separation_is_mean_average_precision():
         )
         for i, label in enumerate(labels)
     ]
-    assert class_separation(features, labels) == pytest.approx(np.mean(expected), abs=1e-6)
+    assert retrieval_map(features, labels) == pytest.approx(np.mean(expected), abs=1e-6)
 
 
 def test_balanced_accuracy_shows_a_missed_rare_class():

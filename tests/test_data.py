@@ -7,7 +7,7 @@ from PIL import Image
 
 from fewlabel.data.cache import decoded as cache
 from fewlabel.data.images.decode import decode_centre, decode_whole
-from fewlabel.data.images.scan import fingerprint, first, scan, spread
+from fewlabel.data.images.scan import fingerprint, first, in_sample_order, scan
 
 
 def save(path, colour="red", size=(8, 8), mode="RGB"):
@@ -28,7 +28,7 @@ def test_scanning(tmp_path):
 
 def test_any_first_part_of_a_spread_is_even():
     images = {f"{folder}/{n:04}": None for folder in "abcd" for n in range(1000)}
-    counts = Counter(name[0] for name in first(spread(images, seed=3), 100))
+    counts = Counter(name[0] for name in first(in_sample_order(images, seed=3), 100))
     assert all(23 <= counts[folder] <= 27 for folder in "abcd")
 
 

@@ -18,7 +18,7 @@ from fewlabel.runtime import crew
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.launch import Launch, launch
 from fewlabel.runtime.passes import split
-from fewlabel.runtime.process_group import Team
+from fewlabel.runtime.process_group import ProcessGroup
 
 pytestmark = pytest.mark.xdist_group("distributed")
 ON_CPU = {"precision": "float32", "device": "cpu"}
@@ -79,7 +79,9 @@ def test_a_process_that_cannot_see_the_images_is_named(two):
 
 
 def test_two_processes_are_refused_one_gpu(monkeypatch):
-    monkeypatch.setattr(crew, "_joined", crew._Crew(Team(0, 2), None, ["a", "a"], leading=True))
+    monkeypatch.setattr(
+        crew, "_joined", crew._Crew(ProcessGroup(0, 2), None, ["a", "a"], leading=True)
+    )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(fewlabel.InputError, match="a GPU of its own"):
         select_hardware()
@@ -148,7 +150,7 @@ def test_torchrun_passes_on_every_option():
 @pytest.mark.parametrize("micro_batch", [None, 1, 4])
 @pytest.mark.parametrize(("count", "size"), [(1, 2), (5, 2), (13, 3), (64, 8)])
 def test_parts_cover_a_batch_once_in_the_same_number_of_turns(count, size, micro_batch):
-    shares = [split(count, Team(rank, size), micro_batch) for rank in range(size)]
+    shares = [split(count, ProcessGroup(rank, size), micro_batch) for rank in range(size)]
     parts = [range(count)[part] for _, own in shares[: shares[0][0].size] for part in own]
     assert sorted(row for part in parts for row in part) == list(range(count))
     assert len({len(own) for _, own in shares}) == 1

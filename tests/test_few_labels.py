@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from fewlabel.classify import graph
-from fewlabel.classify.calibration import calibration_error, sharpness, unfamiliar
-from fewlabel.classify.estimate import class_separation, cross_validate, learning_helped, measure
+from fewlabel.classify.calibration import calibration_error, inverse_temperature, unfamiliar
+from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, retrieval_map
 from fewlabel.classify.folds import folds
 from fewlabel.classify.neighbours import nearest
-from fewlabel.classify.self_training import Teacher
-from fewlabel.classify.suggest import worth_labelling
+from fewlabel.classify.self_training import SelfTraining
+from fewlabel.classify.suggest import rows_to_label
 from fewlabel.jobs.classifier import assess
 from fewlabel.losses.numerics import unit
 
@@ -29,20 +29,20 @@ def blobs(counts, noise=1.0, width=16):
 
 def test_suggestions_cover_rare_classes():
     features, labels = blobs([1000, 100, 10], noise=0.3)
-    rows = worth_labelling(features, [], 20, seed=0)
+    rows = rows_to_label(features, [], 20, seed=0)
     assert len(set(rows)) == 20 and {labels[row] for row in rows} == {"0", "1", "2"}
-    assert rows == worth_labelling(features, [], 20, seed=0)
+    assert rows == rows_to_label(features, [], 20, seed=0)
 
 
 def test_suggestions_find_a_class_that_has_no_label():
     known, known_labels = blobs([10, 10], noise=0.3)
     features, labels = blobs([300, 300, 30], noise=0.3)
-    rows = worth_labelling(torch.cat([known, features]), known_labels, 3, seed=0)
+    rows = rows_to_label(torch.cat([known, features]), known_labels, 3, seed=0)
     assert min(rows) >= 20 and "2" in [labels[row - 20] for row in rows]
 
 
 def test_identical_images_still_give_distinct_suggestions():
-    assert len(set(worth_labelling(torch.ones(9, 4), [], 5, seed=0))) == 5
+    assert len(set(rows_to_label(torch.ones(9, 4), [], 5, seed=0))) == 5
 
 
 @pytest.mark.parametrize("sizes", [[300, 300, 300], [1000, 100, 20]])
@@ -50,7 +50,7 @@ def test_unlabelled_images_help_whatever_the_class_sizes(sizes):
     unlabelled, (test, truth), gains = blobs(sizes)[0], blobs(sizes), []
     for _ in range(6):
         features, labels = blobs([2, 2, 2])
-        plain, taught = (Teacher(features, labels, pool).fit() for pool in (None, unlabelled))
+        plain, taught = (SelfTraining(features, labels, pool).fit() for pool in (None, unlabelled))
         scores = [measure(each.predict(test), truth).accuracy for each in (plain, taught)]
         gains.append(scores[1] - scores[0])
     assert sum(gains) / 6 > 0.02
@@ -61,7 +61,7 @@ def test_a_held_out_label_reaches_nothing():
     fold = folds(labels, None, seed=0)[0]
     wrong = ["0" if row in fold.held else label for row, label in enumerate(labels)]
     assert torch.equal(
-        *(Teacher(features, each, unlabelled).logits(fold) for each in (labels, wrong))
+        *(SelfTraining(features, each, unlabelled).logits(fold) for each in (labels, wrong))
     )
 
 
@@ -76,26 +76,29 @@ def test_the_search_by_cells_finds_the_true_neighbours(monkeypatch):
 def test_calibration_finds_the_true_temperature_and_never_certainty():
     logits = 2 * torch.randn(4000, 5)
     truth = torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
-    assert sharpness(4 * logits, truth, images=4000) == pytest.approx(0.25, rel=0.1)
+    assert inverse_temperature(4 * logits, truth, images=4000) == pytest.approx(0.25, rel=0.1)
     clear = 5 * torch.eye(2).repeat(5, 1)
-    factor = sharpness(clear, clear.argmax(dim=1), images=10)
+    factor = inverse_temperature(clear, clear.argmax(dim=1), images=10)
     assert (factor * clear).softmax(dim=1).max() == pytest.approx(11 / 12, abs=0.01)
     assert calibration_error(torch.tensor([0.9, 0.9]), torch.tensor([1, 0])) == pytest.approx(0.4)
 
 
 def test_the_saved_classifier_is_calibrated_and_knows_a_stranger():
-    teacher, (test, truth) = Teacher(*blobs([60] * 4, noise=1.6)), blobs([500] * 4, noise=1.6)
-    assessed = assess(teacher, teacher, None, None, seed=0)
+    self_training, (test, truth) = (
+        SelfTraining(*blobs([60] * 4, noise=1.6)),
+        blobs([500] * 4, noise=1.6),
+    )
+    assessed = assess(self_training, self_training, None, None, seed=0)
 
     def error(classifier):
         right = torch.tensor([*map(str.__eq__, classifier.predict(test), truth)])
         return calibration_error(classifier.probabilities(test).amax(dim=1), right)
 
-    assert error(assessed.classifier) < 0.05 < error(teacher.fit())
+    assert error(assessed.classifier) < 0.05 < error(self_training.fit())
     assert [point.labels for point in assessed.curve] == [48, 96, 192]
     assert assessed.curve[0].accuracy < assessed.curve[-1].accuracy
-    teacher = Teacher(*blobs([20] * 4, noise=0.4))
-    classifier = assess(teacher, teacher, None, None, seed=0).classifier
+    self_training = SelfTraining(*blobs([20] * 4, noise=0.4))
+    classifier = assess(self_training, self_training, None, None, seed=0).classifier
     assert unfamiliar(classifier, blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
     assert unfamiliar(classifier, blobs([0] * 9 + [100], noise=0.4)[0]).all()
 
@@ -104,8 +107,8 @@ def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
     """Both encoders are noise, so the truth is chance."""
     labels, honest, flattered = ["a", "b"] * 5, [], []
     for _ in range(30):
-        start, learnt = (Teacher(torch.randn(10, 4), labels) for _ in range(2))
-        kept = learnt if learning_helped(learnt.features, start.features, labels) else start
+        start, learnt = (SelfTraining(torch.randn(10, 4), labels) for _ in range(2))
+        kept = learnt if is_clearly_better(learnt.features, start.features, labels) else start
         honest.append(assess(kept, start, learnt, None, seed=0).estimate.accuracy)
         flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
     assert sum(honest) / 30 < min(0.54, sum(flattered) / 30 - 0.02)
@@ -118,10 +121,10 @@ def test_a_learnt_encoder_must_win_by_more_than_luck():
         def features(noise):
             return 3 * torch.eye(16)[numbers] + noise * torch.randn(50, 16)
 
-        return sum(learning_helped(features(noise), features(1.0), labels) for _ in range(100))
+        return sum(is_clearly_better(features(noise), features(1.0), labels) for _ in range(100))
 
     assert wins(1.15) < 10 and wins(1.0) < 35 and wins(0.7) > 90
-    assert learning_helped(torch.randn(2, 4), torch.randn(2, 4), ["a", "b"])
+    assert is_clearly_better(torch.randn(2, 4), torch.randn(2, 4), ["a", "b"])
 
 
 def test_related_images_stay_on_one_side_of_every_split():
@@ -134,5 +137,5 @@ def test_related_images_stay_on_one_side_of_every_split():
     leaky, honest = (cross_validate(features, labels, seed=0, groups=g) for g in (None, groups))
     assert leaky.accuracy > 0.95 and honest.low < 0.5 < honest.high
     assert honest.high - honest.low > 0.3  # as for twenty patients, not 120 images
-    assert class_separation(features, labels, groups) < 0.55 < class_separation(features, labels)
+    assert retrieval_map(features, labels, groups) < 0.55 < retrieval_map(features, labels)
     assert cross_validate(features, labels, seed=0, groups=labels) is None

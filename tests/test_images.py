@@ -16,9 +16,9 @@ from fewlabel import errors
 from fewlabel.data.images import opening
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES
-from fewlabel.data.images.decode import decode_each, decode_whole, decoded_or_why
+from fewlabel.data.images.decode import decode_each, decode_whole, decoded_or_reason
 from fewlabel.data.images.scan import scan
-from fewlabel.request import Held
+from fewlabel.request import InMemory
 
 RANDOM = np.random.default_rng(0)
 # Four flat quarters, which survive any compression and show every turn and mirror.
@@ -53,7 +53,7 @@ def test_the_extra_for_heic_is_named(tmp_path, monkeypatch):
     pillow_heif.from_pillow(Image.fromarray(SCENE)).save(tmp_path / "a.heic")
     monkeypatch.setattr(errors, "find_spec", lambda name: None)
     opening._heic_format.cache_clear()
-    assert "pip install pillow-heif" in decoded_or_why(quarters, tmp_path / "a.heic")
+    assert "pip install pillow-heif" in decoded_or_reason(quarters, tmp_path / "a.heic")
 
 
 def test_content_counts_and_not_the_extension(tmp_path):
@@ -248,7 +248,7 @@ def tiff_claiming(side):
 )
 def test_what_is_too_large_is_refused_by_its_header(content, tmp_path):
     (tmp_path / "a.png").write_bytes(content)
-    assert "limit" in decoded_or_why(quarters, tmp_path / "a.png")
+    assert "limit" in decoded_or_reason(quarters, tmp_path / "a.png")
 
 
 def write_two_classes(folder, make, *, count):
@@ -332,10 +332,10 @@ def test_the_quick_path_for_tiles_gives_pillows_pixels(mode, subsampling, tmp_pa
     assert opening._is_plain_tile(path.read_bytes()) == (mode == "RGB")
     assert (decode_whole(path, side=33).pixels == np.asarray(Image.open(path).convert("RGB"))).all()
     path.write_bytes(path.read_bytes()[:-99])
-    assert "truncated" in decoded_or_why(quarters, path)
+    assert "truncated" in decoded_or_reason(quarters, path)
 
 
 def test_the_sample_meets_kinds_of_file_that_alternate():
-    images = scan(Held([np.full((2, 2), 1000 + 3000 * (n % 2), np.uint16) for n in range(512)]))
+    images = scan(InMemory([np.full((2, 2), 1000 + 3000 * (n % 2), np.uint16) for n in range(512)]))
     names = {f"{int(name):03}": origin for name, origin in images.items()}
     assert measure_bands(names).ranges["integer"].high == (4000,) * 3

@@ -17,7 +17,7 @@ from fewlabel.data.labels.label_file import LabelFile, class_name
 from fewlabel.data.labels.labelled import read_labels
 from fewlabel.errors import InputError
 from fewlabel.labelling.app import make_app
-from fewlabel.labelling.session import open_desk
+from fewlabel.labelling.session import open_session
 from fewlabel.models.bundle import load_bundle
 from fewlabel.request import USUAL_COLUMNS
 from fewlabel.runtime.hardware import select_hardware
@@ -29,7 +29,7 @@ A, B, C = (f"down/down0{number}.png" for number in range(3))
 def serving(dinov2, data, tmp_path):
     @contextmanager
     def serve(images=data / "train", *, show_bands=(), at_random=False):
-        with open_desk(
+        with open_session(
             str(dinov2),
             lambda: (load_bundle(dinov2), select_hardware("cpu")),
             images,
@@ -39,8 +39,8 @@ def serving(dinov2, data, tmp_path):
             show_bands=show_bands,
             at_random=at_random,
             seed=0,
-        ) as desk:
-            yield make_app(desk, "token", finish=lambda: None).test_client()
+        ) as session:
+            yield make_app(session, "token", finish=lambda: None).test_client()
 
     return serve
 

@@ -15,21 +15,21 @@ from trainers import scrambled
 import fewlabel
 from fewlabel.jobs import last_block
 from fewlabel.models.architectures import build_encoder, named_spec
-from fewlabel.models.last_block import LastBlock, Reader, Tap, read_taps, with_last_block
+from fewlabel.models.last_block import LastBlock, Layer, Whitener, read_taps, with_last_block
 from fewlabel.recipes.taps import Option, plan_tap
 
 
-@pytest.mark.parametrize("tap", [Tap(2, mean=True), Tap(4, mean=False)])
+@pytest.mark.parametrize("tap", [Layer(2, mean=True), Layer(4, mean=False)])
 @torch.no_grad()
 def test_the_written_block_computes_what_was_trained(tap):
     start = scrambled(build_encoder(named_spec("vit-mini/4", image_size=16)))
     images = torch.randn(100, 3, 16, 16)
     views = (images, images + 0.3 * torch.randn_like(images))
     readings = torch.stack([read_taps(start, view, tap.depth)[:, -1] for view in views])
-    reader, block = Reader(tap, readings), LastBlock(128, start.width)
-    block(reader(readings[0]))  # gives the batch norm statistics of its own
-    expected = F.layer_norm(scrambled(block)(reader(readings[0])), [start.width])
-    spec, model = with_last_block(start, reader, block)
+    whitener, block = Whitener(tap, readings), LastBlock(128, start.width)
+    block(whitener(readings[0]))  # gives the batch norm statistics of its own
+    expected = F.layer_norm(scrambled(block)(whitener(readings[0])), [start.width])
+    spec, model = with_last_block(start, whitener, block)
     assert spec.depth == tap.depth + 1
     assert torch.cosine_similarity(model(images), expected).min() > 0.999
     with torch.autocast("cpu", torch.bfloat16):
@@ -40,7 +40,7 @@ def test_whitening_favours_what_two_views_share():
     torch.manual_seed(0)
     shared, noise = torch.randn(1, 500, 2, 4), torch.randn(2, 500, 2, 12)
     readings = torch.cat([shared + 0.05 * noise[..., :4], 3 * noise[..., 4:]], dim=-1)
-    first, second = Reader(Tap(1, mean=True), readings)(readings)
+    first, second = Whitener(Layer(1, mean=True), readings)(readings)
     assert torch.cosine_similarity(*readings[:, :, 1]).mean() < 0.2
     assert torch.cosine_similarity(first, second).mean() > 0.6
 
@@ -50,7 +50,7 @@ def test_whitening_favours_what_two_views_share():
 )
 def test_more_time_buys_better_features_and_then_more_views(time, size, images, views):
     cases = [(28, 0.5, 0.001), (56, 0.69, 0.005), (84, 0.72, 0.01), (224, 0.78, 0.1)]
-    options = [Option(Tap(6, mean=True), *case, time) for case in cases]
+    options = [Option(Layer(6, mean=True), *case, time) for case in cases]
     plan = plan_tap(options, available=9000, steps=1)
     assert (plan.image_size, plan.image_count, plan.views) == (size, images, views)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fewlabel
-from fewlabel.classify.self_training import Teacher
+from fewlabel.classify.self_training import SelfTraining
 from fewlabel.jobs.classifier import assess
 from fewlabel.models.architectures import build_encoder, named_spec
 from fewlabel.models.bundle import Classifier
@@ -83,8 +83,8 @@ def test_a_wrong_label_is_doubted_and_no_other():
     labels = [str(number % 3) for number in range(30)]
     features = torch.eye(8)[[*map(int, labels)]] + 0.1 * torch.randn(30, 8)
     labels[4] = "2"
-    teacher = Teacher(features, labels)
-    doubts = assess(teacher, teacher, None, None, seed=0).contradicted
+    self_training = SelfTraining(features, labels)
+    doubts = assess(self_training, self_training, None, None, seed=0).contradicted
     assert [doubt[:2] for doubt in doubts] == [(4, "1")]
 
 

@@ -10,7 +10,7 @@ from fewlabel.train import loop
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.lars import LARS
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
-from fewlabel.train.run_log import Journal
+from fewlabel.train.run_log import RunLog
 from fewlabel.train.trainer import Trainer
 
 
@@ -53,7 +53,7 @@ def test_msn_schedules_and_groups():
 def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, monkeypatch):
     clock, progresses = [0.0], []
 
-    def step(self, number, progress, team):
+    def step(self, number, progress, processes):
         clock[0] += 0.1 * (slowdown if number > 100 else 1)
         progresses.append(progress)
         return {"loss": torch.tensor(1.0)}
@@ -74,15 +74,15 @@ def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, monk
 def test_a_non_finite_step_is_named_and_spares_the_checkpoint(
     before_the_step, message, tmp_path, monkeypatch
 ):
-    def poisoned(self, number, progress, team):
+    def poisoned(self, number, progress, processes):
         self.method.prototypes.data *= math.nan if number == 12 and before_the_step else 1
-        metrics = step(self, number, progress, team)
+        metrics = step(self, number, progress, processes)
         self.method.prototypes.data *= math.nan if number == 12 else 1
         return metrics
 
     trainer, step = trainer_for("msn"), Trainer.step
     monkeypatch.setattr(Trainer, "step", poisoned)
     with pytest.raises(TrainingError, match=f"{message} at step 13"):
-        loop.train(trainer, Position(steps=30), Journal(tmp_path, [], save_every=1e-9))
+        loop.train(trainer, Position(steps=30), RunLog(tmp_path, [], save_every=1e-9))
     assert load_checkpoint(tmp_path / "checkpoint.safetensors", trainer).step == 12
     assert trainer.method.prototypes.isfinite().all()

@@ -18,7 +18,7 @@ ClassWeights = Literal["balanced"] | Mapping[str, float] | None
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class InMemory:
     """Images or labels in the caller's memory: an array, a list or a Dataset."""
 
     items: Any = field(repr=False)
@@ -27,7 +27,7 @@ class Held:
         return f"the given {type(self.items).__name__}"
 
 
-Collection = Path | Held
+Collection = Path | InMemory
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Request:
 
     command: str
     images: Collection
-    labels: Path | Held | None
+    labels: Path | InMemory | None
     test: Path | None
     out: Path | None  # None for a dry run
     length: Length

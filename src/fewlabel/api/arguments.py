@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fewlabel.errors import InputError
-from fewlabel.request import Collection, Conduct, Held
+from fewlabel.request import Collection, Conduct, InMemory
 from fewlabel.runtime.budget import Budget, parse_duration
 from fewlabel.runtime.files import require_new_file
 
@@ -24,7 +24,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 def as_images(images: Any) -> Collection:
     """Labels take the same two forms: a path, or something in memory."""
-    return as_path(images) if isinstance(images, str | os.PathLike) else Held(images)
+    return as_path(images) if isinstance(images, str | os.PathLike) else InMemory(images)
 
 
 def as_run(run: str | Path) -> Path:

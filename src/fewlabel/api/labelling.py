@@ -40,13 +40,13 @@ def label(
     if not all(os.access(each, os.W_OK) for each in (nearest, file) if each.exists()):
         raise InputError(f"Cannot write {file}. Give --labels a file in a folder of your own.")
     from fewlabel.labelling.server import listen, serve
-    from fewlabel.labelling.session import open_desk
+    from fewlabel.labelling.session import open_session
     from fewlabel.models.bundle import load_bundle
     from fewlabel.runtime.hardware import select_hardware
 
     with (
         listen(port) as listener,
-        open_desk(
+        open_session(
             str(model),
             lambda: (load_bundle(model), select_hardware(device, precision)),
             source,
@@ -56,7 +56,7 @@ def label(
             show_bands=as_list(show_bands),
             at_random=random,
             seed=seed,
-        ) as desk,
+        ) as session,
     ):
-        serve(desk, listener, browser=browser)
-    return desk.result()
+        serve(session, listener, browser=browser)
+    return session.result()

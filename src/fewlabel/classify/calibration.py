@@ -12,7 +12,7 @@ _RIDGE = 0.05  # of the mean variance
 _FALSE_ALARMS = 0.02
 
 
-def sharpness(logits: Tensor, truth: Tensor, *, images: int) -> float:
+def inverse_temperature(logits: Tensor, truth: Tensor, *, images: int) -> float:
     """The factor on held-out `logits` [M, classes] that best tells when the top class is right.
 
     As in Platt's method, one right and one wrong answer are added to the `images`, so that a few
@@ -27,7 +27,7 @@ def sharpness(logits: Tensor, truth: Tensor, *, images: int) -> float:
     return float(factors[errors.argmin()])
 
 
-def knowing_the_usual(classifier: Classifier, features: Tensor) -> Classifier:
+def with_novelty_detector(classifier: Classifier, features: Tensor) -> Classifier:
     """Add a Mahalanobis distance that is over one for 2% of new images like `features` [N, D]."""
     features = features[:_ENOUGH_IMAGES].double()
     if len(features) < _FEWEST_IMAGES:

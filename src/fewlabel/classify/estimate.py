@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds
-from fewlabel.classify.self_training import Teacher
+from fewlabel.classify.self_training import SelfTraining
 from fewlabel.losses.numerics import unit
 from fewlabel.request import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
@@ -61,10 +61,10 @@ class HeldOut:
         truth = [self.classes[number] for number in self.truth.tolist()]
         return top_classes(self.logits, self.classes), truth
 
-    def contradicted(self, sharpness: float) -> list[tuple[int, str, float]]:
+    def contradicted(self, inverse_temperature: float) -> list[tuple[int, str, float]]:
         """The rows that were firmly given another class, with it and its mean probability."""
         rows, places = torch.tensor(self.rows).unique(return_inverse=True)
-        chances = (sharpness * self.logits).softmax(dim=1)
+        chances = (inverse_temperature * self.logits).softmax(dim=1)
         means = chances.new_zeros(len(rows), len(self.classes)).index_add_(0, places, chances)
         confidences, guesses = (means / places.bincount()[:, None]).max(dim=1)
         truth = torch.zeros_like(rows).scatter_(0, places, self.truth)
@@ -84,13 +84,16 @@ def cross_validate(
     groups: Groups = None,
 ) -> Estimate | None:
     """The plain classifier's accuracy. With one label a class there is no estimate."""
-    splits, teacher = folds(labels, groups, seed=seed), Teacher(features, labels, weights=weights)
+    splits, self_training = (
+        folds(labels, groups, seed=seed),
+        SelfTraining(features, labels, weights=weights),
+    )
     if not splits:
         return None
-    return HeldOut.of(splits, [*map(teacher.logits, splits)], labels).estimate(groups)
+    return HeldOut.of(splits, [*map(self_training.logits, splits)], labels).estimate(groups)
 
 
-def class_separation(
+def retrieval_map(
     features: Tensor, labels: Sequence[str], groups: Groups = None, *, queries: Tensor | None = None
 ) -> float | None:
     """Mean average precision of finding each image's classmates, outside its group, by similarity.
@@ -102,7 +105,7 @@ def class_separation(
     return float(precisions.mean()) if len(precisions) else None
 
 
-def learning_helped(
+def is_clearly_better(
     learnt: Tensor, start: Tensor, labels: Sequence[str], groups: Groups = None
 ) -> bool:
     """Whether these features separate the classes better than those, by a standard error.

@@ -16,7 +16,7 @@ from fewlabel.request import ClassWeights
 _MOST_CLASSES = 200  # each fit spreads a score for every class and image, and there are dozens
 _LEAST_UNLABELLED = 10  # for each label; with fewer, they add more noise than knowledge
 _SURE_SHARE = 0.7  # of the images that spreading gives to a class
-_MOST_TAUGHT = 1500
+_MOST_PSEUDO_LABELS = 1500
 _TRUST = 2.0  # what a class's guessed labels count together, as a multiple of its given ones
 
 
@@ -25,7 +25,7 @@ def enough_unlabelled(count: int, labels: Mapping[str, int]) -> bool:
     return count >= _LEAST_UNLABELLED * sum(labels.values()) and len(labels) <= _MOST_CLASSES
 
 
-class Teacher:
+class SelfTraining:
     """Fits classifiers on any part of the labels. Without enough `unlabelled`, they are plain."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Teacher:
         for number, name in enumerate(plain.classes):
             own = (guesses == number).nonzero()[:, 0]
             sure = own[shares[own].topk(round(_SURE_SHARE * len(own))).indices].sort().values
-            sure = sure[: max(10, _MOST_TAUGHT // len(counts))]  # the images are in no order
+            sure = sure[: max(10, _MOST_PSEUDO_LABELS // len(counts))]  # the images are in no order
             rows += (len(self.labels) + sure).tolist()
             labels += [name] * len(sure)
             importance += [min(1.0, _TRUST * counts[name] / max(len(sure), 1))] * len(sure)

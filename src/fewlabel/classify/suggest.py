@@ -14,7 +14,7 @@ from fewlabel.losses.numerics import unit
 _LEAST_WEIGHT = 0.2  # a classifier can be sure of a class that it has never been shown
 
 
-def worth_labelling(
+def rows_to_label(
     features: Tensor,  # [N, D]; the labelled images come first
     labels: Sequence[str],
     count: int,

@@ -13,7 +13,7 @@ from fewlabel.data.images.origins import Images
 from fewlabel.data.images.source import ImageSource, class_numbers
 from fewlabel.data.images.survey import cached_side, survey
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.features.extract import Embedded, embed_images
+from fewlabel.features.extract import Features, embed_images
 from fewlabel.models.bundle import Bundle
 from fewlabel.request import Evaluation
 from fewlabel.runtime.hardware import Hardware
@@ -32,7 +32,7 @@ class Scored:
 
 
 @dataclass
-class Bench:
+class ProtocolContext:
     bundle: Bundle
     test: Images
     asked: Evaluation
@@ -40,7 +40,7 @@ class Bench:
     skipped: dict[str, str]
     _known: dict[str, Tensor] = field(default_factory=dict)
 
-    def features(self, images: Images) -> Embedded:
+    def features(self, images: Images) -> Features:
         """Frozen features of the readable images' centres."""
         new = {n: p for n, p in images.items() if n not in self._known and n not in self.skipped}
         if new:
@@ -49,7 +49,7 @@ class Bench:
         names = [name for name in images if name in self._known]
         if not names:
             raise none_readable(images, self.skipped)
-        return Embedded(names, torch.stack([self._known[name] for name in names]))
+        return Features(names, torch.stack([self._known[name] for name in names]))
 
     def decoded(self, train: Labelled, classes: list[str]) -> ImageSource:
         """The images ready for augmentation, numbered by their place in `classes`."""
@@ -64,5 +64,5 @@ class Bench:
         images = readable(train.images, bands, self.skipped)
         return StreamedImages(images, side, class_numbers(images, numbers), bands)
 
-    def with_seed(self, seed: int) -> "Bench":
+    def with_seed(self, seed: int) -> "ProtocolContext":
         return replace(self, asked=replace(self.asked, seed=seed))

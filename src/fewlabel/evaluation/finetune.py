@@ -13,7 +13,7 @@ from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.data.images.origins import Images
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Diverged
-from fewlabel.evaluation.context import CROPS_AND_FLIPS, Bench, Scored
+from fewlabel.evaluation.context import CROPS_AND_FLIPS, ProtocolContext, Scored
 from fewlabel.evaluation.subsets import hold_out
 from fewlabel.features.extract import embed_images
 from fewlabel.methods.base import Loss, Method
@@ -57,32 +57,32 @@ class Supervised(Method):
         return f"{self.head.out_features:,} classes"
 
 
-def finetune(bench: Bench, train: Labelled) -> Scored:
+def finetune(context: ProtocolContext, train: Labelled) -> Scored:
     """Of several learning rates, a validation split chooses one, which then trains on all."""
-    is_vit = isinstance(bench.bundle.encoder, ViT)
-    rates = bench.asked.learning_rates or [_VIT_RATE if is_vit else _CONVNET_RATE]
+    is_vit = isinstance(context.bundle.encoder, ViT)
+    rates = context.asked.learning_rates or [_VIT_RATE if is_vit else _CONVNET_RATE]
     if len(rates) == 1:
-        return _tuned(bench, train, bench.test, rates[0])
-    rest, held = hold_out(train, seed=bench.asked.seed)
+        return _tuned(context, train, context.test, rates[0])
+    rest, held = hold_out(train, seed=context.asked.seed)
 
     def accuracy(rate: float) -> float:
         try:
-            scored = _tuned(bench, rest, held.images, rate)
+            scored = _tuned(context, rest, held.images, rate)
         except Diverged:
             return -1.0
         return measure(top_classes(scored.scores, scored.classes), held.of(scored.names)).accuracy
 
     rate = max(rates, key=accuracy)
-    return replace(_tuned(bench, train, bench.test, rate), chosen={"learning_rate": rate})
+    return replace(_tuned(context, train, context.test, rate), chosen={"learning_rate": rate})
 
 
-def _tuned(bench: Bench, train: Labelled, queries: Images, rate: float) -> Scored:
-    asked, bundle, classes = bench.asked, bench.bundle, list(train.counts())
+def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: float) -> Scored:
+    asked, bundle, classes = context.asked, context.bundle, list(train.counts())
     encoder = copy.deepcopy(bundle.encoder).requires_grad_(True)
     if asked.protocol == "partial":
         encoder.freeze_before_last_block()
     method = Supervised(encoder, bundle.image_size, len(classes))
-    images = bench.decoded(train, classes)
+    images = context.decoded(train, classes)
     batch_size = min(_BATCH_SIZE, len(images))
     settings = OptimizerSettings(
         learning_rate=_HEAD_RATE,
@@ -94,7 +94,7 @@ def _tuned(bench: Bench, train: Labelled, queries: Images, rate: float) -> Score
         images,
         preprocessing=bundle.preprocessing,
         settings=settings,
-        hardware=bench.hardware,
+        hardware=context.hardware,
         batch_size=batch_size,
         seed=asked.seed,
     )
@@ -105,7 +105,7 @@ def _tuned(bench: Bench, train: Labelled, queries: Images, rate: float) -> Score
     except Diverged as error:
         raise Diverged(f"Tuning at rate {rate:g} diverged. Lower --learning-rate.") from error
     embedded = embed_images(
-        replace(bundle, encoder=encoder), queries, bench.hardware, bench.skipped
+        replace(bundle, encoder=encoder), queries, context.hardware, context.skipped
     )
     with torch.no_grad():
         method.cpu().eval()

@@ -16,13 +16,13 @@ from fewlabel.augment.views import ViewSpec
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import TrainingError
-from fewlabel.evaluation.context import CROPS_AND_FLIPS, Bench, Scored
+from fewlabel.evaluation.context import CROPS_AND_FLIPS, ProtocolContext, Scored
 from fewlabel.evaluation.subsets import hold_out
 from fewlabel.features.extract import inference_batch_size
 from fewlabel.models.bundle import Bundle
 from fewlabel.runtime.crew import copied
 from fewlabel.runtime.hardware import Hardware
-from fewlabel.runtime.process_group import Team
+from fewlabel.runtime.process_group import ProcessGroup
 from fewlabel.runtime.progress import track
 from fewlabel.runtime.schedules import cosine
 from fewlabel.train.batches import BatchMaker
@@ -31,22 +31,24 @@ _EPOCHS, _PASSES, _BATCH_SIZE = 100, 5, 256
 _RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 
 
-def linear(bench: Bench, train: Labelled) -> Scored:
-    asked, device, classes = bench.asked, bench.hardware.device, list(train.counts())
+def linear(context: ProtocolContext, train: Labelled) -> Scored:
+    asked, device, classes = context.asked, context.hardware.device, list(train.counts())
     rates, epochs = asked.learning_rates or _RATES, asked.epochs or _EPOCHS
     passes = min(asked.passes or _PASSES, epochs)
     rest, held = hold_out(train, seed=asked.seed) if len(rates) > 1 else (train, None)
-    batches = BatchMaker(bench.decoded(rest, classes), bench.bundle.preprocessing, device)
+    batches = BatchMaker(context.decoded(rest, classes), context.bundle.preprocessing, device)
     generator = torch.Generator().manual_seed(asked.seed)
     labels = torch.from_numpy(batches.images.labels)
-    features = _augmented_features(bench, batches, generator, f"Pass 1 of {passes}")
+    features = _augmented_features(context, batches, generator, f"Pass 1 of {passes}")
     layers = _Layers(features, len(rates), len(classes)).to(device)
     optimizer = torch.optim.SGD(
         [{"params": each.parameters()} for each in layers.each], momentum=0.9
     )
     for number, share in enumerate(np.array_split(np.arange(epochs), passes), start=1):
         if number > 1:
-            features = _augmented_features(bench, batches, generator, f"Pass {number} of {passes}")
+            features = _augmented_features(
+                context, batches, generator, f"Pass {number} of {passes}"
+            )
         for epoch in share:
             order = torch.randperm(len(labels), generator=generator)
             parts = order.tensor_split(math.ceil(len(order) / _BATCH_SIZE))
@@ -61,13 +63,13 @@ def linear(bench: Bench, train: Labelled) -> Scored:
     layers.cpu().requires_grad_(False)
     best = 0
     if held:
-        validation = bench.features(held.images)
+        validation = context.features(held.images)
         accuracies = [
             measure(top_classes(logits, classes), held.of(validation.names)).accuracy
             for logits in layers(validation.features)
         ]
         best = accuracies.index(max(accuracies))
-    test = bench.features(bench.test)
+    test = context.features(context.test)
     scores = layers(test.features)[best]
     if not scores.isfinite().all():
         raise TrainingError("The linear layer's weights are not finite. Lower --learning-rate.")
@@ -95,12 +97,12 @@ class _Layers(nn.Module):
 
 
 def _augmented_features(
-    bench: Bench, batches: BatchMaker, generator: torch.Generator, title: str
+    context: ProtocolContext, batches: BatchMaker, generator: torch.Generator, title: str
 ) -> Tensor:
     """The features [N, D] of one new view of each image, on the CPU."""
-    with copied((bench.bundle, bench.hardware, batches, generator)) as copies:
+    with copied((context.bundle, context.hardware, batches, generator)) as copies:
         shares = copies.collect(_share_of_features, title)
-    features = torch.empty(len(batches.images), bench.bundle.encoder.width)
+    features = torch.empty(len(batches.images), context.bundle.encoder.width)
     for start, part in chain.from_iterable(share.items() for share in shares):
         features[start : start + len(part)] = part
     return features
@@ -108,7 +110,7 @@ def _augmented_features(
 
 @torch.no_grad()
 def _share_of_features(
-    work: tuple[Bundle, Hardware, BatchMaker, torch.Generator], title: str, team: Team
+    work: tuple[Bundle, Hardware, BatchMaker, torch.Generator], title: str, processes: ProcessGroup
 ) -> dict[int, Tensor]:
     """This process's batches, by their first row."""
     bundle, hardware, batches, generator = work
@@ -120,7 +122,7 @@ def _share_of_features(
             end = min(count, start + batch_size)
             # Every process draws every batch, so that the views do not depend on their number.
             (view,) = batches.make(np.arange(start, end), specs, generator).views
-            if turn % team.size == team.rank:
+            if turn % processes.size == processes.rank:
                 with hardware.autocast():
                     found[start] = view.through(encoder).cpu()
             update(end, count)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from fewlabel.classify.estimate import measure, recall, top5_accuracy, top_classes
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.evaluation import frozen
-from fewlabel.evaluation.context import Bench, Scored
+from fewlabel.evaluation.context import ProtocolContext, Scored
 from fewlabel.evaluation.finetune import finetune
 from fewlabel.evaluation.linear import linear
 from fewlabel.evaluation.subsets import Subsets
 from fewlabel.results import ProtocolScore
 
-_PROTOCOLS: dict[str, Callable[[Bench, Labelled], Scored]] = {
+_PROTOCOLS: dict[str, Callable[[ProtocolContext, Labelled], Scored]] = {
     "lowshot": frozen.lowshot,
     "knn": frozen.knn,
     "transfer": frozen.transfer,
@@ -22,11 +22,11 @@ _PROTOCOLS: dict[str, Callable[[Bench, Labelled], Scored]] = {
 }
 
 
-def score(bench: Bench, subsets: Subsets, test: Labelled) -> ProtocolScore:
+def score(context: ProtocolContext, subsets: Subsets, test: Labelled) -> ProtocolScore:
     top1, top5, balanced, chosen, recalls = [], [], [], [], []
     for number, train in enumerate(subsets.draws):
-        seeded = bench.with_seed((bench.asked.seed + number) % 2**63)
-        scored = _PROTOCOLS[bench.asked.protocol](seeded, train)
+        seeded = context.with_seed((context.asked.seed + number) % 2**63)
+        scored = _PROTOCOLS[context.asked.protocol](seeded, train)
         truth = test.of(scored.names)
         predicted = top_classes(scored.scores, scored.classes)
         measured = measure(predicted, truth)
@@ -42,7 +42,7 @@ def score(bench: Bench, subsets: Subsets, test: Labelled) -> ProtocolScore:
         draws=len(top1),
         top5=statistics.mean(top5),
         balanced_accuracy=statistics.mean(balanced),
-        labels=len(subsets.draws[0].images.keys() - bench.skipped.keys()),
+        labels=len(subsets.draws[0].images.keys() - context.skipped.keys()),
         percent=subsets.percent,
         subsets=subsets.files,
         chosen=chosen if any(chosen) else [],

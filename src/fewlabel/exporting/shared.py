@@ -34,7 +34,7 @@ def description(bundle: Bundle) -> dict[str, Any]:
     }
 
 
-def at_its_size(bundle: Bundle) -> Encoder:
+def at_fixed_size(bundle: Bundle) -> Encoder:
     """The encoder with position embeddings for the bundle's size, so that none are resized."""
     vit = bundle.encoder
     if not isinstance(vit, ViT):

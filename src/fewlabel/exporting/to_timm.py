@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewlabel.errors import InputError
 from fewlabel.exporting.shared import (
-    at_its_size,
+    at_fixed_size,
     description,
     difference,
     head_difference,
@@ -26,7 +26,7 @@ _VIT = "vit_small_patch16_224"
 
 
 def write(bundle: Bundle, folder: Path) -> float:
-    encoder, classifier, spec = at_its_size(bundle), bundle.classifier, bundle.spec
+    encoder, classifier, spec = at_fixed_size(bundle), bundle.classifier, bundle.spec
     if isinstance(encoder, ViT):
         name, (arguments, weights) = _VIT, _as_timm_vit(encoder)
     elif isinstance(spec, TimmSpec) and isinstance(encoder, TimmBackbone) and not spec.small_stem:

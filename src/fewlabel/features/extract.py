@@ -14,7 +14,7 @@ from fewlabel.data.images.decode import (
     Decoded,
     decode_centre,
     decode_each,
-    decoded_or_why,
+    decoded_or_reason,
     none_readable,
 )
 from fewlabel.data.images.origins import Images, Origin
@@ -25,7 +25,7 @@ from fewlabel.models.int8 import in_int8
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.runtime.crew import copied
 from fewlabel.runtime.hardware import Hardware
-from fewlabel.runtime.process_group import Team
+from fewlabel.runtime.process_group import ProcessGroup
 from fewlabel.runtime.progress import track
 
 # On a CPU a batch's activations should stay near the cache; a GPU wants to be filled.
@@ -34,7 +34,7 @@ _GPU_BATCH_PIXELS = 128 * 224**2
 
 
 @dataclass(frozen=True)
-class Embedded:
+class Features:
     names: list[str]
     features: Tensor  # [N, D], float32 on the CPU
 
@@ -47,7 +47,7 @@ def embed_images(
     *,
     deadline: float = float("inf"),
     may_be_empty: bool = False,
-) -> Embedded:
+) -> Features:
     """Embed the readable images in order, ending early once the monotonic `deadline` passes."""
     with copied((bundle, images, hardware)) as copies:
         shares, failures = zip(
@@ -55,7 +55,7 @@ def embed_images(
         )
     for rank, failed in enumerate(failures):
         for name, reason in failed.items():
-            if rank and isinstance(decoded_or_why(_decoder(bundle), images[name]), Decoded):
+            if rank and isinstance(decoded_or_reason(_decoder(bundle), images[name]), Decoded):
                 raise InputError(
                     f"Process {rank} cannot read {images[name]}, though the first can: {reason}. "
                     "Put the images at the same path on every machine."
@@ -67,23 +67,26 @@ def embed_images(
     if len(shares) == 1:
         return shares[0]
     names = [name for name in images if name in rows]
-    return Embedded(
+    return Features(
         names, torch.cat([share.features for share in shares])[[rows[n] for n in names]]
     )
 
 
 @torch.no_grad()
 def _embed_share(
-    work: tuple[Bundle, Images, Hardware], seconds: float, team: Team
-) -> tuple[Embedded, dict[str, str]]:
+    work: tuple[Bundle, Images, Hardware], seconds: float, processes: ProcessGroup
+) -> tuple[Features, dict[str, str]]:
     """The images are dealt out in turn, so none is embedded twice and a first part stays even."""
     (bundle, every, hardware), began = work, time.monotonic()
-    images, skipped = dict(islice(every.items(), team.rank, None, team.size)), dict[str, str]()
+    images, skipped = (
+        dict(islice(every.items(), processes.rank, None, processes.size)),
+        dict[str, str](),
+    )
     encoder = _ready(bundle, hardware)
     names: list[str] = []
     features = torch.empty(len(images), encoder.width)
     with track("Embedding") as update:
-        for batch, inputs in centres(bundle, images, hardware, skipped):
+        for batch, inputs in centre_crops(bundle, images, hardware, skipped):
             with hardware.autocast():
                 features[len(names) : len(names) + len(batch)] = encoder(inputs)
             names += batch
@@ -92,10 +95,10 @@ def _embed_share(
             update(len(names), int(min(len(images), max(in_time, len(names)))))
             if spent > seconds:
                 break
-    return Embedded(names, features[: len(names)]), skipped
+    return Features(names, features[: len(names)]), skipped
 
 
-def centres(
+def centre_crops(
     bundle: Bundle, images: Images, hardware: Hardware, skipped: dict[str, str]
 ) -> Iterator[tuple[list[str], Tensor]]:
     """Batches of the readable images' names, and their centres as the encoder takes them."""

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from fewlabel.classify.calibration import unfamiliar
 from fewlabel.data.labels.tables import write_table
-from fewlabel.features.extract import Embedded
+from fewlabel.features.extract import Features
 from fewlabel.models.bundle import Classifier
 from fewlabel.results import Predictions, skipped_list
 
 
 def label_embedded(
     classifier: Classifier,
-    embedded: Embedded,
+    embedded: Features,
     skipped: Mapping[str, str],
     least_confidence: float = 0.0,
 ) -> Predictions:

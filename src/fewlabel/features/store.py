@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fewlabel.data.cache.folder import cache_folder, filling, make_room
 from fewlabel.data.images.origins import Images, Origin, stamp
-from fewlabel.features.extract import Embedded, embed_images
+from fewlabel.features.extract import Features, embed_images
 from fewlabel.models.bundle import Bundle, identify
 from fewlabel.request import Collection
 from fewlabel.runtime.files import write_tensors
@@ -60,7 +60,7 @@ class Embedder:
     def at_hand(self, images: Images) -> Images:
         return {n: o for n, o in images.items() if self._known and self._key(o) in self._known}
 
-    def embed(self, images: Images, *, deadline: float = float("inf")) -> Embedded:
+    def embed(self, images: Images, *, deadline: float = float("inf")) -> Features:
         """The readable images in order: all that are at hand, and others until the `deadline`."""
         keys = {name: self._key(origin) for name, origin in images.items()}
         new = {name: images[name] for name, key in keys.items() if key not in self._known}
@@ -78,7 +78,7 @@ class Embedder:
                 zip(map(keys.__getitem__, embedded.names), embedded.features, strict=True)
             )
         names = [name for name, key in keys.items() if key in self._known]
-        return Embedded(names, torch.stack([self._known[keys[name]] for name in names]))
+        return Features(names, torch.stack([self._known[keys[name]] for name in names]))
 
     def _key(self, origin: Origin) -> int:
         if origin not in self._keys:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fewlabel.classify.estimate import class_separation
+from fewlabel.classify.estimate import retrieval_map
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.features.extract import centres
+from fewlabel.features.extract import centre_crops
 from fewlabel.jobs.run import Run
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
@@ -42,7 +42,7 @@ def with_suited_views(recipe: Recipe, run: Run, labelled: Labelled) -> Recipe:
 @torch.no_grad()
 def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str, float]:
     encoder = start.encoder.to(hardware.device).eval()
-    batches = list(centres(start, labelled.images, hardware, {}))
+    batches = list(centre_crops(start, labelled.images, hardware, {}))
     names = [name for batch, _ in batches for name in batch]
     labels, groups = labelled.of(names), labelled.related(names)
 
@@ -56,7 +56,7 @@ def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str,
     # If images have no right way up, a flip moves each in a direction of its own.
     moves = unit(features(lambda pixels: pixels.flip(2)) - plain)
     shared = (moves @ moves.T).fill_diagonal_(0).sum() / (len(moves) * (len(moves) - 1))
-    chance, whole = 1 / len(set(labels)), class_separation(plain, labels, groups)
+    chance, whole = 1 / len(set(labels)), retrieval_map(plain, labels, groups)
 
     def kept(separation: float | None) -> float:
         if whole is None or separation is None or whole < chance + 0.2 * (1 - chance):
@@ -69,8 +69,8 @@ def evidence(start: Bundle, labelled: Labelled, hardware: Hardware) -> dict[str,
     )
     return {
         "upright": float(shared),
-        "mirror": kept(class_separation(plain, labels, groups, queries=mirrored)),
-        "grey": kept(class_separation(grey, labels, groups)),
+        "mirror": kept(retrieval_map(plain, labels, groups, queries=mirrored)),
+        "grey": kept(retrieval_map(grey, labels, groups)),
         "background": float(flat.float().mean(dim=1).median()),
     }
 

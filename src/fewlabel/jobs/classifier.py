@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fewlabel.classify.calibration import knowing_the_usual, sharpness
-from fewlabel.classify.estimate import HeldOut, learning_helped, recall
+from fewlabel.classify.calibration import inverse_temperature, with_novelty_detector
+from fewlabel.classify.estimate import HeldOut, is_clearly_better, recall
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
-from fewlabel.classify.self_training import Teacher
+from fewlabel.classify.self_training import SelfTraining
 from fewlabel.models.bundle import Classifier
 from fewlabel.reporting.evidence import Tally, tally
 from fewlabel.results import CurvePoint, Estimate
@@ -28,9 +28,9 @@ class Assessed:
 
 
 def assess(
-    kept: Teacher,
-    start: Teacher,
-    learnt: Teacher | None,
+    kept: SelfTraining,
+    start: SelfTraining,
+    learnt: SelfTraining | None,
     groups: Groups,
     *,
     seed: int,
@@ -38,7 +38,7 @@ def assess(
 ) -> Assessed:
     """`kept` is one of the two. Each fold makes that choice again, without its held labels."""
     labels = kept.labels
-    classifier = knowing_the_usual(kept.fit(), kept.features)
+    classifier = with_novelty_detector(kept.fit(), kept.features)
     splits = folds(labels, groups, seed=seed)
     if not splits:
         return Assessed(classifier, None, None, [], [], [])
@@ -48,13 +48,13 @@ def assess(
         if learnt is None:
             return logits
         rest = [labels[row] for row in fold.rest], groups and [groups[row] for row in fold.rest]
-        helped = learning_helped(learnt.features[fold.rest], start.features[fold.rest], *rest)
+        helped = is_clearly_better(learnt.features[fold.rest], start.features[fold.rest], *rest)
         winner = learnt if helped else start
         return logits if winner is kept else winner.logits(fold)
 
     honest = HeldOut.of(splits, [*map(chosen_afresh, splits, own)], labels)
     held = HeldOut.of(splits, own, labels)
-    factor = sharpness(held.logits, held.truth, images=len(set(held.rows)))
+    factor = inverse_temperature(held.logits, held.truth, images=len(set(held.rows)))
     return Assessed(
         replace(classifier, weight=factor * classifier.weight),
         honest.estimate(groups),
@@ -66,17 +66,19 @@ def assess(
 
 
 def _learning_curve(
-    teacher: Teacher, splits: Sequence[Fold], logits: Sequence[Tensor], seed: int
+    self_training: SelfTraining, splits: Sequence[Fold], logits: Sequence[Tensor], seed: int
 ) -> list[CurvePoint]:
     """Accuracy on the same held images, from a quarter, a half and all of each fold's labels."""
 
     def size(splits: Sequence[Fold]) -> int:
         return round(float(torch.tensor([float(len(fold.rest)) for fold in splits]).mean()))
 
-    labels = teacher.labels
+    labels = self_training.labels
     points = {size(splits): HeldOut.of(splits, logits, labels).accuracy}
     for share in _CURVE_SHARES:
         fewer = [thinned(fold, labels, share, seed=seed) for fold in splits]
         if size(fewer) not in points:
-            points[size(fewer)] = HeldOut.of(fewer, [*map(teacher.logits, fewer)], labels).accuracy
+            points[size(fewer)] = HeldOut.of(
+                fewer, [*map(self_training.logits, fewer)], labels
+            ).accuracy
     return [CurvePoint(*point) for point in sorted(points.items())]

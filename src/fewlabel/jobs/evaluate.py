@@ -9,7 +9,7 @@ from fewlabel.data.labels.labelled import (
     require_two_classes,
     unknown_class_notes,
 )
-from fewlabel.evaluation.context import Bench
+from fewlabel.evaluation.context import ProtocolContext
 from fewlabel.evaluation.protocols import score
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
 from fewlabel.models.bundle import Bundle
@@ -44,8 +44,8 @@ class Evaluator:
 
     def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
         bundle = model.for_bands(self.bands, self._train).at_size(self.asked.image_size)
-        bench = Bench(bundle, self.test.images, self.asked, hardware, self.skipped)
-        scores = [score(bench, subsets, self.test) for subsets in self.subsets]
+        context = ProtocolContext(bundle, self.test.images, self.asked, hardware, self.skipped)
+        scores = [score(context, subsets, self.test) for subsets in self.subsets]
         tested = len(self.test.images.keys() - self.skipped.keys())
         return EvaluateResult(
             self.asked.protocol,

@@ -7,7 +7,7 @@ import torch
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.errors import FewlabelError, first_line
-from fewlabel.reporting.evidence import Exhibit
+from fewlabel.reporting.evidence import HeadExamples
 from fewlabel.runtime.progress import say
 from fewlabel.train.trainer import Trainer
 
@@ -16,16 +16,16 @@ _ROWS, _ROW_LENGTH = 8, 7
 _UNCHANGED = Augmentation(crop_area=(1, 1), horizontal_flip=0, crops_only=True)
 
 
-def exhibit(trainer: Trainer, names: Sequence[str], images_seen: int) -> Exhibit | None:
+def exhibit(trainer: Trainer, names: Sequence[str], images_seen: int) -> HeadExamples | None:
     """`names` start with those of the trainer's images."""
-    if not (kind := trainer.method.exhibits):
+    if not (kind := trainer.method.example_kind):
         return None
     try:
         groups = _groups(trainer, images_seen)
     except (RuntimeError, MemoryError, FewlabelError) as error:  # it is not worth a run
         say(f"The report will lack the {kind}: {first_line(error)}")
         return None
-    return Exhibit(kind, [[names[row] for row in group] for group in groups])
+    return HeadExamples(kind, [[names[row] for row in group] for group in groups])
 
 
 @torch.no_grad()
@@ -41,4 +41,4 @@ def _groups(trainer: Trainer, images_seen: int) -> list[list[int]]:
         for rows in np.split(np.arange(int(count)), range(at_once, int(count), at_once)):
             (view,) = trainer.batches.make(rows, [spec], generator).views
             parts.append(view.through(method.encoder))
-        return method.groups(torch.cat(parts), _ROWS, _ROW_LENGTH)
+        return method.examples(torch.cat(parts), _ROWS, _ROW_LENGTH)

@@ -8,7 +8,7 @@ from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.copies import exact_copies
 from fewlabel.data.images.origins import Images, Origin
-from fewlabel.data.images.scan import fingerprint, scan, spread
+from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
 from fewlabel.data.images.survey import decode_sample
 from fewlabel.data.labels.labelled import (
     Labelled,
@@ -18,7 +18,7 @@ from fewlabel.data.labels.labelled import (
     unknown_class_notes,
 )
 from fewlabel.errors import InputError
-from fewlabel.request import USUAL_COLUMNS, Collection, Columns, Held
+from fewlabel.request import USUAL_COLUMNS, Collection, Columns, InMemory
 from fewlabel.runtime.progress import say
 
 
@@ -38,7 +38,7 @@ class Inputs:
 
 def gather(
     folder: Collection,
-    labels: Path | Held | None,
+    labels: Path | InMemory | None,
     test: Path | None,
     *,
     seed: int,
@@ -71,9 +71,9 @@ def gather(
         "test images": held_out.fingerprint() if held_out else None,
     }
     return Inputs(
-        spread(images, seed),
-        labelled and labelled.by_turns(),
-        held_out and held_out.only(spread(held_out.images, seed)).under(prefix),
+        in_sample_order(images, seed),
+        labelled and labelled.interleaved(),
+        held_out and held_out.only(in_sample_order(held_out.images, seed)).under(prefix),
         prefix,
         measured,
         fingerprints,

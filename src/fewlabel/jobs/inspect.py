@@ -26,7 +26,7 @@ from fewlabel.features.extract import embed_images
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
-from fewlabel.request import DEFAULT_START, Collection, Columns, Held
+from fewlabel.request import DEFAULT_START, Collection, Columns, InMemory
 from fewlabel.results import InspectResult, Leak, Suspect, skipped_list
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.progress import track
@@ -47,7 +47,7 @@ class _Glances:
 
 def inspect(
     source: Collection,
-    labels: Path | Held | None,
+    labels: Path | InMemory | None,
     test: Path | None,
     model: Bundle | None,
     hardware: Hardware,

@@ -15,19 +15,19 @@ from safetensors import safe_open
 from torch import Tensor
 
 from fewlabel.augment.views import ViewSpec
-from fewlabel.classify.estimate import class_separation
+from fewlabel.classify.estimate import retrieval_map
 from fewlabel.data.images.decode import decode_each, decode_whole
 from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import DecodedImages, StoredViews
 from fewlabel.data.images.survey import cached_side
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
-from fewlabel.features.extract import centres, inference_batch_size
+from fewlabel.features.extract import centre_crops, inference_batch_size
 from fewlabel.jobs.learning import Training, model_size, once, take_steps
 from fewlabel.jobs.run import Run
 from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
-from fewlabel.models.last_block import LastBlock, Reader, read_taps, with_last_block
+from fewlabel.models.last_block import LastBlock, Whitener, read_taps, with_last_block
 from fewlabel.models.vit import ViT
 from fewlabel.recipes.recipe import (
     BUILT_IN,
@@ -124,14 +124,14 @@ def _make_plan(run: Run, labelled: Labelled, time_after: Callable[[int, int], fl
         depth = encoder.spec.depth
         batches = [
             (names, _read(run, encoder, pixels, depth))
-            for names, pixels in centres(start, sample, run.hardware, run.inputs.skipped)
+            for names, pixels in centre_crops(start, sample, run.hardware, run.inputs.skipped)
         ]
         names = [name for batch, _ in batches for name in batch]
         labels, groups = labelled.of(names), labelled.related(names)
         readings = torch.cat([each for _, each in batches])
         seconds = (time.monotonic() - began) / len(labels) if run.length.timed else 1.0
         for tap in taps_to_try(depth):
-            separation = class_separation(readings[:, tap.depth - 1, int(tap.mean)], labels, groups)
+            separation = retrieval_map(readings[:, tap.depth - 1, int(tap.mean)], labels, groups)
             if separation is None:  # with no evidence, stay near what the weights know
                 separation = size * (not tap.mean)
             options.append(Option(tap, size, separation, seconds * tap.depth / depth, left))
@@ -151,8 +151,8 @@ def _train(run: Run, recipe: Recipe, plan: TapPlan, destination: Path, deadline:
     readings = _stored_views(run, recipe, plan, skipped, deadline)
     count = readings.shape[1]
     run.require_pair(count)
-    reader = Reader(tap, readings)
-    vectors = torch.stack([reader(view) for view in readings])
+    whitener = Whitener(tap, readings)
+    vectors = torch.stack([whitener(view) for view in readings])
     batch_size = min(recipe.batch_size or min(_BATCH_SIZE, max(16, count // 4)), count)
     torch.manual_seed(run.seed + 1)
     setup = Setup(plan.image_size, batch_size, count, recipe.augment)
@@ -169,7 +169,7 @@ def _train(run: Run, recipe: Recipe, plan: TapPlan, destination: Path, deadline:
     def save() -> None:
         block = trainer.method.learnt_encoder()
         assert isinstance(block, LastBlock)
-        spec, model = with_last_block(encoder, reader, block)
+        spec, model = with_last_block(encoder, whitener, block)
         learnt = replace(start, spec=spec, encoder=model, classifier=None, heads={})
         save_bundle(learnt.at_size(model_size(run, plan.image_size)), destination)
 

@@ -17,15 +17,15 @@ from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.plan import Plan, Planner
 from fewlabel.recipes.recipe import Recipe, recipe_from
 from fewlabel.recipes.sizes import SMALLEST_BATCH
-from fewlabel.reporting.evidence import Exhibit
+from fewlabel.reporting.evidence import HeadExamples
 from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.crew import process_count
 from fewlabel.runtime.progress import say, track
 from fewlabel.runtime.run_files import CHECKPOINT
 from fewlabel.train.checkpoint import Position, load_checkpoint
-from fewlabel.train.loggers import Identity
+from fewlabel.train.loggers import LoggedRun
 from fewlabel.train.loop import Monitor, describe_collapse, train
-from fewlabel.train.run_log import open_journal
+from fewlabel.train.run_log import open_run_log
 from fewlabel.train.trainer import Trainer
 
 _SAVING_SECONDS = 1.0
@@ -44,7 +44,7 @@ class Training:
     resumed_from_step: int
     skipped: dict[str, str]
     collapse: str | None = None  # what is wrong with a run that was finished nonetheless
-    exhibit: Exhibit | None = None
+    exhibit: HeadExamples | None = None
 
 
 def model_size(run: Run, trained_size: int) -> int:
@@ -242,12 +242,12 @@ def take_steps(
     )
     for remark in [*remarks, *[f"Resuming after step {resumed_from:,}."] * bool(resumed_from)]:
         say(remark)
-    conduct, identity = run.conduct, Identity(run.folder.path, resumed_from, recipe.flat())
-    with open_journal(identity, loggers=conduct.loggers, save_every=conduct.save_every) as journal:
+    conduct, logged = run.conduct, LoggedRun(run.folder.path, resumed_from, recipe.flat())
+    with open_run_log(logged, loggers=conduct.loggers, save_every=conduct.save_every) as run_log:
         train(
             trainer,
             position,
-            journal,
+            run_log,
             deadline=None if resumed_from else deadline,
             max_steps=recipe.max_epochs * (len(trainer.images) // batch_size),
             monitor=monitor,

@@ -4,7 +4,7 @@ from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.classify.neighbours import knn_votes
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.features.extract import Embedded, embed_images
+from fewlabel.features.extract import Features, embed_images
 from fewlabel.jobs.run import Run
 from fewlabel.models.bundle import Bundle
 from fewlabel.train.loop import Monitor
@@ -19,7 +19,7 @@ def knn_monitor(run: Run, learning: Bundle) -> Monitor | None:
         return None
     count = max(_ENOUGH_LABELS, _ENOUGH_A_CLASS * len(labelled.counts()))
 
-    def embed(images: Labelled, count: int) -> Embedded:
+    def embed(images: Labelled, count: int) -> Features:
         return embed_images(learning, first(images.images, count), run.hardware, run.inputs.skipped)
 
     def accuracy() -> dict[str, float]:

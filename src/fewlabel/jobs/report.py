@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import scan, spread
+from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import Embedder
 from fewlabel.models.bundle import load_bundle
@@ -44,7 +44,9 @@ def report(
     else:
         embedder = Embedder(load_bundle(folder), hardware, {})
         embedder.recall(folder)
-        write_report(folder, embedder, spread(scan(source), record["options"]["--seed"]), out)
+        write_report(
+            folder, embedder, in_sample_order(scan(source), record["options"]["--seed"]), out
+        )
     return ReportResult(str(out), out.stat().st_size)
 
 

@@ -8,18 +8,18 @@ from pathlib import Path
 from torch import Tensor
 
 from fewlabel.classify.estimate import (
-    class_separation,
     cross_validate,
-    learning_helped,
+    is_clearly_better,
     measure,
     recall,
+    retrieval_map,
 )
 from fewlabel.classify.probe import fit_probe
-from fewlabel.classify.self_training import Teacher, enough_unlabelled
+from fewlabel.classify.self_training import SelfTraining, enough_unlabelled
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled, require_two_classes
-from fewlabel.features.extract import Embedded, embed_images, seconds_per_image
+from fewlabel.features.extract import Features, embed_images, seconds_per_image
 from fewlabel.features.predict import label_embedded, write_predictions
 from fewlabel.features.store import Embedder
 from fewlabel.jobs.classifier import Assessed, assess
@@ -91,7 +91,7 @@ class Judge:
         candidate = Candidate(
             replace(bundle, classifier=fit_probe(features, labels, weights=weights)),
             cross_validate(features, labels, seed=run.seed, weights=weights, groups=groups),
-            class_separation(features, labels, groups),
+            retrieval_map(features, labels, groups),
             embedder,
             features,
         )
@@ -101,7 +101,7 @@ class Judge:
     def prefers(self, learnt: Candidate, start: Candidate) -> bool:
         names = self.labelled.images
         labels, groups = self.labelled.of(names), self.labelled.related(names)
-        return learning_helped(learnt.features, start.features, labels, groups)
+        return is_clearly_better(learnt.features, start.features, labels, groups)
 
     def useful_sizes(self, start: Candidate) -> list[int]:
         """The ladder, from the first size at which the start still tells the classes apart."""
@@ -116,7 +116,7 @@ class Judge:
         def separation(size: int) -> float:
             embedded = self._embed(start.bundle.at_size(size), sample)
             return (
-                class_separation(
+                retrieval_map(
                     embedded.features, sample.of(embedded.names), sample.related(embedded.names)
                 )
                 or 0.0
@@ -157,9 +157,9 @@ class Judge:
         run, unlabelled = self.run, self._unlabelled(kept, images_seen)
         labels, weights = self.labelled.of(self.labelled.images), run.request.class_weights
 
-        def teacher(candidate: Candidate) -> Teacher:
+        def teacher(candidate: Candidate) -> SelfTraining:
             own = unlabelled if candidate is kept else None
-            return Teacher(candidate.features, labels, own, weights=weights)
+            return SelfTraining(candidate.features, labels, own, weights=weights)
 
         before, after = teacher(start), teacher(learnt) if learnt else None
         chosen = after if after and kept is learnt else before
@@ -258,7 +258,7 @@ class Judge:
         scores = Scores(bundle.image_size, candidate.estimate, measure(*pairs), recall(*pairs))
         return scores, predictions
 
-    def _embed(self, bundle: Bundle, images: Labelled, deadline: float = float("inf")) -> Embedded:
+    def _embed(self, bundle: Bundle, images: Labelled, deadline: float = float("inf")) -> Features:
         run = self.run
         return embed_images(
             bundle, images.images, run.hardware, run.inputs.skipped, deadline=deadline

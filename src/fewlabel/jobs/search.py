@@ -11,7 +11,7 @@ from fewlabel.classify.neighbours import nearest
 from fewlabel.data.images.decode import decode_each
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import scan, spread
+from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.extract import embed_images
@@ -50,7 +50,7 @@ def search(
     if why:
         raise InputError(f"{query} cannot be read: {next(iter(why.values()))}. Give another image.")
     with remembering(embedder, model, source):
-        pool = embedder.embed(spread(images, seed=0), deadline=budget.at(0.95))
+        pool = embedder.embed(in_sample_order(images, seed=0), deadline=budget.at(0.95))
     if len(pool.names) < len(images) - len(embedder.skipped):
         say(
             f"The budget covers {len(pool.names):,} of the {len(images):,} images. Their features "

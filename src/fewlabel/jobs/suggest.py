@@ -7,18 +7,18 @@ from pathlib import Path
 
 import torch
 
-from fewlabel.classify.suggest import worth_labelling
+from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first, scan, spread
+from fewlabel.data.images.scan import first, in_sample_order, scan
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.store import Embedder
 from fewlabel.jobs.apply import ready_for
 from fewlabel.models.bundle import Bundle
-from fewlabel.request import Collection, Columns, Held
+from fewlabel.request import Collection, Columns, InMemory
 from fewlabel.results import Suggestions, skipped_list
 from fewlabel.runtime.budget import Budget
 from fewlabel.runtime.hardware import Hardware
@@ -36,7 +36,7 @@ def suggest(
     out: Path | None,
     *,
     count: int,
-    labels: Path | Held | None,
+    labels: Path | InMemory | None,
     columns: Columns,
     bands: Sequence[int],
     at_random: bool,
@@ -54,7 +54,9 @@ def suggest(
         bundle, hardware = load()
         embedder = Embedder(ready_for(bundle, images, bands), hardware, skipped)
         embedder.recall(Path(model).expanduser())
-        names, considered = _chosen(embedder, labelled, spread(free, seed), count, budget, seed)
+        names, considered = _chosen(
+            embedder, labelled, in_sample_order(free, seed), count, budget, seed
+        )
     if len(names) < count:
         say(f"Only {len(names):,} readable images have no label.")
     if out:
@@ -69,7 +71,7 @@ def _chosen(
     seconds = 0.95 * budget.seconds if budget.limited else _USUAL_SECONDS
     known, halfway = None, budget.began + seconds / 2
     if labelled:
-        known = embedder.embed(labelled.by_turns().images, deadline=halfway)
+        known = embedder.embed(labelled.interleaved().images, deadline=halfway)
     candidates = embedder.at_hand(free)
     if budget.limited or len(candidates) < _ENOUGH_CHOICE * count:
         candidates = free
@@ -82,7 +84,7 @@ def _chosen(
         )
     names = [*(known.names if known else ()), *pool.names]
     features = torch.cat([known.features, pool.features]) if known else pool.features
-    rows = worth_labelling(features, labelled.of(known.names) if known else [], count, seed=seed)
+    rows = rows_to_label(features, labelled.of(known.names) if known else [], count, seed=seed)
     return [names[row] for row in rows], len(pool.names)
 
 

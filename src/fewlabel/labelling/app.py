@@ -8,10 +8,10 @@ from typing import Any
 from flask import Flask, Response, abort, jsonify, request
 from pydantic import Field, ValidationError
 
-from fewlabel.data.images.decode import decoded_or_why
+from fewlabel.data.images.decode import decoded_or_reason
 from fewlabel.data.images.preview import as_jpeg
 from fewlabel.errors import InputError
-from fewlabel.labelling.session import Desk
+from fewlabel.labelling.session import LabellingSession
 from fewlabel.runtime.config import Settings
 
 _LONGEST_EDGES = {"small": 256, "large": 1280, "full": 16_384}  # browsers show no more than that
@@ -27,7 +27,7 @@ class _Action(Settings):
     label: str = ""
 
 
-def make_app(desk: Desk, token: str, finish: Callable[[], None]) -> Flask:
+def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) -> Flask:
     root = f"/{token}"
     app = Flask(__name__, static_url_path=f"{root}/static")
     # Without the check of the host, another site could reach us by pointing its name here.
@@ -57,18 +57,18 @@ def make_app(desk: Desk, token: str, finish: Callable[[], None]) -> Flask:
 
     @app.get(f"{root}/state")
     def state() -> dict[str, Any]:
-        return desk.state() | {"held": desk.describe(request.args.getlist("held", type=int))}
+        return session.state() | {"held": session.describe(request.args.getlist("held", type=int))}
 
     @app.get(f"{root}/similar/<int:number>")
     def similar(number: int) -> list[dict[str, Any]]:
-        return desk.similar(number)
+        return session.similar(number)
 
     @app.get(f"{root}/image/<int:number>/<size>")
     def image(number: int, size: str) -> Response:
-        if number >= len(desk.origins) or size not in _LONGEST_EDGES:
+        if number >= len(session.origins) or size not in _LONGEST_EDGES:
             abort(404)
-        decode = partial(desk.viewer.whole, longest=_LONGEST_EDGES[size])
-        picture = decoded_or_why(decode, desk.origins[number])
+        decode = partial(session.viewer.whole, longest=_LONGEST_EDGES[size])
+        picture = decoded_or_reason(decode, session.origins[number])
         if isinstance(picture, str):
             abort(422, picture)
         small = max(picture.size) <= _LONGEST_EDGES["small"]  # which the page will magnify
@@ -82,9 +82,9 @@ def make_app(desk: Desk, token: str, finish: Callable[[], None]) -> Flask:
     def act(verb: str) -> dict[str, Any]:
         action = _Action.model_validate(request.get_json())
         if verb == "answer":
-            desk.answer(action.ids, action.label)
+            session.answer(action.ids, action.label)
         else:
-            (desk.skip if verb == "skip" else desk.undo)(action.ids)
+            (session.skip if verb == "skip" else session.undo)(action.ids)
         return state()
 
     @app.post(f"{root}/finish")

@@ -10,7 +10,7 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 from fewlabel.errors import InputError
 from fewlabel.labelling.app import make_app
-from fewlabel.labelling.session import Desk
+from fewlabel.labelling.session import LabellingSession
 from fewlabel.runtime.progress import say
 
 _LOOPBACK = "127.0.0.1"
@@ -31,16 +31,16 @@ def listen(port: int) -> socket.socket:
         ) from error
 
 
-def serve(desk: Desk, listener: socket.socket, *, browser: bool) -> None:
+def serve(session: LabellingSession, listener: socket.socket, *, browser: bool) -> None:
     token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
-    app = make_app(desk, token, finish=lambda: server.shutdown())
+    app = make_app(session, token, finish=lambda: server.shutdown())
     server = make_server(
         _LOOPBACK, port, app, threaded=True, request_handler=_Quiet, fd=listener.fileno()
     )
     address = f"http://{_LOOPBACK}:{port}/{token}/"
     with suppress(KeyboardInterrupt):
         say(f"Label at {address}")
-        say(f"Each answer is saved to {desk.file.path} at once. Press Ctrl-C to finish.")
+        say(f"Each answer is saved to {session.file.path} at once. Press Ctrl-C to finish.")
         if browser:  # which, in a terminal, may not return until it is closed
             threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
         server.serve_forever()

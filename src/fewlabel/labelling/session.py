@@ -13,13 +13,13 @@ from filelock import Timeout
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import scan, spread
+from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
 from fewlabel.errors import InputError, some_of
 from fewlabel.features.store import Embedder, remembering
 from fewlabel.jobs.apply import ready_for
-from fewlabel.labelling.suggester import Adviser
+from fewlabel.labelling.suggester import Suggester
 from fewlabel.models.bundle import Bundle
 from fewlabel.request import Columns
 from fewlabel.results import LabelResult, skipped_list
@@ -31,7 +31,7 @@ _QUEUE, _GRID = 10, 24
 _MOST_ASKED = 500  # blank rows; more is a list of the collection, not a choice from it
 
 
-class Desk:
+class LabellingSession:
     """One person's labelling. Images go by their number, so no caller can name another file."""
 
     def __init__(
@@ -52,37 +52,37 @@ class Desk:
         classifier = embedder.bundle.classifier
         self._model_classes = classifier.classes if classifier else ()
         self._classes = list(self._model_classes)
-        self.adviser = Adviser(
+        self.suggester = Suggester(
             embedder, images, lambda: file.labelled, self._passed, suggests=not at_random, seed=seed
         )
 
     def state(self) -> dict[str, Any]:
-        adviser = self.adviser
+        suggester = self.suggester
         with self._lock:
             self.file.refresh()
             asked = self.file.asked if len(self.file.asked) <= _MOST_ASKED else []
             order = (name for name in asked if name in self._numbers)
-            free = filter(self._is_free, chain(order, adviser.suggested, self._names))
+            free = filter(self._is_free, chain(order, suggester.suggested, self._names))
             queue = list(dict.fromkeys(islice(free, 3 * _QUEUE)))[:_QUEUE]
             counts = self.file.labelled.counts()
             classes = [{"name": n, "count": counts.get(n, 0)} for n in self._known_classes()]
-        adviser.shown = () if self._at_random else queue
-        adviser.wake()
+        suggester.shown = () if self._at_random else queue
+        suggester.wake()
         return {
             "file": self.file.path.name,
             "images": len(self._names),
             "classes": classes,
             "queue": self.describe([self._numbers[name] for name in queue]),
-            "estimate": adviser.estimate and asdict(adviser.estimate),
-            "progress": adviser.progress,
-            "problem": adviser.problem,
+            "estimate": suggester.estimate and asdict(suggester.estimate),
+            "progress": suggester.progress,
+            "problem": suggester.problem,
             "random": self._at_random,
         }
 
     def describe(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
         """An audit shows no guesses, which would sway its labels."""
         names = self._named(numbers)
-        guesses = (None if self._at_random else self.adviser.guess(name) for name in names)
+        guesses = (None if self._at_random else self.suggester.guess(name) for name in names)
         return [
             {
                 "id": number,
@@ -94,7 +94,7 @@ class Desk:
         ]
 
     def similar(self, number: int) -> list[dict[str, Any]]:
-        names = self.adviser.similar(self._named([number])[0], self._is_free, _GRID - 1)
+        names = self.suggester.similar(self._named([number])[0], self._is_free, _GRID - 1)
         return self.describe([number, *(self._numbers[name] for name in names)])
 
     def answer(self, numbers: Sequence[int], label: str) -> None:
@@ -124,7 +124,7 @@ class Desk:
                 str(self.file.path),
                 self.file.added,
                 self.file.labelled.counts(),
-                self.adviser.estimate,
+                self.suggester.estimate,
                 skipped_list(self._unreadable),
             )
 
@@ -145,7 +145,7 @@ class Desk:
 
 
 @contextmanager
-def open_desk(
+def open_session(
     model: str,
     load: Callable[[], tuple[Bundle, Hardware]],
     source: Path,
@@ -156,11 +156,11 @@ def open_desk(
     show_bands: Sequence[int],
     at_random: bool,
     seed: int,
-) -> Iterator[Desk]:
+) -> Iterator[LabellingSession]:
     every = scan(source)
     if odd := [name for name in every if not can_name(name)]:
         say(f"Leaving out {some_of(odd)}, which a CSV file cannot name. Rename them.")
-    images = spread({name: every[name] for name in every if can_name(name)}, seed)
+    images = in_sample_order({name: every[name] for name in every if can_name(name)}, seed)
     if at_random:
         images = {name: images[name] for name in random.Random(seed).sample([*images], len(images))}
     bundle, hardware = load()
@@ -168,9 +168,9 @@ def open_desk(
     viewer, path = Viewer(embedder.bundle.bands, show_bands), labels.resolve()
     with _alone_with(path), remembering(embedder, model, source):
         file = LabelFile(path, every, source, columns)
-        desk = Desk(embedder, images, file, viewer, at_random=at_random, seed=seed)
-        with desk.adviser.working():
-            yield desk
+        session = LabellingSession(embedder, images, file, viewer, at_random=at_random, seed=seed)
+        with session.suggester.working():
+            yield session
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from fewlabel.classify.self_training import Teacher
-from fewlabel.classify.suggest import worth_labelling
+from fewlabel.classify.self_training import SelfTraining
+from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
@@ -33,7 +33,7 @@ class Guess:
     confidence: float | None  # None until it is calibrated
 
 
-class Adviser:
+class Suggester:
     """Its attributes are replaced, never changed, so other threads read them without a lock."""
 
     def __init__(
@@ -140,9 +140,16 @@ class Adviser:
         self._fitted, classifier, estimate = known, None, None
         if len(known.counts()) > 1:
             names = list(known.images)
-            teacher = Teacher(torch.stack([self._features[n] for n in names]), known.of(names))
+            self_training = SelfTraining(
+                torch.stack([self._features[n] for n in names]), known.of(names)
+            )
             assessed = assess(
-                teacher, teacher, None, known.related(names), seed=self._seed, curve=False
+                self_training,
+                self_training,
+                None,
+                known.related(names),
+                seed=self._seed,
+                curve=False,
             )
             classifier, estimate = assessed.classifier, assessed.estimate
         # A run's own classifier guesses better until the labels cover its classes.
@@ -166,6 +173,6 @@ class Adviser:
         if free:
             names = [*known.images, *free]
             features = torch.stack([self._features[name] for name in names])
-            rows = worth_labelling(features, known.of(known.images), _ROUND, seed=self._seed)
+            rows = rows_to_label(features, known.of(known.images), _ROUND, seed=self._seed)
             self.suggested = [names[row] for row in rows]
             self._suggested_at = len(known), len(self._features)

@@ -43,7 +43,7 @@ class Method(nn.Module, ABC):
     encoder: Encoder  # the one that takes gradient
     views: Sequence[ViewSpec]
     no_weight_decay: tuple[str, ...] = ()  # parameter names, besides biases and norms
-    exhibits: ClassVar[str | None] = None  # what `groups` gives: "prototypes" or "neighbours"
+    example_kind: ClassVar[str | None] = None  # what `groups` gives: "prototypes" or "neighbours"
 
     @abstractmethod
     def loss(self, batch: Batch) -> Loss: ...
@@ -62,7 +62,7 @@ class Method(nn.Module, ABC):
         """For the report: the cells [n] that one such view might keep, or None for all."""
         return None
 
-    def groups(self, features: Tensor, count: int, length: int) -> list[list[int]]:
+    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
         """For the report: rows of the encoder's `features` [N, D] that the head puts together."""
         return []
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewlabel.augment.views import ViewSpec
 from fewlabel.runtime.passes import Compute
-from fewlabel.runtime.process_group import ALONE, Team
+from fewlabel.runtime.process_group import SINGLE_PROCESS, ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -55,4 +55,4 @@ class Batch:
     generator: torch.Generator  # on the CPU, and the same on every process
     progress: float  # from 0 to 1 over the schedules
     another: Callable[[ViewSpec], "Batch"]  # B other images, drawn at random
-    team: Team = ALONE  # for a method that shares out work of its own
+    processes: ProcessGroup = SINGLE_PROCESS  # for a method that shares out work of its own

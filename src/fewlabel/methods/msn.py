@@ -61,7 +61,7 @@ class MSNSettings(MethodSettings):
 
 class MSN(Method):
     no_weight_decay = ("prototypes",)
-    exhibits = "prototypes"
+    example_kind = "prototypes"
 
     def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class MSN(Method):
         masker = [None, *self.maskers][view]
         return masker(1, generator=generator)[0] if masker else None
 
-    def groups(self, features: Tensor, count: int, length: int) -> list[list[int]]:
+    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
         """The most used prototypes, each by the images that are nearest to it."""
         cosines = cosine_logits(self.head(features), self.prototypes, temperature=1).cpu()
         nearness, own = cosines.max(dim=1)

@@ -34,7 +34,9 @@ class MSNNN(MSN):
 
     def to_predict(self, projections: Tensor, batch: Batch) -> Tensor:
         self._newest = (projections, batch.labels)
-        return self.support.neighbours(projections, batch.generator, team=batch.team).vectors
+        return self.support.neighbours(
+            projections, batch.generator, processes=batch.processes
+        ).vectors
 
     def after_step(self, progress: float) -> None:
         super().after_step(progress)

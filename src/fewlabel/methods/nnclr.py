@@ -56,7 +56,7 @@ class NNCLRSettings(MultiCropSettings):
 
 
 class NNCLR(Method):
-    exhibits = "neighbours"
+    example_kind = "neighbours"
 
     def __init__(self, settings: NNCLRSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
@@ -119,7 +119,7 @@ class NNCLR(Method):
             top_k=settings.top_k,
             soft_temperature=settings.soft_temperature,
             classes=labels if settings.uses_labels else None,
-            team=batch.team,
+            processes=batch.processes,
         )
         rows = None
         if settings.support == "random":
@@ -139,7 +139,7 @@ class NNCLR(Method):
             pairs = (self.target_encoder, self.encoder), (self.target_projector, self.projector)
             follow(*pairs, momentum=cosine(momentum, 1.0, progress))
 
-    def groups(self, features: Tensor, count: int, length: int) -> list[list[int]]:
+    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
         """The first images, each followed by its nearest."""
         projections = self.projector(features)
         cosines = similarities(projections[:count], unit(projections)).fill_diagonal_(2)

@@ -12,7 +12,7 @@ from fewlabel.losses.numerics import full_precision, unit
 from fewlabel.methods.base import Setup
 from fewlabel.runtime.hardware import send
 from fewlabel.runtime.passes import split
-from fewlabel.runtime.process_group import ALONE, Team
+from fewlabel.runtime.process_group import SINGLE_PROCESS, ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class SupportSet(nn.Module):
         top_k: int = 1,
         soft_temperature: float | None = None,
         classes: Tensor | None = None,  # [B]
-        team: Team = ALONE,
+        processes: ProcessGroup = SINGLE_PROCESS,
         chunk_similarities: int = 1 << 25,
     ) -> Neighbours:
         """A random one of the `top_k` nearest or, with a temperature, a weighted mean of all.
@@ -61,7 +61,7 @@ class SupportSet(nn.Module):
             ranks = torch.randint(top_k, (count, 1), generator=generator)
         ranks, rows = send(ranks, device), torch.zeros(count, dtype=torch.int64, device=device)
         means = self.entries.new_zeros(queries.shape)
-        team, chunks = split(count, team, max(1, chunk_similarities // len(self)))
+        processes, chunks = split(count, processes, max(1, chunk_similarities // len(self)))
         for own in chunks:
             scores = similarities(queries[own], self.entries)
             if classes is not None:
@@ -71,8 +71,10 @@ class SupportSet(nn.Module):
             if soft_temperature is not None:
                 with full_precision(scores):
                     means[own] = (scores / soft_temperature).softmax(dim=1) @ self.entries
-        team.add_up(rows)
-        vectors = self.entries[rows] if soft_temperature is None else unit(team.add_up(means))
+        processes.all_reduce(rows)
+        vectors = (
+            self.entries[rows] if soft_temperature is None else unit(processes.all_reduce(means))
+        )
         return Neighbours(vectors, self.labels[rows], self.ages[rows])
 
     def push(self, vectors: Tensor, labels: Tensor, rows: Tensor | None = None) -> None:

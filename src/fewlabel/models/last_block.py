@@ -22,7 +22,7 @@ _LOUDER = 50  # how far a branch outweighs the residual stream, which it is to r
 
 
 @dataclass(frozen=True)
-class Tap:
+class Layer:
     """Where the new block reads."""
 
     depth: int  # blocks before it
@@ -63,10 +63,10 @@ class LastBlock(Encoder):
         return [list(self.parameters())]
 
 
-class Reader:
+class Whitener:
     """The fixed part of the block, measured on the tap's readings [V, N, 2, D] of V views."""
 
-    def __init__(self, tap: Tap, readings: Tensor) -> None:
+    def __init__(self, tap: Layer, readings: Tensor) -> None:
         self.tap, readings = tap, readings[:, : _ENOUGH_READINGS // len(readings)]
         classes, means = readings.flatten(0, 1).unbind(1)
         self.centre, self.spread = means.mean(dim=0), _spread(means)
@@ -111,9 +111,9 @@ def _whitening(views: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def with_last_block(start: ViT, reader: Reader, learnt: LastBlock) -> tuple[ViTSpec, ViT]:
+def with_last_block(start: ViT, whitener: Whitener, learnt: LastBlock) -> tuple[ViTSpec, ViT]:
     """The blocks of `start` up to the tap, and then one that computes `learnt`."""
-    depth, D = reader.tap.depth, start.width
+    depth, D = whitener.tap.depth, start.width
     spec = start.spec.model_copy(update={"depth": depth + 1})
     model, weights = ViT(spec), start.state_dict()
     own = (f"blocks.{depth}.", "norm.")
@@ -125,15 +125,15 @@ def with_last_block(start: ViT, reader: Reader, learnt: LastBlock) -> tuple[ViTS
         layer.bias.zero_()
     # With no queries or keys, attention is the mean. The norms do the centring, since they stay in
     # float32 when the products are in bfloat16.
-    block.norm1.weight.copy_(1 / reader.spread)
-    block.norm1.bias.copy_(-reader.centre / reader.spread)
+    block.norm1.weight.copy_(1 / whitener.spread)
+    block.norm1.bias.copy_(-whitener.centre / whitener.spread)
     block.attn.qkv.weight[2 * D :] = torch.eye(D)
-    block.attn.proj.weight.copy_(reader.gain * torch.eye(D))
-    block.norm2.weight.copy_(1 / reader.scale)
-    block.norm2.bias.copy_(-reader.shift / reader.scale)
+    block.attn.proj.weight.copy_(whitener.gain * torch.eye(D))
+    block.norm2.weight.copy_(1 / whitener.scale)
+    block.norm2.bias.copy_(-whitener.shift / whitener.scale)
     assert norm.running_mean is not None and norm.running_var is not None
     gain = norm.weight / (norm.running_var + norm.eps).sqrt()
-    block.mlp.fc1.weight[:D] = gain[:, None] * learnt.layer.weight @ reader.whitening.T
+    block.mlp.fc1.weight[:D] = gain[:, None] * learnt.layer.weight @ whitener.whitening.T
     block.mlp.fc1.bias[:D] = norm.bias - gain * norm.running_mean
-    block.mlp.fc2.weight[:, :D] = 2 * _LOUDER * reader.loudness * torch.eye(D)
+    block.mlp.fc2.weight[:, :D] = 2 * _LOUDER * whitener.loudness * torch.eye(D)
     return spec, model

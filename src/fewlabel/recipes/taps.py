@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fewlabel.models.last_block import Tap
+from fewlabel.models.last_block import Layer
 
 FEWEST_IMAGES = 1000  # that a size must leave time for, in two views each
 _ENOUGH_IMAGES = 8000  # beyond these, better features gain more than more images do
@@ -14,7 +14,7 @@ _IMAGES_POWER, _SPEED_POWER = 0.1, 0.03
 
 @dataclass(frozen=True)
 class Option:
-    tap: Tap
+    tap: Layer
     image_size: int
     separation: float
     seconds: float  # for one view
@@ -26,17 +26,17 @@ class Option:
 
 @dataclass(frozen=True)
 class TapPlan:
-    tap: Tap
+    tap: Layer
     image_size: int
     image_count: int
     views: int
     steps: int
 
 
-def taps_to_try(depth: int) -> list[Tap]:
+def taps_to_try(depth: int) -> list[Layer]:
     """The last blocks are tuned to the objects in photos. Other images do better before them."""
     middle = {max(1, round(depth * share)) for share in (1 / 2, 2 / 3, 5 / 6)}
-    return [Tap(depth, mean=False), *(Tap(each, mean=True) for each in sorted(middle))]
+    return [Layer(depth, mean=False), *(Layer(each, mean=True) for each in sorted(middle))]
 
 
 def plan_tap(options: Sequence[Option], *, available: int, steps: int) -> TapPlan:

@@ -28,7 +28,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class HeadExamples:
     """Rows of images that the method's own head put together."""
 
     kind: str  # "prototypes"; or "neighbours", where each row starts with its query

@@ -17,7 +17,7 @@ from fewlabel.data.images.decode import decode_each
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer, as_jpeg
 from fewlabel.data.images.scan import first
-from fewlabel.features.extract import centres
+from fewlabel.features.extract import centre_crops
 from fewlabel.features.predict import label_embedded
 from fewlabel.features.store import Embedder
 from fewlabel.losses.numerics import unit
@@ -164,7 +164,7 @@ class Gallery:
         numbers = {self._name(row): row for row in rows}
         images = {name: self.images[name] for name in numbers}
         crop = self.bundle.preprocessing.crop_fraction
-        for names, batch in centres(self.bundle, images, self.hardware, {}):
+        for names, batch in centre_crops(self.bundle, images, self.hardware, {}):
             for name, inputs in zip(names, batch, strict=True):
                 yield numbers[name], inputs, self.viewer.square(images[name], SIDE, crop)
 

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import TypeAdapter
 
 from fewlabel.reporting import charts
-from fewlabel.reporting.evidence import Evidence, Exhibit
+from fewlabel.reporting.evidence import Evidence, HeadExamples
 from fewlabel.reporting.gallery import Gallery, Picture
 from fewlabel.reporting.verdict import verdict
 from fewlabel.reporting.views import training_views
@@ -61,7 +61,7 @@ def _doubts(evidence: Evidence, gallery: Gallery | None) -> Iterator[Picture]:
 
 def _pictures(record: dict[str, Any], gallery: Gallery) -> dict[str, Any]:
     saved = record.get("training", {}).get("exhibit")
-    exhibit = Exhibit(**saved) if saved else Exhibit("", [])
+    exhibit = HeadExamples(**saved) if saved else HeadExamples("", [])
     return {
         "count": len(gallery.pool.names),
         "heat_maps": list(gallery.heat_maps()),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from fewlabel.runtime.process_group import Team
+from fewlabel.runtime.process_group import ProcessGroup
 
 
 def batch_norms(network: nn.Module) -> list[nn.Module]:
@@ -19,14 +19,14 @@ def batch_norms(network: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def spanning(norms: Sequence[nn.Module], team: Team) -> Iterator[None]:
+def synchronised(norms: Sequence[nn.Module], processes: ProcessGroup) -> Iterator[None]:
     """The layers keep their class, which in timm's may add an activation."""
 
     def forward(own: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        with _Spanning(team):
+        with _Synchronised(processes):
             return own(inputs)
 
-    changed = norms if team.size > 1 else ()
+    changed = norms if processes.size > 1 else ()
     for norm in changed:
         norm.forward = partial(forward, norm.forward)
     try:
@@ -37,7 +37,7 @@ def spanning(norms: Sequence[nn.Module], team: Team) -> Iterator[None]:
 
 
 @contextmanager
-def same_statistics(norms: Sequence[nn.Module]) -> Iterator[None]:
+def keeping_running_statistics(norms: Sequence[nn.Module]) -> Iterator[None]:
     """Undo what a repeated pass adds to the running statistics."""
     buffers = [buffer for norm in norms for buffer in norm.buffers()]
     before = [buffer.clone() for buffer in buffers]
@@ -46,10 +46,10 @@ def same_statistics(norms: Sequence[nn.Module]) -> Iterator[None]:
         buffer.copy_(value)
 
 
-class _Spanning(TorchFunctionMode):
-    def __init__(self, team: Team) -> None:
+class _Synchronised(TorchFunctionMode):
+    def __init__(self, processes: ProcessGroup) -> None:
         super().__init__()
-        self.team = team
+        self.processes = processes
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -57,7 +57,7 @@ class _Spanning(TorchFunctionMode):
         if func is not F.batch_norm or not kwargs["training"]:
             return func(*args, **(kwargs or {}))
         settings = (kwargs[name] for name in ("weight", "bias", "momentum", "eps"))
-        return _Normalise.apply(*args, *settings, self.team)
+        return _Normalise.apply(*args, *settings, self.processes)
 
 
 class _Normalise(torch.autograd.Function):
@@ -71,20 +71,20 @@ class _Normalise(torch.autograd.Function):
         bias: Tensor | None,
         momentum: float,
         eps: float,
-        team: Team,
+        processes: ProcessGroup,
     ) -> Tensor:
         wide = torch.promote_types(inputs.dtype, torch.float32)
         variance, mean = torch.var_mean(inputs.to(wide), _pooled(inputs), correction=0)
         # In float64, where the mean square less the squared mean does not cancel.
         moments = torch.stack([torch.ones_like(mean), mean, variance]).double()
         moments[2] += moments[1] ** 2
-        count, total, squares = team.add_up(moments * inputs[:, 0].numel())
+        count, total, squares = processes.all_reduce(moments * inputs[:, 0].numel())
         mean, variance = total / count, (squares / count - (total / count) ** 2).clamp(min=0)
         mean, variance, count = mean.to(wide), variance.to(wide), count.to(wide)
         if running_mean is not None and running_variance is not None:
             running_mean.lerp_(mean, momentum)
             running_variance.lerp_(variance * count / (count - 1), momentum)
-        ctx.team = team
+        ctx.processes = processes
         ctx.save_for_backward(inputs, weight, mean, (variance + eps).rsqrt(), count)
         return F.batch_norm(inputs, mean, variance, weight, bias, eps=eps)
 
@@ -94,7 +94,7 @@ class _Normalise(torch.autograd.Function):
         shape, pooled = (-1, *[1] * (inputs.ndim - 2)), _pooled(inputs)
         normal, gradient = (inputs - mean.view(shape)) * scale.view(shape), gradient.to(mean.dtype)
         own = [(gradient * normal).sum(pooled), gradient.sum(pooled)]  # for the weight and bias
-        along, offset = (ctx.team.add_up(torch.stack(own)) / count).view(2, *shape)
+        along, offset = (ctx.processes.all_reduce(torch.stack(own)) / count).view(2, *shape)
         gain = scale if weight is None else scale * weight
         back = ((gradient - offset - normal * along) * gain.view(shape)).to(inputs.dtype)
         for_weight, for_bias = (None, None) if weight is None else own

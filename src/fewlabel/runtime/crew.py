@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 
 from fewlabel.errors import FewlabelError, InputError, TrainingError
-from fewlabel.runtime.launch import launch, name_meeting_place
-from fewlabel.runtime.process_group import ALONE, Team, in_contact
+from fewlabel.runtime.launch import launch, set_rendezvous_address
+from fewlabel.runtime.process_group import SINGLE_PROCESS, ProcessGroup, explaining_lost_contact
 from fewlabel.runtime.progress import silence
-from fewlabel.runtime.signals import ending_on_signals, noting_signals
+from fewlabel.runtime.signals import deferring_signals, ending_on_signals
 
 Result = TypeVar("Result")
 
@@ -31,7 +31,7 @@ _CANCELLED = ("cancelled",)
 
 @dataclass
 class _Crew:
-    team: Team
+    processes: ProcessGroup
     orders: "dist.ProcessGroup"  # on the CPU
     gpus: list[str]  # each process's, by its UUID; empty where it has none
     leading: bool = False  # whether this process is the leader, and inside a command
@@ -61,17 +61,17 @@ class _Crew:
     def compute(
         self, thing: Any, function: Callable[..., Any], arguments: Any, collect: bool
     ) -> Any:
-        result = function(thing, *arguments, team=self.team)
+        result = function(thing, *arguments, processes=self.processes)
         if not collect:
             return result
-        results = [None] * self.team.size if self.leading else None
-        with in_contact():
+        results = [None] * self.processes.size if self.leading else None
+        with explaining_lost_contact():
             dist.gather_object(result, results, 0, self.orders)
         return results
 
     def _exchange(self, order: Any, signalled: bool) -> Any:
         box, signals = [order], torch.tensor([int(signalled)])
-        with in_contact():
+        with explaining_lost_contact():
             dist.broadcast_object_list(box, 0, self.orders)
             dist.all_reduce(signals, group=self.orders)
         return _CANCELLED if signals.item() and box[0][0] == "call" else box[0]
@@ -90,7 +90,7 @@ class Copies:
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """The leader's result."""
         if self.crew is None:
-            return function(self.thing, *arguments, team=ALONE)
+            return function(self.thing, *arguments, processes=SINGLE_PROCESS)
         return self.crew.lead_call(self.thing, function, arguments, False)
 
     def collect(self, function: Callable[..., Result], *arguments: Any) -> list[Result]:
@@ -115,7 +115,7 @@ def copied(thing: object) -> Iterator[Copies]:
 
 def process_count() -> int:
     """How many processes `copied` would reach."""
-    return _joined.team.size if _joined and _joined.leading else 1
+    return _joined.processes.size if _joined and _joined.leading else 1
 
 
 def gpu_count() -> int:
@@ -129,15 +129,15 @@ def led(command: Callable[[], Result], description: str) -> Result:
     crew = _joined = _join()
     if crew.leading:
         return command()
-    descriptions = [""] * crew.team.size
-    with crew.together(), in_contact():
+    descriptions = [""] * crew.processes.size
+    with crew.together(), explaining_lost_contact():
         dist.all_gather_object(descriptions, description, crew.orders)
     if other := next((each for each in descriptions if each != descriptions[0]), None):
         raise InputError(
             f"Every process must make the same call, but one made {descriptions[0]} and another "
             f"{other}. For separate runs, start separate jobs."
         )
-    return _help(crew) if crew.team.rank else _lead(crew, command)
+    return _help(crew) if crew.processes.rank else _lead(crew, command)
 
 
 def _lead(crew: _Crew, command: Callable[[], Result]) -> Result:
@@ -157,7 +157,7 @@ def _lead(crew: _Crew, command: Callable[[], Result]) -> Result:
 
 def _help(crew: _Crew) -> Any:
     held = []
-    with silence(), noting_signals() as signals:
+    with silence(), deferring_signals() as signals:
         while True:
             match crew.exchange(signalled=bool(signals)):
                 case "hold", packed:
@@ -184,15 +184,15 @@ def _join() -> _Crew:
         torch.cuda.set_device(place.local_rank % torch.cuda.device_count())
     backend, ours = "cpu:gloo,cuda:nccl" if cuda else "gloo", not dist.is_initialized()
     gpu = str(torch.cuda.get_device_properties().uuid) if cuda else ""
-    with in_contact(), ending_on_signals():
+    with explaining_lost_contact(), ending_on_signals():
         if ours:
-            name_meeting_place()
+            set_rendezvous_address()
             dist.init_process_group(backend, rank=place.rank, world_size=place.size)
         tensors: Any = dist.new_group(backend=backend)
         orders: Any = dist.new_group(backend="gloo", timeout=_WAIT_FOR_ORDERS)
         gpus = [""] * dist.get_world_size()
         dist.all_gather_object(gpus, gpu, orders)
-    crew = _Crew(Team(dist.get_rank(), len(gpus), tensors), orders, gpus)
+    crew = _Crew(ProcessGroup(dist.get_rank(), len(gpus), tensors), orders, gpus)
 
     @atexit.register
     def leave() -> None:

@@ -32,7 +32,7 @@ def launch() -> Launch:
     return Launch()
 
 
-def name_meeting_place() -> None:
+def set_rendezvous_address() -> None:
     """Set the address at which the processes find each other, where the launcher has not."""
     given = os.environ
     if "SLURM_STEP_NUM_TASKS" in given:

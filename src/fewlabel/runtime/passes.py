@@ -14,23 +14,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fewlabel.runtime.batch_norm import batch_norms, same_statistics, spanning
-from fewlabel.runtime.process_group import ALONE, Team
+from fewlabel.runtime.batch_norm import batch_norms, keeping_running_statistics, synchronised
+from fewlabel.runtime.process_group import SINGLE_PROCESS, ProcessGroup
 
 Compute = Callable[[slice], Tensor]  # from n of the batch's images to their outputs [V, n, ...]
 
 
-def split(count: int, team: Team, micro_batch: int | None) -> tuple[Team, list[slice]]:
+def split(
+    count: int, processes: ProcessGroup, micro_batch: int | None
+) -> tuple[ProcessGroup, list[slice]]:
     """Who shares `count` images, and this process's part in each turn. No part is empty."""
-    team = team if count >= team.size else ALONE
-    turns = math.ceil(count / team.size / (micro_batch or count))
-    return team, team.shares(count, min(turns, count // team.size))
+    processes = processes if count >= processes.size else SINGLE_PROCESS
+    turns = math.ceil(count / processes.size / (micro_batch or count))
+    return processes, processes.shares(count, min(turns, count // processes.size))
 
 
 @dataclass(frozen=True)
 class _Pass:
     gathered: Tensor  # [V, B, ...], where the loss's gradient stops
-    team: Team
+    processes: ProcessGroup
     parts: list[slice]
     again: Compute
     kept: Tensor | None  # the only part's output, with its graph
@@ -42,21 +44,21 @@ class Passes:
     def __init__(
         self,
         network: nn.Module,
-        team: Team,
+        processes: ProcessGroup,
         *,
         micro_batch: int | None,
         autocast: Callable[[], AbstractContextManager[object]],
         recomputes: bool = False,  # whether the network checkpoints its activations
     ) -> None:
-        self.team, self._micro_batch, self._autocast = team, micro_batch, autocast
+        self.processes, self._micro_batch, self._autocast = processes, micro_batch, autocast
         self._repeats = recomputes or micro_batch is not None
-        self._norms = batch_norms(network) if self._repeats or team.size > 1 else []
+        self._norms = batch_norms(network) if self._repeats or processes.size > 1 else []
         self._waiting: list[_Pass] = []
 
     def run(self, count: int, compute: Compute) -> Tensor:
         """The outputs [V, count, ...] for the whole batch."""
-        team, parts = split(count, self.team, self._micro_batch)
-        if team.size == len(parts) == 1:
+        processes, parts = split(count, self.processes, self._micro_batch)
+        if processes.size == len(parts) == 1:
             return compute(parts[0])
         seed = int(torch.randint(2**62, ()))
 
@@ -65,7 +67,10 @@ class Passes:
             return compute(part)
 
         learns, gathered = torch.is_grad_enabled(), None
-        with spanning(self._norms, team), _without_graph() if len(parts) > 1 else nullcontext():
+        with (
+            synchronised(self._norms, processes),
+            _without_graph() if len(parts) > 1 else nullcontext(),
+        ):
             for part in parts:
                 own = repeatable(part)
                 if gathered is None:
@@ -73,15 +78,17 @@ class Passes:
                 gathered[:, part] = own.detach()
         torch.manual_seed(seed)  # the same on every process again
         assert gathered is not None
-        team.add_up(gathered)
+        processes.all_reduce(gathered)
         if learns:
             kept = own if len(parts) == 1 else None
-            self._waiting.append(_Pass(gathered.requires_grad_(), team, parts, repeatable, kept))
+            self._waiting.append(
+                _Pass(gathered.requires_grad_(), processes, parts, repeatable, kept)
+            )
         return gathered
 
     def backward(self, loss: Tensor) -> None:
         """Leave gradients whose mean over the processes is the whole batch's."""
-        with same_statistics(self._norms if self._repeats else []):
+        with keeping_running_statistics(self._norms if self._repeats else []):
             loss.backward()
             while self._waiting:
                 self._finish(self._waiting.pop())
@@ -89,13 +96,13 @@ class Passes:
     def _finish(self, waiting: _Pass) -> None:
         gradient = waiting.gathered.grad
         assert gradient is not None
-        with spanning(self._norms, waiting.team):
+        with synchronised(self._norms, waiting.processes):
             for part in waiting.parts:
                 with self._autocast():
                     own = waiting.again(part) if waiting.kept is None else waiting.kept
                 if own.requires_grad:
                     # Every process has the heads' whole gradient, but only its share of this one.
-                    own.backward(gradient[:, part] * waiting.team.size)
+                    own.backward(gradient[:, part] * waiting.processes.size)
 
 
 @contextmanager

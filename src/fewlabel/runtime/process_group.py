@@ -12,7 +12,7 @@ from fewlabel.errors import TrainingError, first_line
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     group: "dist.ProcessGroup | None" = None
@@ -25,29 +25,29 @@ class Team:
             for piece in range(self.rank, pieces, self.size)
         ]
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the processes.
 
         With zeros in the others' rows, this also gathers shares of uneven size, exactly.
         """
         if self.size > 1:
-            with in_contact():
+            with explaining_lost_contact():
                 dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def average(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:
             each = list(tensors)
-            flat = self.add_up(torch.cat([tensor.flatten() for tensor in each])).div_(self.size)
+            flat = self.all_reduce(torch.cat([tensor.flatten() for tensor in each])).div_(self.size)
             means = flat.split([tensor.numel() for tensor in each])
             torch._foreach_copy_(each, [m.view_as(t) for m, t in zip(means, each, strict=True)])
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 @contextmanager
-def in_contact() -> Iterator[None]:
+def explaining_lost_contact() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

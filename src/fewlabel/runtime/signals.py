@@ -9,7 +9,7 @@ _SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM"
 
 
 @contextmanager
-def noting_signals() -> Iterator[list[int]]:
+def deferring_signals() -> Iterator[list[int]]:
     """Yield a list that collects the signals, to act on when ready. A second Ctrl-C cannot wait."""
     received: list[int] = []
 

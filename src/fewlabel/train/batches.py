@@ -17,7 +17,7 @@ from fewlabel.methods.batch import Batch, View
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
 from fewlabel.runtime.hardware import send, spare_bytes
 from fewlabel.runtime.passes import Compute, Passes
-from fewlabel.runtime.process_group import ALONE
+from fewlabel.runtime.process_group import SINGLE_PROCESS
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,14 @@ class BatchMaker:
             for spec, render in zip(specs, renderers, strict=True)
         ]
         labels = send(torch.from_numpy(self.images.labels[rows]), self.device)
-        return Batch(views, labels, generator, progress, another, passes.team if passes else ALONE)
+        return Batch(
+            views,
+            labels,
+            generator,
+            progress,
+            another,
+            passes.processes if passes else SINGLE_PROCESS,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchMaker, (self.images, self.preprocessing, self.device)  # not the device's copy

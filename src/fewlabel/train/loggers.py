@@ -15,7 +15,7 @@ Write = Callable[[int, Mapping[str, float]], None]
 
 
 @dataclass(frozen=True)
-class Identity:
+class LoggedRun:
     """The run that is logged, and where it goes on from."""
 
     folder: Path
@@ -24,7 +24,7 @@ class Identity:
 
 
 @contextmanager
-def _tensorboard(run: Identity) -> Iterator[Write]:
+def _tensorboard(run: LoggedRun) -> Iterator[Write]:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(run.folder / "tensorboard", purge_step=run.steps_taken + 1) as writer:
@@ -37,7 +37,7 @@ def _tensorboard(run: Identity) -> Iterator[Write]:
 
 
 @contextmanager
-def _wandb(run: Identity) -> Iterator[Write]:
+def _wandb(run: LoggedRun) -> Iterator[Write]:
     import wandb
 
     id_file = run.folder / "wandb" / "id"

@@ -12,10 +12,10 @@ from torch import Tensor
 from fewlabel.errors import Collapsed, Diverged
 from fewlabel.runtime.crew import Copies, copied
 from fewlabel.runtime.progress import say, track
-from fewlabel.runtime.signals import noting_signals
+from fewlabel.runtime.signals import deferring_signals
 from fewlabel.train.checkpoint import Position
 from fewlabel.train.health import effective_rank
-from fewlabel.train.run_log import Journal
+from fewlabel.train.run_log import RunLog
 from fewlabel.train.trainer import Trainer
 
 LOG_EVERY_STEPS = 10  # also how often the host waits for the device
@@ -35,7 +35,7 @@ class Monitor:
 def train(
     trainer: Trainer,
     position: Position,
-    journal: Journal | None = None,
+    run_log: RunLog | None = None,
     *,
     deadline: float | None = None,
     max_steps: int = 0,
@@ -57,12 +57,12 @@ def train(
     warm = first_step + trainer.hardware.compiles  # the step that compiles says nothing of the pace
     with (
         copied(trainer) as copies,
-        noting_signals() as signals,
+        deferring_signals() as signals,
         track("Training", start=first_step) as update,
     ):
-        books, now = _Books(trainer, copies, position, journal), time.monotonic()
+        bookkeeper, now = _Bookkeeper(trainer, copies, position, run_log), time.monotonic()
         while position.step < position.steps and not signals and not gives_up():
-            books.take_step()
+            bookkeeper.take_step()
             before, now = now, time.monotonic()
             if deadline is not None and position.step > warm:
                 window = max(_PACE_STEPS, position.steps // 20)
@@ -70,16 +70,16 @@ def train(
                 position.steps = _revised_steps(position, pace, deadline - now, max_steps)
             last = position.step == position.steps
             if monitor and (last or position.step % monitor.every == 0):
-                books.measure(monitor)
+                bookkeeper.measure(monitor)
             if last or position.step % LOG_EVERY_STEPS == 0:
-                books.log()
-            if journal and journal.save_is_due() and not last:
-                books.close(save=True)
+                bookkeeper.log()
+            if run_log and run_log.save_is_due() and not last:
+                bookkeeper.close(save=True)
             note = "" if position.loss is None else f"loss {position.loss:.3f}"
             update(position.step, position.steps, note)
-        books.close(save=bool(signals) or gives_up())
+        bookkeeper.close(save=bool(signals) or gives_up())
     if signals:
-        if journal:
+        if run_log:
             say(f"Saved after step {position.step:,} of {position.steps:,}.")
         raise KeyboardInterrupt
     if gives_up():
@@ -96,13 +96,13 @@ def describe_collapse(trainer: Trainer, position: Position) -> str:
     return f"The run has collapsed since step {health.since:,}: {health.symptom}. {advice}"
 
 
-class _Books:
+class _Bookkeeper:
     """Takes steps, and keeps `position` and the journal up to date with them."""
 
     def __init__(
-        self, trainer: Trainer, copies: Copies, position: Position, journal: Journal | None
+        self, trainer: Trainer, copies: Copies, position: Position, run_log: RunLog | None
     ) -> None:
-        self.trainer, self.copies, self.position, self.journal = trainer, copies, position, journal
+        self.trainer, self.copies, self.position, self.run_log = trainer, copies, position, run_log
         self._on_device: list[dict[str, Tensor]] = []
         self._since, self._warned = time.monotonic(), False
 
@@ -114,15 +114,15 @@ class _Books:
         self._on_device.append(self.copies.call(Trainer.step, position.step, midpoint))
         position.step += 1
         position.progress += stride
-        if position.step == 1 and self.journal:
+        if position.step == 1 and self.run_log:
             self._fetch()
             position.health.note({"feature_rank": effective_rank(self.trainer.features)})
 
     def measure(self, monitor: Monitor) -> None:
         self._fetch()
         measured = monitor.measure()
-        if self.journal:
-            self.journal.log(self.position.step, measured)
+        if self.run_log:
+            self.run_log.log(self.position.step, measured)
         shown = ", ".join(f"{name} {value:.1%}" for name, value in measured.items())
         say(f"Step {self.position.step:,}: {shown}")
         self._since = time.monotonic()  # measuring is not training time
@@ -134,9 +134,9 @@ class _Books:
         means = {name: statistics.fmean(r[name] for r in rows if name in r) for name in names}
         rows.clear()
         position.loss = means["loss"]
-        if self.journal:
+        if self.run_log:
             means["feature_rank"] = effective_rank(self.trainer.features)
-            self.journal.log(position.step, means)
+            self.run_log.log(position.step, means)
             position.health.check(position.step, means)
             collapsed = position.health.collapsed_for(position.step, _WARN_AFTER_STEPS)
             if collapsed and not self._warned:
@@ -151,8 +151,8 @@ class _Books:
             raise _diverged("The weights are", self.position.step)
         for found in self.copies.collect(Trainer.unreadable):
             self.position.skipped.update(found)
-        if save and self.journal:
-            self.journal.save(self.trainer, self.position)
+        if save and self.run_log:
+            self.run_log.save(self.trainer, self.position)
         self._since = time.monotonic()
 
     def _fetch(self) -> None:

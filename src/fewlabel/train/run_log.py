@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fewlabel.runtime.run_files import CHECKPOINT, METRICS
 from fewlabel.train.checkpoint import Position, save_checkpoint
-from fewlabel.train.loggers import LOGGERS, Identity, Write
+from fewlabel.train.loggers import LOGGERS, LoggedRun, Write
 from fewlabel.train.metrics import MetricsLog
 from fewlabel.train.trainer import Trainer
 
@@ -17,7 +17,7 @@ _SAVING_SHARE = 0.05  # of the time, at most, unless the user has chosen
 
 
 @dataclass
-class Journal:
+class RunLog:
     folder: Path
     writers: Sequence[Write]
     save_every: float | None  # seconds
@@ -41,10 +41,10 @@ class Journal:
 
 
 @contextmanager
-def open_journal(
-    identity: Identity, *, loggers: Sequence[str] = (), save_every: float | None = None
-) -> Iterator[Journal]:
+def open_run_log(
+    logged: LoggedRun, *, loggers: Sequence[str] = (), save_every: float | None = None
+) -> Iterator[RunLog]:
     with ExitStack() as stack:
-        log = MetricsLog(identity.folder / METRICS, kept_steps=identity.steps_taken)
-        others = [stack.enter_context(LOGGERS[name](identity)) for name in dict.fromkeys(loggers)]
-        yield Journal(identity.folder, [log.append, *others], save_every)
+        log = MetricsLog(logged.folder / METRICS, kept_steps=logged.steps_taken)
+        others = [stack.enter_context(LOGGERS[name](logged)) for name in dict.fromkeys(loggers)]
+        yield RunLog(logged.folder, [log.append, *others], save_every)

@@ -17,7 +17,7 @@ from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.crew import copied, process_count
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.passes import Passes, split
-from fewlabel.runtime.process_group import ALONE, Team
+from fewlabel.runtime.process_group import SINGLE_PROCESS, ProcessGroup
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.health import feature_spread
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
@@ -60,12 +60,14 @@ class Trainer:
         self.batches = BatchMaker(images, preprocessing, hardware.device)
         self.hardware, self.batch_size, self.seed = hardware, batch_size, seed
 
-    def step(self, number: int, progress: float, team: Team = ALONE) -> dict[str, Tensor]:
+    def step(
+        self, number: int, progress: float, processes: ProcessGroup = SINGLE_PROCESS
+    ) -> dict[str, Tensor]:
         """Take step `number`, at `progress` through the run. The metrics stay on the device."""
         progress /= self.settings.schedule_length
         rate = apply_schedules(self.optimizer, self.settings, progress)
         try:
-            metrics = self.find_gradients(number, progress, team)
+            metrics = self.find_gradients(number, progress, processes)
             weights = [weight for weight in self.method.parameters() if weight.grad is not None]
             norm = torch.nn.utils.get_total_norm(_gradients(weights))
             if limit := self.settings.clip_gradient_norm:
@@ -73,32 +75,34 @@ class Trainer:
             self.optimizer.step()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
-                raise self._out_of_memory(team) from error
+                raise self._out_of_memory(processes) from error
             raise
         self.optimizer.zero_grad()
         self.method.after_step(progress)
         return metrics | {"learning_rate": torch.tensor(rate), "gradient_norm": norm}
 
-    def find_gradients(self, number: int, progress: float, team: Team = ALONE) -> dict[str, Tensor]:
+    def find_gradients(
+        self, number: int, progress: float, processes: ProcessGroup = SINGLE_PROCESS
+    ) -> dict[str, Tensor]:
         """Give the weights the whole batch's gradient, and return the loss with its metrics."""
         seed = int(np.random.SeedSequence([self.seed, 0, number]).generate_state(1)[0])
         torch.manual_seed(seed + 1)  # for backbones with dropout
         generator, hardware = torch.Generator().manual_seed(seed), self.hardware
         passes = Passes(
             self.method,
-            team,
+            processes,
             micro_batch=hardware.micro_batch,
             autocast=hardware.autocast,
             recomputes=hardware.checkpoint_activations,
         )
-        parts = split(self.batch_size, team, hardware.micro_batch)[1]
+        parts = split(self.batch_size, processes, hardware.micro_batch)[1]
         rows, later = self._rows(number), self._rows(number + 1)
         self.images.expect(*(np.concatenate([r[part] for part in parts]) for r in (rows, later)))
         batch = self.batches.make(rows, self.method.views, generator, progress, passes)
         with hardware.autocast():
             loss = self.method.loss(batch)
         passes.backward(loss.total)
-        team.average(_gradients(list(self.method.parameters())))
+        processes.average(_gradients(list(self.method.parameters())))
         self.features = loss.features.detach()
         metrics = {
             "loss": loss.total,
@@ -107,7 +111,7 @@ class Trainer:
         }
         return {name: value.detach() for name, value in metrics.items()}
 
-    def unreadable(self, team: Team) -> dict[str, str]:
+    def unreadable(self, processes: ProcessGroup) -> dict[str, str]:
         """The files that this process has failed to stream."""
         return dict(self.images.unreadable)
 
@@ -129,8 +133,8 @@ class Trainer:
         order = _shuffled(len(self.images), self.seed, epoch)
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
-    def _out_of_memory(self, team: Team) -> TrainingError:
-        part = split(self.batch_size, team, self.hardware.micro_batch)[1][-1]
+    def _out_of_memory(self, processes: ProcessGroup) -> TrainingError:
+        part = split(self.batch_size, processes, self.hardware.micro_batch)[1][-1]
         images = part.stop - part.start
         fewest = FEWEST_FOR_BATCH_NORM if batch_norms(self.method.encoder) else 1
         remedies = [f"--micro-batch {max(fewest, images // 2)}"] * (images > fewest)

@@ -13,7 +13,7 @@ from fewlabel.data.images.decode import (
     Pixels,
     decode_each,
     decode_whole,
-    decoded_or_why,
+    decoded_or_reason,
 )
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.source import ImageSource, Numbers
@@ -50,7 +50,7 @@ class StreamedImages(ImageSource):
         decode = partial(decode_whole, side=self._side, bands=self._bands)
         for turn in range(_MOST_UNREADABLE):
             name = self._names[(row + turn) % len(self)]
-            outcome = decoded_or_why(decode, self._images[name])
+            outcome = decoded_or_reason(decode, self._images[name])
             if isinstance(outcome, Decoded):
                 return outcome
             self.unreadable[name] = outcome

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fewlabel.data.images.bands import Bands, Depth, Range
-from fewlabel.data.images.decode import Decoded, decode_whole, decoded_or_why
+from fewlabel.data.images.decode import Decoded, decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import Images, Origin
 from fewlabel.data.images.raster import Raster, Values
@@ -37,7 +37,7 @@ def measure_bands(images: Images, picked: Sequence[int] = ()) -> Bands:
     """The bands that most of the images have. It depends on the images alone, not their order."""
     seen, values = dict[Origin, _Seen](), 0
     for origin in _sample(images):
-        if isinstance(one := decoded_or_why(_look, origin), _Seen):
+        if isinstance(one := decoded_or_reason(_look, origin), _Seen):
             seen[origin] = one
             values += math.prod(one.raster.shape) if one.raster else 0
         if len(seen) >= _LEAST_SAMPLE and values > _ENOUGH_VALUES:
@@ -136,7 +136,7 @@ def _moments(seen: dict[Origin, _Seen], bands: Bands) -> dict[str, tuple[float, 
                 for channel, source in enumerate(one.raster.sources(bands))
             ]
         else:
-            picture = decoded_or_why(lambda o: decode_whole(o, side=96, bands=bands), origin)
+            picture = decoded_or_reason(lambda o: decode_whole(o, side=96, bands=bands), origin)
             if not isinstance(picture, Decoded):
                 continue
             channels = list(np.moveaxis(picture.pixels, 2, 0) / np.iinfo(bands.pixel_type).max)

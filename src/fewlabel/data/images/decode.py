@@ -52,7 +52,7 @@ def decode_within(origin: Origin, *, side: int, bands: Bands = PICTURES) -> Deco
     return _decode(origin, side, None, bands, squeeze=False)
 
 
-def decoded_or_why(decode: Callable[[Origin], Outcome], origin: Origin) -> Outcome | str:
+def decoded_or_reason(decode: Callable[[Origin], Outcome], origin: Origin) -> Outcome | str:
     try:
         return decode(origin)
     except UnidentifiedImageError:
@@ -67,7 +67,7 @@ def decode_each(
     """Decode in order on all cores, a little ahead. Failures go to `skipped`, with the reason."""
 
     def attempt_all(names: list[str]) -> list[tuple[str, Outcome | str]]:
-        return [(name, decoded_or_why(decode, images[name])) for name in names]
+        return [(name, decoded_or_reason(decode, images[name])) for name in names]
 
     names = iter(images)
     with ThreadPoolExecutor(THREADS) as pool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
 
-from fewlabel.request import Held
+from fewlabel.request import InMemory
 
 _ONE_READER = threading.Lock()  # a caller's Dataset need not be safe among threads
 
@@ -28,7 +28,7 @@ class Member(ABC):
 
 @dataclass(frozen=True)
 class Item:
-    held: Held
+    held: InMemory
     index: int
 
     def image(self) -> Any:

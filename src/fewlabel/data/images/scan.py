@@ -11,7 +11,7 @@ from fewlabel.data.images.archives import members
 from fewlabel.data.images.kinds import is_archive, is_hidden, is_image, require_images
 from fewlabel.data.images.origins import Images, Item, Origin, content, size_of
 from fewlabel.errors import InputError, first_line, some_of
-from fewlabel.request import Collection, Held
+from fewlabel.request import Collection, InMemory
 from fewlabel.runtime.progress import say
 
 
@@ -100,11 +100,11 @@ def _from_items(items: object) -> dict[str, Origin]:
             name = path.as_posix()
             paths[f"{name} ({index})" if name in paths else name] = path.expanduser().resolve()
         return paths
-    held = Held(items)
+    held = InMemory(items)
     return {str(index): Item(held, index) for index in range(len(items))}
 
 
-def spread(images: Images, seed: int) -> dict[str, Origin]:
+def in_sample_order(images: Images, seed: int) -> dict[str, Origin]:
     """Reorder so that any first part is an even sample, with each subfolder in proportion."""
     names = list(images)
     offset, golden_ratio = random.Random(seed).random(), (5**0.5 - 1) / 2

@@ -11,11 +11,11 @@ from pathlib import Path
 from fewlabel.data.images.archives import Packed, labels_of
 from fewlabel.data.images.kinds import is_archive
 from fewlabel.data.images.origins import Images, Origin
-from fewlabel.data.images.scan import fingerprint, scan, spread
+from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows
 from fewlabel.errors import InputError, some_of
-from fewlabel.request import USUAL_COLUMNS, Collection, Columns, Held
+from fewlabel.request import USUAL_COLUMNS, Collection, Columns, InMemory
 from fewlabel.runtime.progress import say
 
 _METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names
@@ -43,11 +43,11 @@ class Labelled:
             {prefix + name: group for name, group in self.groups.items()},
         )
 
-    def by_turns(self) -> "Labelled":
+    def interleaved(self) -> "Labelled":
         """Reordered so that the classes take turns, and any first part holds them evenly."""
         seen: Counter[str] = Counter()
         turn = {}
-        for name in spread(self.images, seed=0):
+        for name in in_sample_order(self.images, seed=0):
             turn[name] = seen[self.labels[name]]
             seen[self.labels[name]] += 1
         return self.only(sorted(turn, key=turn.__getitem__))
@@ -105,10 +105,10 @@ def read_class_folders(source: Path, columns: Columns = USUAL_COLUMNS) -> Labell
 
 
 def read_labels(
-    source: Path | Held, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
+    source: Path | InMemory, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
 ) -> Labelled:
     """Read `source`, for the `images` found in `folder`. Images there keep their names."""
-    if isinstance(source, Held):
+    if isinstance(source, InMemory):
         return _from_memory(source, images, folder)
     if not source.exists():
         raise InputError(
@@ -181,7 +181,7 @@ def _from_table(source: Path, images: Images, folder: Collection, columns: Colum
     return _from_rows(list(read_rows(source, columns)), images, folder, source)
 
 
-def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
+def _from_memory(source: InMemory, images: Images, folder: Collection) -> Labelled:
     if isinstance(source.items, Mapping):
         pairs = [(str(name), label_text(label)) for name, label in source.items.items()]
     elif isinstance(folder, Path) and folder.suffix.lower() != ".npy":
@@ -198,7 +198,7 @@ def _from_memory(source: Held, images: Images, folder: Collection) -> Labelled:
 
 
 def _from_rows(
-    rows: Sequence[Row], images: Images, folder: Collection, source: Path | Held
+    rows: Sequence[Row], images: Images, folder: Collection, source: Path | InMemory
 ) -> Labelled:
     table = source if isinstance(source, Path) else None
     matcher = Matcher(
