@@ -7,12 +7,12 @@ import pytest
 from PIL import Image
 
 import fewlabel
+from fewlabel.evaluation.study import STUDIES, read_study
 from fewlabel.methods import METHODS
 from fewlabel.methods.base import Setup
 from fewlabel.models.architectures import named_spec
 from fewlabel.recipes.cost import count_cost
 from fewlabel.recipes.recipe import complete_recipe, stated_settings
-from fewlabel.recipes.study import STUDIES, read_study
 from fewlabel.train.trainer import Trainer
 
 STUDY = r"""

@@ -10,9 +10,9 @@ import typer
 import fewlabel
 from fewlabel import parts
 from fewlabel.cli.main import app
+from fewlabel.evaluation.study import STUDIES
 from fewlabel.methods import METHODS
 from fewlabel.recipes.recipe import BUILT_IN, recipe_from
-from fewlabel.recipes.study import STUDIES
 
 README = Path(__file__).parent.parent / "README.md"
 DOCS = README.parent / "docs"

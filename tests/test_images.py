@@ -17,8 +17,8 @@ from fewlabel.data.images import opening
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.decode import decode_each, decode_whole, decoded_or_reason
+from fewlabel.data.images.origins import InMemory
 from fewlabel.data.images.scan import scan
-from fewlabel.request import InMemory
 
 RANDOM = np.random.default_rng(0)
 # Four flat quarters, which survive any compression and show every turn and mirror.

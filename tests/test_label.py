@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.columns import USUAL_COLUMNS
 from fewlabel.data.labels.label_file import LabelFile, class_name
 from fewlabel.data.labels.labelled import read_labels
 from fewlabel.errors import InputError
 from fewlabel.labelling.app import make_app
 from fewlabel.labelling.session import open_session
 from fewlabel.models.bundle import load_bundle
-from fewlabel.request import USUAL_COLUMNS
 from fewlabel.runtime.hardware import select_hardware
 
 A, B, C = (f"down/down0{number}.png" for number in range(3))

@@ -15,8 +15,8 @@ from samples import CLASSES
 import fewlabel
 from fewlabel.data.cache.folder import clear, collections
 from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import read_class_folders
-from fewlabel.request import Columns
 
 
 @pytest.fixture(scope="module")

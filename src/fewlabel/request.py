@@ -1,11 +1,13 @@
 """What the user asked for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from fewlabel.data.images.origins import Collection, InMemory
+from fewlabel.data.labels.columns import USUAL_COLUMNS, Columns
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.budget import Length
 
@@ -15,30 +17,6 @@ EXPORT_FORMATS = ("onnx", "timm", "transformers")
 LOGGERS = ("tensorboard", "wandb")
 
 ClassWeights = Literal["balanced"] | Mapping[str, float] | None
-
-
-@dataclass(frozen=True, eq=False)
-class InMemory:
-    """Images or labels in the caller's memory: an array, a list or a Dataset."""
-
-    items: Any = field(repr=False)
-
-    def __str__(self) -> str:
-        return f"the given {type(self.items).__name__}"
-
-
-Collection = Path | InMemory
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The label file's own names for its columns. None looks for the usual ones."""
-
-    path: str | None = None
-    label: str | None = None
-
-
-USUAL_COLUMNS = Columns()
 
 
 @dataclass(frozen=True, kw_only=True)

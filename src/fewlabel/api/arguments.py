@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fewlabel.data.images.origins import Collection, InMemory
 from fewlabel.errors import InputError
-from fewlabel.request import Collection, Conduct, InMemory
+from fewlabel.request import Conduct
 from fewlabel.runtime.budget import Budget, parse_duration
 from fewlabel.runtime.files import require_new_file
 

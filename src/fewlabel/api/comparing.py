@@ -54,8 +54,8 @@ def evaluate(
         checkpoint_activations=checkpoint_activations,
     )
     from fewlabel.jobs.evaluate import Evaluator
+    from fewlabel.jobs.run import hardware_asked_for
     from fewlabel.models.bundle import load_bundle
-    from fewlabel.runtime.hardware import hardware_asked_for
 
     hardware = hardware_asked_for(conduct)
     return Evaluator(as_path(train), as_path(test), asked).evaluate(load_bundle(model), hardware)
@@ -80,8 +80,8 @@ def ablate(
     checkpoint_activations: bool = False,
 ) -> AblateResult:
     """Train and score each variant of a study with each seed. The options replace the study's."""
+    from fewlabel.evaluation.study import read_study
     from fewlabel.jobs import ablate as job
-    from fewlabel.recipes.study import read_study
 
     options = {
         "seeds": as_list(seeds) or None,

@@ -6,7 +6,7 @@ from pathlib import Path
 from fewlabel.api.arguments import ImagesArgument, LabelsArgument, as_images, as_list, as_path
 from fewlabel.api.command import command
 from fewlabel.data.images.kinds import require_images
-from fewlabel.request import Columns
+from fewlabel.data.labels.columns import Columns
 from fewlabel.results import InspectResult
 
 

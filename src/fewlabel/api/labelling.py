@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fewlabel.api.arguments import as_list, as_path
 from fewlabel.data.images.kinds import require_images
+from fewlabel.data.labels.columns import Columns
 from fewlabel.errors import InputError
-from fewlabel.request import Columns, require_seed
+from fewlabel.request import require_seed
 from fewlabel.results import LabelResult
 
 

@@ -16,7 +16,8 @@ from fewlabel.api.arguments import (
     as_start,
 )
 from fewlabel.api.command import command
-from fewlabel.request import ClassWeights, Columns, Request
+from fewlabel.data.labels.columns import Columns
+from fewlabel.request import ClassWeights, Request
 from fewlabel.results import DryRunResult, FitResult, PretrainResult
 from fewlabel.runtime.budget import Length
 

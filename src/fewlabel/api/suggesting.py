@@ -13,8 +13,9 @@ from fewlabel.api.arguments import (
 )
 from fewlabel.api.command import command
 from fewlabel.data.images.kinds import require_images
+from fewlabel.data.labels.columns import Columns
 from fewlabel.errors import InputError
-from fewlabel.request import Columns, require_seed
+from fewlabel.request import require_seed
 from fewlabel.results import Suggestions
 
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Collection, Images
 from fewlabel.errors import InputError
-from fewlabel.request import Collection
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import require_writable
 

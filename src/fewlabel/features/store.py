@@ -12,10 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fewlabel.data.cache.folder import cache_folder, filling, make_room
-from fewlabel.data.images.origins import Images, Origin, stamp
+from fewlabel.data.images.origins import Collection, Images, Origin, stamp
 from fewlabel.features.extract import Features, embed_images
 from fewlabel.models.bundle import Bundle, identify
-from fewlabel.request import Collection
 from fewlabel.runtime.files import write_tensors
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.run_files import EMBEDDINGS

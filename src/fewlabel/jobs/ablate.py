@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fewlabel.errors import FewlabelError, InputError
 from fewlabel.evaluation.comparison import plot_curves, plot_scores, write_scores
+from fewlabel.evaluation.study import Study, Variant
 from fewlabel.jobs.dry_run import counted_plan
 from fewlabel.jobs.evaluate import Evaluator
 from fewlabel.jobs.inputs import gather
@@ -17,7 +18,6 @@ from fewlabel.jobs.learning import Training, learn_or_keep_start, model_size
 from fewlabel.jobs.run import Run
 from fewlabel.recipes.cost import Cost
 from fewlabel.recipes.plan import Plan
-from fewlabel.recipes.study import Study, Variant
 from fewlabel.request import Conduct, Request
 from fewlabel.results import AblateResult, ProtocolScore, VariantScore, skipped_list
 from fewlabel.runtime.budget import Length

@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from fewlabel.data.images.band_statistics import measure_bands
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Collection, Images
 from fewlabel.data.images.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.exporting.sorting import require_sortable, sort_into
 from fewlabel.features.extract import embed_images
 from fewlabel.features.predict import label_embedded, write_predictions
 from fewlabel.models.bundle import Bundle
-from fewlabel.request import Collection
 from fewlabel.results import Embeddings, Predictions, skipped_list
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.hardware import Hardware

@@ -7,9 +7,10 @@ from pathlib import Path
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.copies import exact_copies
-from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.origins import Collection, Images, InMemory, Origin
 from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
 from fewlabel.data.images.survey import decode_sample
+from fewlabel.data.labels.columns import USUAL_COLUMNS, Columns
 from fewlabel.data.labels.labelled import (
     Labelled,
     read_labels,
@@ -18,7 +19,6 @@ from fewlabel.data.labels.labelled import (
     unknown_class_notes,
 )
 from fewlabel.errors import InputError
-from fewlabel.request import USUAL_COLUMNS, Collection, Columns, InMemory
 from fewlabel.runtime.progress import say
 
 

@@ -17,16 +17,17 @@ from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.copies import exact_copies
 from fewlabel.data.images.decode import Decoded, decode_each, decode_whole, none_readable
 from fewlabel.data.images.opening import opened
-from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.origins import Collection, Images, InMemory, Origin
 from fewlabel.data.images.raster import Raster
 from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels, read_test
 from fewlabel.errors import some_of
 from fewlabel.features.extract import embed_images
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
-from fewlabel.request import DEFAULT_START, Collection, Columns, InMemory
+from fewlabel.request import DEFAULT_START
 from fewlabel.results import InspectResult, Leak, Suspect, skipped_list
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.progress import track

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Collection, Images
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import Embedder
 from fewlabel.models.bundle import load_bundle
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.page import render
-from fewlabel.request import Collection
 from fewlabel.results import ReportResult
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.hardware import Hardware

@@ -28,10 +28,10 @@ from fewlabel.recipes.recipe import (
     stated_settings,
 )
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
-from fewlabel.request import DEFAULT_START, Request
+from fewlabel.request import DEFAULT_START, Conduct, Request
 from fewlabel.runtime.budget import Length
 from fewlabel.runtime.crew import process_count
-from fewlabel.runtime.hardware import Hardware, hardware_asked_for
+from fewlabel.runtime.hardware import Hardware, select_hardware
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import RunDir, read_record
 from fewlabel.train.trainer import FEWEST_FOR_BATCH_NORM
@@ -222,3 +222,11 @@ def _require_labels_to_train_on(request: Request) -> None:
         )
     if not request.labels:
         raise InputError("nnclr.positive=oracle picks neighbours by their class. Add --labels.")
+
+
+def hardware_asked_for(conduct: Conduct) -> Hardware:
+    return replace(
+        select_hardware(conduct.device, conduct.precision),
+        micro_batch=conduct.micro_batch,
+        checkpoint_activations=conduct.checkpoint_activations,
+    )

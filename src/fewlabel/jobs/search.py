@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fewlabel.classify.neighbours import nearest
 from fewlabel.data.images.decode import decode_each
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Collection, Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.tables import write_table
@@ -19,7 +19,6 @@ from fewlabel.features.store import Embedder, remembering
 from fewlabel.jobs.apply import ready_for
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
-from fewlabel.request import Collection
 from fewlabel.results import SearchResult, skipped_list
 from fewlabel.runtime.budget import Budget
 from fewlabel.runtime.files import atomic

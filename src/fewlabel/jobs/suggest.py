@@ -10,15 +10,15 @@ import torch
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Collection, Images, InMemory
 from fewlabel.data.images.scan import first, in_sample_order, scan
+from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.store import Embedder
 from fewlabel.jobs.apply import ready_for
 from fewlabel.models.bundle import Bundle
-from fewlabel.request import Collection, Columns, InMemory
 from fewlabel.results import Suggestions, skipped_list
 from fewlabel.runtime.budget import Budget
 from fewlabel.runtime.hardware import Hardware

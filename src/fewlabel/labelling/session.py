@@ -14,6 +14,7 @@ from filelock import Timeout
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
 from fewlabel.errors import InputError, some_of
@@ -21,7 +22,6 @@ from fewlabel.features.store import Embedder, remembering
 from fewlabel.jobs.apply import ready_for
 from fewlabel.labelling.suggester import Suggester
 from fewlabel.models.bundle import Bundle
-from fewlabel.request import Columns
 from fewlabel.results import LabelResult, skipped_list
 from fewlabel.runtime.files import holding
 from fewlabel.runtime.hardware import Hardware

@@ -6,7 +6,7 @@ import shutil
 import sysconfig
 import time
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,7 +15,6 @@ import psutil
 import torch
 
 from fewlabel.errors import InputError, some_of
-from fewlabel.request import Conduct
 from fewlabel.runtime.crew import gpu_count, process_count
 from fewlabel.runtime.launch import launch
 
@@ -129,14 +128,6 @@ def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
         torch.backends.cudnn.benchmark = True  # a run's shapes never change
     bfloat16 = _has_bfloat16(chosen) if precision == "auto" else precision == "bfloat16"
     return Hardware(chosen, bfloat16, int8=precision == "int8")
-
-
-def hardware_asked_for(conduct: Conduct) -> Hardware:
-    return replace(
-        select_hardware(conduct.device, conduct.precision),
-        micro_batch=conduct.micro_batch,
-        checkpoint_activations=conduct.checkpoint_activations,
-    )
 
 
 def _has_bfloat16(device: torch.device) -> bool:

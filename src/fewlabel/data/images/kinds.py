@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fewlabel.data.images.origins import Collection
 from fewlabel.errors import InputError
-from fewlabel.request import Collection
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),

@@ -6,14 +6,25 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
 
-from fewlabel.request import InMemory
-
 _ONE_READER = threading.Lock()  # a caller's Dataset need not be safe among threads
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """Images or labels in the caller's memory: an array, a list or a Dataset."""
+
+    items: Any = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"the given {type(self.items).__name__}"
+
+
+Collection = Path | InMemory
 
 
 class Member(ABC):

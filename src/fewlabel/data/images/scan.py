@@ -9,9 +9,16 @@ from typing import Any
 
 from fewlabel.data.images.archives import members
 from fewlabel.data.images.kinds import is_archive, is_hidden, is_image, require_images
-from fewlabel.data.images.origins import Images, Item, Origin, content, size_of
+from fewlabel.data.images.origins import (
+    Collection,
+    Images,
+    InMemory,
+    Item,
+    Origin,
+    content,
+    size_of,
+)
 from fewlabel.errors import InputError, first_line, some_of
-from fewlabel.request import Collection, InMemory
 from fewlabel.runtime.progress import say
 
 

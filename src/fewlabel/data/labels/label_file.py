@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewlabel.data.images.origins import Images, stamp
+from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels, spelling
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import EXCEL_ERRORS, Header, text_layout
 from fewlabel.data.labels.tables import protect, write_table
 from fewlabel.errors import InputError
-from fewlabel.request import Columns
 from fewlabel.runtime.files import atomic
 
 _BYTE_ORDER_MARK = "\ufeff"

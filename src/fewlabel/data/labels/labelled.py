@@ -10,12 +10,12 @@ from pathlib import Path
 
 from fewlabel.data.images.archives import Packed, labels_of
 from fewlabel.data.images.kinds import is_archive
-from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.origins import Collection, Images, InMemory, Origin
 from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
+from fewlabel.data.labels.columns import USUAL_COLUMNS, Columns
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows
 from fewlabel.errors import InputError, some_of
-from fewlabel.request import USUAL_COLUMNS, Collection, Columns, InMemory
 from fewlabel.runtime.progress import say
 
 _METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names

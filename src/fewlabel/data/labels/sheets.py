@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.data.images.kinds import EXTENSIONS, is_image
+from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.tables import unprotect
 from fewlabel.errors import InputError, first_line, some_of
-from fewlabel.request import Columns
 
 MOST_BYTES = 500_000_000  # of the file, unzipped
 MOST_ROWS = 5_000_000
