@@ -30,7 +30,8 @@ from fewlabel.losses.numerics import cosine_logits
 from fewlabel.methods.base import Loss, Setup
 from fewlabel.methods.nnclr import NNCLR
 from fewlabel.models.bundle import load_bundle
-from fewlabel.models.last_block import LastBlock, Layer, Whitener, read_taps
+from fewlabel.models.encoder import Layer
+from fewlabel.models.last_block import LastBlock, Whitener
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.parts import make_views
 from fewlabel.recipes.presets import preset_keys
@@ -72,8 +73,8 @@ def read_views(start, images, preset, args):
     while batch := [decoded.pixels for _, decoded in islice(stream, 16)]:
         pixels = to_unit_range(torch.from_numpy(np.stack(batch)), _CPU.device)
         views = make_views(pixels, args.image_size, count=2, augmentation=augmentation)
-        taps = read_taps(start.encoder, start.preprocessing.normalise(views), args.depth)
-        parts.append(taps[:, -1].unflatten(0, (2, -1)).clone())
+        tokens = start.encoder.pooled_tokens(start.preprocessing.normalise(views), args.depth)
+        parts.append(tokens.unflatten(0, (2, -1)).clone())
     return torch.cat(parts, dim=1)
 
 
@@ -123,7 +124,7 @@ def main() -> None:
     names, truth, classes = [*scored.images], scored.of(scored.images), scored.numbers()
     with torch.no_grad():
         batches = centre_crops(start.at_size(args.image_size + 28), scored.images, _CPU, {})
-        whole = torch.cat([read_taps(start.encoder, x, args.depth)[:, -1] for _, x in batches])
+        whole = torch.cat([start.encoder.pooled_tokens(x, args.depth) for _, x in batches])
     guided = ["nnclr, labels in the support set", "nnclr, labels as prototypes"]
     variants = {"photo": ["nnclr"], args.augment: ["nnclr", "msn", "msn-nn", *guided]}
     for preset, own in variants.items():

@@ -7,7 +7,7 @@ from processes import ended, started
 
 import fewlabel
 from fewlabel.exporting import to_timm, to_transformers
-from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, Classifier, load_bundle, save_bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.vit import ViTSpec
@@ -19,7 +19,7 @@ CLASSES = ("<b>é", "b", "c")
 def saved_run(folder, spec, size=16):
     """Random weights, at a size for which a ViT's positions must be resized."""
     torch.manual_seed(0)
-    encoder = build_encoder(spec)
+    encoder = spec.build()
     for weight in encoder.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     classifier = Classifier(

@@ -11,7 +11,7 @@ import fewlabel
 from fewlabel.augment.views import Augmentation, ViewSpec, draw_views
 from fewlabel.methods import METHODS
 from fewlabel.models import encoder as encoder_module
-from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.architectures import named_spec
 from fewlabel.models.int8 import in_int8
 from fewlabel.models.winograd import use_winograd
 from fewlabel.train import batches
@@ -27,7 +27,7 @@ def cosine(a, b):
 
 @on_x86
 def test_int8_is_close_to_float32_and_no_image_affects_another():
-    encoder = scrambled(build_encoder(named_spec("vit-mini/4", image_size=16)))
+    encoder = scrambled(named_spec("vit-mini/4", image_size=16).build())
     images = torch.randn(6, 3, 16, 16)
     with torch.no_grad():
         plain, quick = encoder(images), in_int8(encoder)(images)
@@ -106,7 +106,8 @@ def test_a_gpu_finds_the_cpus_gradients(method):
 @pytest.mark.parametrize("shape", [(40, 8, 8), (12, 7, 10), (1, 48, 50)])
 def test_winograd_equals_the_plain_convolution(shape):
     plain = torch.nn.Conv2d(128, 136, 3, padding=1, bias=False)
-    use_winograd(quick := copy.deepcopy(plain))
+    use_winograd(quick := torch.nn.Sequential(copy.deepcopy(plain)))
+    (quick,) = quick
     images = torch.randn(shape[0], 128, *shape[1:], requires_grad=True)
     weights, found = torch.randn(shape[0], 136, *shape[1:]), []
     for layer in (plain, quick):

@@ -316,10 +316,10 @@ def test_bands_are_streamed_and_scored_too(method, tmp_path, monkeypatch, dinov2
 def test_timm_weights_are_adapted_too(tmp_path):
     import torch
 
-    from fewlabel.models.architectures import build_encoder, named_spec, with_channels
+    from fewlabel.models.architectures import named_spec, with_channels
 
     spec = named_spec("resnet10t", image_size=32)
-    encoder, colours = build_encoder(spec).eval(), torch.randn(2, 3, 32, 32)
+    encoder, colours = spec.build().eval(), torch.randn(2, 3, 32, 32)
     _, wide = with_channels(spec, encoder, 6)
     torch.testing.assert_close(wide.eval()(colours.repeat_interleave(2, dim=1)), encoder(colours))
 

@@ -14,18 +14,19 @@ from trainers import scrambled
 
 import fewlabel
 from fewlabel.jobs import last_block
-from fewlabel.models.architectures import build_encoder, named_spec
-from fewlabel.models.last_block import LastBlock, Layer, Whitener, read_taps, with_last_block
+from fewlabel.models.architectures import named_spec
+from fewlabel.models.encoder import Layer
+from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
 from fewlabel.recipes.taps import Option, plan_tap
 
 
 @pytest.mark.parametrize("tap", [Layer(2, mean=True), Layer(4, mean=False)])
 @torch.no_grad()
 def test_the_written_block_computes_what_was_trained(tap):
-    start = scrambled(build_encoder(named_spec("vit-mini/4", image_size=16)))
+    start = scrambled(named_spec("vit-mini/4", image_size=16).build())
     images = torch.randn(100, 3, 16, 16)
     views = (images, images + 0.3 * torch.randn_like(images))
-    readings = torch.stack([read_taps(start, view, tap.depth)[:, -1] for view in views])
+    readings = torch.stack([start.pooled_tokens(view, tap.depth) for view in views])
     whitener, block = Whitener(tap, readings), LastBlock(128, start.width)
     block(whitener(readings[0]))  # gives the batch norm statistics of its own
     expected = F.layer_norm(scrambled(block)(whitener(readings[0])), [start.width])
@@ -95,10 +96,11 @@ def test_a_run_stopped_in_either_stage_resumes_exactly(
         calls.append(arguments)
         if len(calls) == stop:
             raise KeyboardInterrupt
-        return read_taps(*arguments)
+        return read(*arguments)
 
     monkeypatch.setattr(last_block, "inference_batch_size", lambda *_: 80)
-    monkeypatch.setattr(last_block, "read_taps", counted)
+    read = last_block._read
+    monkeypatch.setattr(last_block, "_read", counted)
     calls, stop = [], None
     whole, needed = fit("whole"), len(calls)
     stop = needed + 4

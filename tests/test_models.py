@@ -7,13 +7,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainers import scrambled
 
 from fewlabel.errors import InputError
-from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import load_bundle, save_bundle
 from fewlabel.models.vit import ViT
 
 
 def built(name):
-    return scrambled(build_encoder(named_spec(name, image_size=32)))
+    return scrambled(named_spec(name, image_size=32).build())
 
 
 @pytest.mark.parametrize("family", ["Dinov2", "Dinov2WithRegisters"])

@@ -8,7 +8,7 @@ import torch
 import fewlabel
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.jobs.classifier import assess
-from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Classifier
 from fewlabel.reporting import charts
 from fewlabel.reporting.atlas import grid_places
@@ -96,7 +96,7 @@ def test_the_matrix_has_true_classes_as_rows():
 @pytest.mark.parametrize("architecture", ["vit-mini/8", "convnet", "resnet10t"])
 def test_the_heat_is_where_the_evidence_is(architecture):
     torch.manual_seed(0)
-    encoder = build_encoder(named_spec(architecture, image_size=128)).eval()
+    encoder = named_spec(architecture, image_size=128).build().eval()
     images = torch.zeros(2, 3, 128, 128)
     images[0, :, :32, 96:] = 3 * torch.randn(3, 32, 32)
     features = encoder(images).detach()

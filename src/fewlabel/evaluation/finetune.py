@@ -19,7 +19,6 @@ from fewlabel.features.extract import embed_images
 from fewlabel.methods.base import Loss, Method
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
-from fewlabel.models.vit import ViT
 from fewlabel.runtime.progress import say
 from fewlabel.train.checkpoint import Position
 from fewlabel.train.loop import train as run_loop
@@ -27,7 +26,6 @@ from fewlabel.train.optimizer import OptimizerSettings
 from fewlabel.train.trainer import Trainer
 
 _EPOCHS, _BATCH_SIZE, _HEAD_RATE = 30, 32, 3e-3
-_VIT_RATE, _VIT_LAYER_DECAY, _CONVNET_RATE = 1e-4, 0.75, 1e-3
 
 
 class Supervised(Method):
@@ -59,8 +57,7 @@ class Supervised(Method):
 
 def finetune(context: ProtocolContext, train: Labelled) -> Scored:
     """Of several learning rates, a validation split chooses one, which then trains on all."""
-    is_vit = isinstance(context.bundle.encoder, ViT)
-    rates = context.asked.learning_rates or [_VIT_RATE if is_vit else _CONVNET_RATE]
+    rates = context.asked.learning_rates or [context.bundle.encoder.finetuning_rate]
     if len(rates) == 1:
         return _tuned(context, train, context.test, rates[0])
     rest, held = hold_out(train, seed=context.asked.seed)
@@ -87,7 +84,7 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
     settings = OptimizerSettings(
         learning_rate=_HEAD_RATE,
         encoder_rate_factor=rate / _HEAD_RATE,
-        layer_decay=_VIT_LAYER_DECAY if isinstance(encoder, ViT) else 1.0,
+        layer_decay=encoder.finetuning_layer_decay,
     )
     trainer = Trainer(
         method,

@@ -7,10 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.errors import FewlabelError
-from fewlabel.models.architectures import load_encoder
 from fewlabel.models.bundle import Bundle, Classifier
-from fewlabel.models.encoder import Encoder
-from fewlabel.models.vit import ViT
 
 _TOLERANCE = 1e-4  # of the largest value, or of one
 
@@ -32,19 +29,6 @@ def description(bundle: Bundle) -> dict[str, Any]:
         "mean": mean,
         "std": std,
     }
-
-
-def at_fixed_size(bundle: Bundle) -> Encoder:
-    """The encoder with position embeddings for the bundle's size, so that none are resized."""
-    vit = bundle.encoder
-    if not isinstance(vit, ViT):
-        return vit
-    grid = vit.mask_grid(bundle.image_size)
-    positions = torch.cat([vit.pos_embed[0, :1], vit.positions(grid, grid)])[None].detach()
-    spec = vit.spec.model_copy(update={"grid": grid})
-    return load_encoder(
-        spec, vit.state_dict() | {"pos_embed": positions}, source="the model"
-    ).eval()
 
 
 def linear_head(classifier: Classifier) -> tuple[Tensor, Tensor]:

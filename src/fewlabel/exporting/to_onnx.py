@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError, first_line
-from fewlabel.exporting.shared import at_fixed_size, description, difference, trial_images
+from fewlabel.exporting.shared import description, difference, trial_images
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
 
@@ -40,10 +40,12 @@ def write(bundle: Bundle, path: Path) -> float:
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks are for developers
         try:
             program = torch.onnx.export(
-                _Whole(bundle, at_fixed_size(bundle)).eval(),
+                _Whole(bundle, bundle.encoder.at_fixed_size(bundle.image_size)).eval(),
                 (trial_images(bundle, 2),),
                 input_names=["images"],
-                output_names=["probabilities"] * bool(bundle.classifier) + ["embeddings"],
+                output_names=["probabilities", "embeddings"]
+                if bundle.classifier
+                else ["embeddings"],
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from torch import Tensor
 
 from fewlabel.errors import InputError
 from fewlabel.exporting.shared import (
-    at_fixed_size,
     description,
     difference,
     head_difference,
@@ -17,27 +15,13 @@ from fewlabel.exporting.shared import (
     trial_images,
 )
 from fewlabel.models.bundle import Bundle
-from fewlabel.models.convnet import TimmBackbone, TimmSpec
-from fewlabel.models.vit import ViT
 from fewlabel.runtime.files import write_tensors
-
-# Any of timm's plain ViTs will do, since the arguments replace all its sizes.
-_VIT = "vit_small_patch16_224"
 
 
 def write(bundle: Bundle, folder: Path) -> float:
-    encoder, classifier, spec = at_fixed_size(bundle), bundle.classifier, bundle.spec
-    if isinstance(encoder, ViT):
-        name, (arguments, weights) = _VIT, _as_timm_vit(encoder)
-    elif isinstance(spec, TimmSpec) and isinstance(encoder, TimmBackbone) and not spec.small_stem:
-        if encoder.only_size and encoder.only_size[0] != bundle.image_size:
-            raise InputError(
-                f"timm's {spec.name} takes only {encoder.only_size[0]} px. Give that as "
-                "--image-size, or use --format onnx."
-            )
-        name, arguments, weights = spec.name, spec.arguments, encoder.model.state_dict()
-    else:
-        raise InputError("timm does not have this model's architecture. Use --format onnx.")
+    encoder, classifier = bundle.encoder, bundle.classifier
+    plain = encoder.to_timm(bundle.image_size)
+    name, arguments, weights = plain.name, plain.arguments, plain.weights
     classes = list(classifier.classes) if classifier else []
     arguments = arguments | {"in_chans": encoder.channels, "num_classes": len(classes)}
     model = timm.create_model(name, **arguments)
@@ -69,29 +53,6 @@ def write(bundle: Bundle, folder: Path) -> float:
     write_tensors(folder / "model.safetensors", {n: w.contiguous() for n, w in weights.items()})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     return _check(bundle, timm.create_model(f"local-dir:{folder}", pretrained=True).eval())
-
-
-def _as_timm_vit(vit: ViT) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    spec, weights = vit.spec, vit.state_dict()
-    if spec.norm_eps != 1e-6:
-        raise InputError(
-            "A timm config cannot state this ViT's norm. Use --format transformers or onnx."
-        )
-    # Registers have no position, and timm can leave out theirs only with the class token's.
-    weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
-    weights["pos_embed"] = weights["pos_embed"][:, 1:]
-    arguments = {
-        "img_size": spec.grid * spec.patch_size,
-        "patch_size": spec.patch_size,
-        "embed_dim": spec.width,
-        "depth": spec.depth,
-        "num_heads": spec.heads,
-        "mlp_ratio": spec.mlp_width / spec.width,
-        "init_values": 1.0 if spec.layer_scale else None,
-        "reg_tokens": spec.registers,
-        "no_embed_class": True,
-    }
-    return arguments, weights
 
 
 def _check(bundle: Bundle, model: Any) -> float:

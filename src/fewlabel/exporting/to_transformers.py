@@ -37,9 +37,10 @@ _BICUBIC = 3  # as Pillow numbers it
 
 
 def write(bundle: Bundle, folder: Path) -> float:
-    vit, classifier = bundle.encoder, bundle.classifier
-    if not isinstance(vit, ViT) or vit.spec.mlp_width % vit.spec.width:
-        raise InputError("Only a plain ViT is written for transformers. Use --format onnx or timm.")
+    refusal = "Only a plain ViT is written for transformers. Use --format onnx or timm."
+    vit, classifier = bundle.encoder.require_vit(refusal), bundle.classifier
+    if vit.spec.mlp_width % vit.spec.width:
+        raise InputError(refusal)
     # Of transformers' two classes, only the one for registers resizes positions with antialiasing.
     spec, with_registers = vit.spec, vit.spec.antialias_positions
     kind = "dinov2_with_registers" if with_registers else "dinov2"

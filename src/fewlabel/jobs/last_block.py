@@ -27,7 +27,7 @@ from fewlabel.jobs.learning import Training, model_size, once, take_steps
 from fewlabel.jobs.run import Run
 from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
-from fewlabel.models.last_block import LastBlock, Whitener, read_taps, with_last_block
+from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
 from fewlabel.models.vit import ViT
 from fewlabel.recipes.recipe import (
     BUILT_IN,
@@ -243,4 +243,4 @@ def _vit(run: Run, start: Bundle) -> ViT:
 @torch.no_grad()
 def _read(run: Run, encoder: ViT, pixels: Tensor, depth: int) -> Tensor:
     with run.hardware.autocast():
-        return read_taps(encoder, pixels, depth).cpu()
+        return torch.stack([encoder.pooled_tokens(pixels, d + 1) for d in range(depth)], 1).cpu()

@@ -13,8 +13,9 @@ from fewlabel.data.images.survey import Survey, survey
 from fewlabel.errors import InputError
 from fewlabel.jobs.inputs import Inputs, gather
 from fewlabel.methods.base import Setup
-from fewlabel.models.architectures import EncoderSpec, named_spec
+from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, identify, load_bundle
+from fewlabel.models.encoder import Architecture
 from fewlabel.models.vit import ViTSpec
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
@@ -126,7 +127,7 @@ class Run:
         """What the start recorded, if it is an earlier run."""
         return read_record(Path(self.init).expanduser()) if self.init else {}
 
-    def spec_at(self, image_size: int) -> EncoderSpec:
+    def spec_at(self, image_size: int) -> Architecture:
         if self.pretrained:
             return self.pretrained.spec
         return named_spec(

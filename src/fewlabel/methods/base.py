@@ -10,7 +10,6 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.augment.views import Augmentation, ViewSpec
-from fewlabel.errors import InputError
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.vit import ViT
@@ -86,9 +85,7 @@ class MethodSettings(Settings, ABC):
         return False
 
     def require_vit(self, encoder: Encoder) -> ViT:
-        if not isinstance(encoder, ViT):
-            raise InputError(
-                f"--method {self.name} works on patch tokens, so it needs a plain ViT. Give --init "
-                "a ViT, or use --init none with an architecture such as vit-tiny/8."
-            )
-        return encoder
+        return encoder.require_vit(
+            f"--method {self.name} works on patch tokens, so it needs a plain ViT. Give --init "
+            "a ViT, or use --init none with an architecture such as vit-tiny/8."
+        )

@@ -1,69 +1,50 @@
-"""From an architecture's name to its description, and from that to a network."""
+"""The families of encoders. A new one is a file like timm_backbone.py, and its entries here."""
 
-import re
-from collections.abc import Mapping
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from fewlabel.errors import InputError, some_of
-from fewlabel.models.convnet import ConvNet, ConvNetSpec, TimmBackbone, TimmSpec
-from fewlabel.models.encoder import Encoder
-from fewlabel.models.vit import ViT, ViTSpec
+from fewlabel.models.convnet import ConvNetSpec, named_convnet
+from fewlabel.models.encoder import Architecture, Encoder, Weights
+from fewlabel.models.pretrained import Pretrained
+from fewlabel.models.timm_backbone import TimmSpec, named_timm, read_timm
+from fewlabel.models.vit import VIT_SIZES, ViTSpec, named_vit
+from fewlabel.models.vit_weights import read_vit
 
-EncoderSpec = Annotated[ViTSpec | ConvNetSpec | TimmSpec, Field(discriminator="kind")]
+Reader = Callable[[Weights, dict[str, Any], str], Pretrained]  # from weights, config and name
 
-# Width, depth and heads.
-_VIT_SIZES = {
-    "mini": (128, 4, 4),
-    "tiny": (192, 12, 3),
-    "small": (384, 12, 6),
-    "base": (768, 12, 12),
-    "large": (1024, 24, 16),
+# What model.json may hold.
+SavedArchitecture = Annotated[ViTSpec | ConvNetSpec | TimmSpec, Field(discriminator="kind")]
+# Public weights, by the model_type in their config.json.
+READERS: dict[str, Reader] = {
+    "dinov2": read_vit,
+    "dinov2_with_registers": read_vit,
+    "vit_msn": read_vit,
+    "timm": read_timm,
 }
+# The recipe key `architecture`. timm comes last, since importing it takes seconds.
+_BY_NAME = (named_convnet, named_vit, named_timm)
 
 
-def named_spec(name: str, *, image_size: int, channels: int = 3) -> EncoderSpec:
-    """Describe `convnet`, `vit-SIZE/PATCH` or a timm model, for training from scratch."""
-    if name == "convnet":
-        return ConvNetSpec(channels=channels)
-    if match := re.fullmatch(rf"vit-({'|'.join(_VIT_SIZES)})/([1-9]\d*)", name):
-        width, depth, heads = _VIT_SIZES[match[1]]
-        patch_size = int(match[2])
-        return ViTSpec(
-            patch_size=patch_size,
-            width=width,
-            depth=depth,
-            heads=heads,
-            mlp_width=4 * width,
-            grid=max(1, image_size // patch_size),
-            channels=channels,
-        )
-    if match := re.fullmatch(r"(resnet(?:18|34|50))/small-stem", name):
-        return TimmSpec(name=match[1], channels=channels, small_stem=True)
-    import timm
-
-    if name not in timm.list_models():
-        raise InputError(
-            f"Unknown architecture {name!r}. Use convnet, a timm name such as resnet50, "
-            "resnet18/small-stem, or vit-SIZE/PATCH such as vit-small/16, where SIZE is one of "
-            f"{some_of(_VIT_SIZES)}."
-        )
-    return TimmSpec(name=name, channels=channels)
+def named_spec(name: str, *, image_size: int, channels: int = 3) -> Architecture:
+    """The architecture that a recipe names, for training from scratch."""
+    for family in _BY_NAME:
+        if spec := family(name, image_size, channels):
+            return spec
+    raise InputError(
+        f"Unknown architecture {name!r}. Use convnet, a timm name such as resnet50, "
+        "resnet18/small-stem, or vit-SIZE/PATCH such as vit-small/16, where SIZE is one of "
+        f"{some_of(VIT_SIZES)}."
+    )
 
 
-def build_encoder(spec: EncoderSpec) -> Encoder:
-    """A network with random weights."""
-    if isinstance(spec, ViTSpec):
-        return ViT(spec)
-    return ConvNet(spec) if isinstance(spec, ConvNetSpec) else TimmBackbone(spec)
-
-
-def load_encoder(spec: EncoderSpec, weights: Mapping[str, Tensor], *, source: object) -> Encoder:
+def load_encoder(spec: Architecture, weights: Mapping[str, Tensor], *, source: object) -> Encoder:
     """A network with exactly these weights: one missing, extra or misshapen is an error."""
-    encoder = build_encoder(spec)
+    encoder = spec.build()
     wanted = {name: tensor.shape for name, tensor in encoder.state_dict().items()}
     given = {name: tensor.shape for name, tensor in weights.items()}
     if wrong := sorted({name for name, _ in wanted.items() ^ given.items()}):
@@ -76,8 +57,8 @@ def load_encoder(spec: EncoderSpec, weights: Mapping[str, Tensor], *, source: ob
 
 
 def with_channels(
-    spec: EncoderSpec, encoder: Encoder, channels: int
-) -> tuple[EncoderSpec, Encoder]:
+    spec: Architecture, encoder: Encoder, channels: int
+) -> tuple[Architecture, Encoder]:
     """An RGB encoder for another number of bands.
 
     The bands are shared out in order among red, green and blue, and the first layer sees the mean
@@ -93,7 +74,7 @@ def with_channels(
     mix = torch.eye(channels).repeat_interleave(3, dim=0).view(3, channels, channels).mean(dim=1)
     spec = spec.model_copy(update={"channels": channels})
     with torch.device("meta"):
-        wanted = build_encoder(spec).state_dict()
+        wanted = spec.build().state_dict()
     weights = {
         name: weight
         if weight.shape == wanted[name].shape

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from pydantic import ValidationError
@@ -13,8 +14,8 @@ from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.origins import Images
 from fewlabel.errors import InputError
 from fewlabel.losses.numerics import unit
-from fewlabel.models.architectures import EncoderSpec, load_encoder, with_channels
-from fewlabel.models.encoder import Encoder
+from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
+from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
 from fewlabel.runtime.config import Settings
@@ -48,7 +49,7 @@ class Classifier:
 
 @dataclass(frozen=True)
 class Bundle:
-    spec: EncoderSpec
+    spec: Architecture
     encoder: Encoder
     preprocessing: Preprocessing
     classifier: Classifier | None = None
@@ -95,7 +96,7 @@ class Bundle:
 
 
 class _Description(Settings):
-    encoder: EncoderSpec
+    encoder: SavedArchitecture
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None
     uses_labels: bool = False
@@ -110,7 +111,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
         }
     write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
     description = _Description(
-        encoder=bundle.spec,
+        encoder=cast(SavedArchitecture, bundle.spec),
         preprocessing=bundle.preprocessing,
         classes=classifier.classes if classifier else None,
         uses_labels=bundle.uses_labels,

@@ -1,15 +1,47 @@
-"""What the rest of fewlabel needs from a backbone."""
+"""The interface of every backbone. Code outside `models` never asks which kind it has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fewlabel.errors import InputError
+from fewlabel.runtime.config import Settings
+
+if TYPE_CHECKING:
+    from fewlabel.models.vit import ViT
+
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A place inside an encoder where one pooled vector is read for each image."""
+
+    depth: int  # blocks before it
+    mean: bool  # of all the tokens; otherwise the class token
+
+
+@dataclass(frozen=True)
+class TimmModel:
+    """What `timm.create_model` needs to rebuild an encoder."""
+
+    name: str
+    arguments: dict[str, Any]
+    weights: Weights
+
+
+class Architecture(Settings, ABC):
+    """An encoder's description without its weights. It is saved in model.json."""
+
+    @abstractmethod
+    def build(self) -> "Encoder":
+        """A network with random weights."""
 
 
 def _call(block: nn.Module, inputs: Tensor, **options: bool) -> Tensor:
@@ -29,6 +61,7 @@ class Encoder(nn.Module, ABC):
     width: int
     channels: int
     patch_size: int  # image sizes are multiples of this; 1 for a convnet
+    finetuning_rate, finetuning_layer_decay = 1e-3, 1.0  # the defaults for tuning on labels
     _recomputes = _compiles = False
 
     @abstractmethod
@@ -42,6 +75,41 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def stages(self) -> list[list[nn.Parameter]]:
         """Parameters from the input on: the stem, then each block."""
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers whose features are stored beside the output, for a last block to read."""
+        return []
+
+    def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
+        """The output [B, D] and the features [B, D] of each of `layers`, from one pass."""
+        return self(images), {}
+
+    def heat_layers(self) -> list[nn.Module]:
+        """The modules, in order, whose outputs may show where in an image the answer came from."""
+        return [module for module in self.modules() if not any(module.children())]
+
+    def sum_by_cell(self, values: Tensor) -> Tensor | None:
+        """One image's output of a heat layer as a grid [rows, columns], or None if it has none."""
+        if values.ndim != 4 or len(values) != 1:
+            return None
+        cells = values[0].sum(dim=0 if values.shape[2] == values.shape[3] else 2)
+        return cells if cells.shape[0] == cells.shape[1] > 1 else None
+
+    def quantisable_blocks(self) -> nn.Module:
+        """The part whose linear layers may be computed in 8-bit integers."""
+        raise InputError("--precision int8 is for ViTs, and this model is none. Leave it out.")
+
+    def at_fixed_size(self, image_size: int) -> "Encoder":
+        """An encoder that gives the same features at this size, and resizes no weights to do so."""
+        return self
+
+    def to_timm(self, image_size: int) -> TimmModel:
+        raise InputError("timm does not have this model's architecture. Use --format onnx.")
+
+    def require_vit(self, refusal: str) -> "ViT":
+        """This encoder, for work on a ViT's own tokens or weights. Other kinds raise `refusal`."""
+        raise InputError(refusal)
 
     def checkpoint_activations(self) -> None:
         """Keep only each block's input for the backward pass, and compute the rest again."""

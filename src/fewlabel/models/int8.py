@@ -5,9 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from fewlabel.errors import InputError
 from fewlabel.models.encoder import Encoder
-from fewlabel.models.vit import ViT
 
 # Without VNNI, pairs of products are added in 16 bits, which whole bytes on both sides overflow.
 _WEIGHT_LEVELS = 63
@@ -37,10 +35,8 @@ class Int8Linear(nn.Module):
 
 @torch.no_grad()
 def in_int8(encoder: Encoder) -> Encoder:
-    if not isinstance(encoder, ViT):
-        raise InputError("--precision int8 is for ViTs, and this model is none. Leave it out.")
     encoder = copy.deepcopy(encoder)
-    early = encoder.blocks[:-1]  # the last is cheap, and its rounding would reach the features
+    early = encoder.quantisable_blocks()
     for name, layer in list(early.named_modules()):
         if isinstance(layer, nn.Linear):
             early.set_submodule(name, Int8Linear(layer.weight, layer.bias))

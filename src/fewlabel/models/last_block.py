@@ -5,39 +5,18 @@ That is whitened and goes through one hidden layer. Once trained it is written o
 transformer block, so the model stays a plain ViT. N images, D width.
 """
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewlabel.models.encoder import Encoder
+from fewlabel.models.encoder import Encoder, Layer
 from fewlabel.models.vit import Block, ViT, ViTSpec
 
 _GRID = 8
 _KEPT_DIRECTIONS = 128
 _RIDGE = 0.03  # of the mean variance between views, so that no direction is trusted without limit
-_ENOUGH_READINGS = 20_000
-_LOUDER = 50  # how far a branch outweighs the residual stream, which it is to replace
-
-
-@dataclass(frozen=True)
-class Layer:
-    """Where the new block reads."""
-
-    depth: int  # blocks before it
-    mean: bool  # of all the tokens; otherwise the class token
-
-
-def read_taps(encoder: ViT, images: Tensor, depth: int) -> Tensor:
-    """After each of the first blocks, the class token and the mean token: [B, depth, 2, D]."""
-    return torch.stack(
-        [
-            torch.stack([tokens[:, 0], F.layer_norm(tokens, [encoder.width]).mean(dim=1)], dim=1)
-            for tokens in encoder.streams(images, depth)
-        ],
-        dim=1,
-    ).float()
+_ENOUGH_VIEWS = 20_000
+_BRANCH_GAIN = 50  # how far a branch outweighs the residual stream, which it is to replace
 
 
 class LastBlock(Encoder):
@@ -64,26 +43,26 @@ class LastBlock(Encoder):
 
 
 class Whitener:
-    """The fixed part of the block, measured on the tap's readings [V, N, 2, D] of V views."""
+    """Turns pooled tokens into the block's inputs. It is fitted on those [V, N, 2, D] of V views."""
 
-    def __init__(self, tap: Layer, readings: Tensor) -> None:
-        self.tap, readings = tap, readings[:, : _ENOUGH_READINGS // len(readings)]
-        classes, means = readings.flatten(0, 1).unbind(1)
+    def __init__(self, layer: Layer, tokens: Tensor) -> None:
+        self.layer, tokens = layer, tokens[:, : _ENOUGH_VIEWS // len(tokens)]
+        classes, means = tokens.flatten(0, 1).unbind(1)
         self.centre, self.spread = means.mean(dim=0), _spread(means)
-        self.gain = _LOUDER * float(classes.square().mean().sqrt()) * tap.mean
-        stream = self._stream(readings)
-        self.loudness = float(stream.square().mean().sqrt())
+        self.gain = _BRANCH_GAIN * float(classes.square().mean().sqrt()) * layer.mean
+        stream = self._stream(tokens)
+        self.magnitude = float(stream.square().mean().sqrt())
         normed = F.layer_norm(stream, stream.shape[-1:])
         self.shift, self.scale = normed.mean(dim=(0, 1)), _spread(normed.flatten(0, 1))
         self.whitening = _whitening((normed - self.shift) / self.scale)
 
-    def __call__(self, readings: Tensor) -> Tensor:
-        normed = F.layer_norm(self._stream(readings), readings.shape[-1:])
+    def __call__(self, tokens: Tensor) -> Tensor:
+        normed = F.layer_norm(self._stream(tokens), tokens.shape[-1:])
         return (normed - self.shift) / self.scale @ self.whitening
 
-    def _stream(self, readings: Tensor) -> Tensor:
+    def _stream(self, tokens: Tensor) -> Tensor:
         """The class token after the new block's attention."""
-        return readings[..., 0, :] + self.gain * (readings[..., 1, :] - self.centre) / self.spread
+        return tokens[..., 0, :] + self.gain * (tokens[..., 1, :] - self.centre) / self.spread
 
 
 def _spread(vectors: Tensor) -> Tensor:
@@ -112,17 +91,17 @@ def _whitening(views: Tensor) -> Tensor:
 
 @torch.no_grad()
 def with_last_block(start: ViT, whitener: Whitener, learnt: LastBlock) -> tuple[ViTSpec, ViT]:
-    """The blocks of `start` up to the tap, and then one that computes `learnt`."""
-    depth, D = whitener.tap.depth, start.width
+    """The blocks of `start` up to the layer that is read, and then one that computes `learnt`."""
+    depth, D = whitener.layer.depth, start.width
     spec = start.spec.model_copy(update={"depth": depth + 1})
     model, weights = ViT(spec), start.state_dict()
     own = (f"blocks.{depth}.", "norm.")
     model.load_state_dict({n: w for n, w in weights.items() if not n.startswith(own)}, strict=False)
     block, norm = model.blocks[depth], learnt.cpu().norm
     assert isinstance(block, Block)
-    for layer in (block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2):
-        layer.weight.zero_()
-        layer.bias.zero_()
+    for linear in (block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2):
+        linear.weight.zero_()
+        linear.bias.zero_()
     # With no queries or keys, attention is the mean. The norms do the centring, since they stay in
     # float32 when the products are in bfloat16.
     block.norm1.weight.copy_(1 / whitener.spread)
@@ -135,5 +114,5 @@ def with_last_block(start: ViT, whitener: Whitener, learnt: LastBlock) -> tuple[
     gain = norm.weight / (norm.running_var + norm.eps).sqrt()
     block.mlp.fc1.weight[:D] = gain[:, None] * learnt.layer.weight @ whitener.whitening.T
     block.mlp.fc1.bias[:D] = norm.bias - gain * norm.running_mean
-    block.mlp.fc2.weight[:, :D] = 2 * _LOUDER * whitener.loudness * torch.eye(D)
+    block.mlp.fc2.weight[:, :D] = 2 * _BRANCH_GAIN * whitener.magnitude * torch.eye(D)
     return spec, model

@@ -3,7 +3,7 @@
 B images, N tokens, D width, C H W image.
 """
 
-from collections.abc import Iterator
+import re
 from typing import Literal
 
 import torch
@@ -11,11 +11,22 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.models.encoder import Encoder
-from fewlabel.runtime.config import Settings
+from fewlabel.errors import InputError
+from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel
+
+# Width, depth and heads.
+VIT_SIZES = {
+    "mini": (128, 4, 4),
+    "tiny": (192, 12, 3),
+    "small": (384, 12, 6),
+    "base": (768, 12, 12),
+    "large": (1024, 24, 16),
+}
+# Any of timm's plain ViTs will do for an export, since the arguments replace all its sizes.
+_TIMM_NAME = "vit_small_patch16_224"
 
 
-class ViTSpec(Settings):
+class ViTSpec(Architecture):
     kind: Literal["vit"] = "vit"
     patch_size: PositiveInt
     width: PositiveInt
@@ -28,6 +39,26 @@ class ViTSpec(Settings):
     registers: int = 0
     norm_eps: float = 1e-6
     antialias_positions: bool = False
+
+    def build(self) -> "ViT":
+        return ViT(self)
+
+
+def named_vit(name: str, image_size: int, channels: int) -> ViTSpec | None:
+    """The architecture called `vit-SIZE/PATCH`, or None for any other name."""
+    match = re.fullmatch(rf"vit-({'|'.join(VIT_SIZES)})/([1-9]\d*)", name)
+    if not match:
+        return None
+    (width, depth, heads), patch_size = VIT_SIZES[match[1]], int(match[2])
+    return ViTSpec(
+        patch_size=patch_size,
+        width=width,
+        depth=depth,
+        heads=heads,
+        mlp_width=4 * width,
+        grid=max(1, image_size // patch_size),
+        channels=channels,
+    )
 
 
 class Attention(nn.Module):
@@ -111,6 +142,8 @@ class PatchEmbed(nn.Module):
 
 
 class ViT(Encoder):
+    finetuning_rate, finetuning_layer_decay = 1e-4, 0.75
+
     def __init__(self, spec: ViTSpec) -> None:
         super().__init__()
         self.spec, self.width, self.patch_size = spec, spec.width, spec.patch_size
@@ -153,12 +186,35 @@ class ViT(Encoder):
             tokens = self._run(block, tokens)
         return self.norm(torch.cat([tokens[:, :1], tokens[:, 1 + self.spec.registers :]], dim=1))
 
-    def streams(self, images: Tensor, depth: int) -> Iterator[Tensor]:
-        """The tokens [B, N, D] after each of the first `depth` blocks."""
+    @property
+    def layers(self) -> list[Layer]:
+        """The last class token, and the mean token after 1/2, 2/3 and 5/6 of the blocks.
+
+        The last blocks are tuned to the objects in photos. Other images do better before them.
+        """
+        depth = self.spec.depth
+        middle = {max(1, round(depth * share)) for share in (1 / 2, 2 / 3, 5 / 6)}
+        return [Layer(depth, mean=False), *(Layer(each, mean=True) for each in sorted(middle))]
+
+    def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
+        tokens = self._sequence(self.patch_embed(images, None), images, None)
+        (last, *means), found = self.layers, {}
+        for depth, block in enumerate(self.blocks, start=1):
+            mean = Layer(depth, mean=True)
+            if depth == last.depth:
+                found[last] = block(tokens, class_only=True)[:, 0]
+            if depth < last.depth or mean in means:
+                tokens = block(tokens)
+            if mean in means:
+                found[mean] = _mean_token(tokens)
+        return self.norm(found[last]), found
+
+    def pooled_tokens(self, images: Tensor, depth: int) -> Tensor:
+        """The class token and the mean token [B, 2, D] after the first `depth` blocks."""
         tokens = self._sequence(self.patch_embed(images, None), images, None)
         for block in self.blocks[:depth]:
             tokens = block(tokens)
-            yield tokens
+        return torch.stack([tokens[:, 0], _mean_token(tokens)], dim=1).float()
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
         B, _, H, W = images.shape
@@ -190,3 +246,50 @@ class ViT(Encoder):
     def stages(self) -> list[list[nn.Parameter]]:
         stem = [*self.parameters(recurse=False), *self.patch_embed.parameters()]
         return [stem, *(list(block.parameters()) for block in self.blocks)]
+
+    def heat_layers(self) -> list[nn.Module]:
+        # A learnt last block may read the class token alone, and then the one before it tells.
+        return [block.get_submodule("norm1") for block in self.blocks[-2:]]
+
+    def sum_by_cell(self, values: Tensor) -> Tensor:
+        patches = values[0, 1 + self.spec.registers :].sum(dim=1)
+        return patches.view(-1, round(len(patches) ** 0.5))
+
+    def quantisable_blocks(self) -> nn.Module:
+        return self.blocks[:-1]  # the last is cheap, and its rounding would reach the features
+
+    def at_fixed_size(self, image_size: int) -> "ViT":
+        grid = self.mask_grid(image_size)
+        positions = torch.cat([self.pos_embed[0, :1], self.positions(grid, grid)])[None].detach()
+        fixed = ViT(self.spec.model_copy(update={"grid": grid}))
+        fixed.load_state_dict(self.state_dict() | {"pos_embed": positions})
+        return fixed.eval()
+
+    def to_timm(self, image_size: int) -> TimmModel:
+        spec, weights = self.spec, self.at_fixed_size(image_size).state_dict()
+        if spec.norm_eps != 1e-6:
+            raise InputError(
+                "A timm config cannot state this ViT's norm. Use --format transformers or onnx."
+            )
+        # Registers have no position, and timm can leave out theirs only with the class token's.
+        weights["cls_token"] = weights["cls_token"] + weights["pos_embed"][:, :1]
+        weights["pos_embed"] = weights["pos_embed"][:, 1:]
+        arguments = {
+            "img_size": image_size,
+            "patch_size": spec.patch_size,
+            "embed_dim": spec.width,
+            "depth": spec.depth,
+            "num_heads": spec.heads,
+            "mlp_ratio": spec.mlp_width / spec.width,
+            "init_values": 1.0 if spec.layer_scale else None,
+            "reg_tokens": spec.registers,
+            "no_embed_class": True,
+        }
+        return TimmModel(_TIMM_NAME, arguments, weights)
+
+    def require_vit(self, refusal: str) -> "ViT":
+        return self
+
+
+def _mean_token(tokens: Tensor) -> Tensor:
+    return F.layer_norm(tokens, tokens.shape[-1:]).mean(dim=1)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewlabel.errors import InputError
+from fewlabel.models.encoder import Weights
+from fewlabel.models.pretrained import Pretrained, published_preprocessing
 from fewlabel.models.vit import ViTSpec
-
-Weights = dict[str, Tensor]
 
 # The names of DINOv2 and MSN, in transformers' files and in their authors', to timm's.
 _RENAMES = {
@@ -41,6 +42,21 @@ def msn_heads(weights: Mapping[str, Tensor], prototypes: object) -> Weights:
             for head in ("head", "target_head"):
                 heads[f"{head}.{_MSN_HEAD_LAYERS[match[1]]}.{match[2]}"] = tensor
     return heads | ({"prototypes": prototypes} if heads and isinstance(prototypes, Tensor) else {})
+
+
+def read_vit(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
+    """The encoder in a DINOv2 or MSN checkpoint, or in a bare file of a ViT's weights."""
+    fields = {"num_attention_heads": "heads", "layer_norm_eps": "norm_eps"}
+    try:
+        spec, weights = convert_vit(
+            weights, **{fields[k]: config[k] for k in fields if k in config}
+        )
+    except KeyError as error:
+        raise InputError(
+            f"{name} does not hold a ViT that fewlabel can load: it lacks {error}. For a timm "
+            "model, give a folder with its model.safetensors and config.json."
+        ) from error
+    return Pretrained(spec, weights, published_preprocessing(spec.grid * spec.patch_size))
 
 
 def convert_vit(weights: Mapping[str, Tensor], **known: Any) -> tuple[ViTSpec, Weights]:

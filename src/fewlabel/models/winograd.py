@@ -94,16 +94,20 @@ class _WinogradConv2d(nn.Conv2d):
 
 
 def use_winograd(network: nn.Module) -> None:
-    """For training, in the layers that it suits. Their weights and names stay as they are."""
-    for layer in network.modules():
-        if type(layer) is nn.Conv2d and layer.bias is None and layer.padding_mode == "zeros":
-            form = (
-                *layer.kernel_size,
-                *layer.stride,
-                *layer.padding,
-                *layer.dilation,
-                layer.groups,
-            )
-            wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
-            if wide and form == (3, 3, 1, 1, 1, 1, 1, 1, 1):
-                layer.__class__ = _WinogradConv2d
+    """Replace the convolutions that it suits by ones that share their weights and names."""
+    for name, layer in list(network.named_modules()):
+        if type(layer) is nn.Conv2d and _suits(layer):
+            sizes = layer.in_channels, layer.out_channels
+            quick = _WinogradConv2d(*sizes, 3, padding=1, bias=False, device="meta")
+            quick.weight = layer.weight
+            network.set_submodule(name, quick)
+
+
+def _suits(layer: nn.Conv2d) -> bool:
+    return (
+        layer.kernel_size == (3, 3)
+        and layer.stride == layer.padding == layer.dilation == (1, 1)
+        and (layer.groups, layer.padding_mode) == (1, "zeros")
+        and layer.bias is None
+        and min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
+    )

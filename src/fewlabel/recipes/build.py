@@ -8,7 +8,7 @@ from torch import Tensor
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.source import ImageSource
 from fewlabel.methods.base import Method, Setup
-from fewlabel.models.architectures import build_encoder, named_spec
+from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.recipes.recipe import Recipe
@@ -21,7 +21,7 @@ def random_start(
 ) -> Bundle:
     torch.manual_seed(seed)
     spec = named_spec(architecture, image_size=image_size, channels=bands.channels)
-    return Bundle(spec, build_encoder(spec), Preprocessing(image_size=image_size, bands=bands))
+    return Bundle(spec, spec.build(), Preprocessing(image_size=image_size, bands=bands))
 
 
 def fitting_heads(start: Bundle, method: Method) -> dict[str, Tensor]:

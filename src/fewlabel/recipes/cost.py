@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fewlabel.augment.views import ViewSpec
 from fewlabel.methods.base import Setup
 from fewlabel.methods.batch import Batch, View
-from fewlabel.models.architectures import EncoderSpec, build_encoder
+from fewlabel.models.encoder import Architecture
 from fewlabel.recipes.recipe import Recipe
 from fewlabel.runtime.passes import Compute
 
@@ -56,11 +56,11 @@ def fitting_micro_batch(cost: Cost, *, processes: int, available: float, least: 
 
 
 def count_cost(
-    recipe: Recipe, spec: EncoderSpec, setup: Setup, *, bfloat16: bool, recomputes: bool = False
+    recipe: Recipe, spec: Architecture, setup: Setup, *, bfloat16: bool, recomputes: bool = False
 ) -> Cost:
     """Also refuses every setting that building the method would."""
     with torch.device("meta"):
-        encoder = build_encoder(spec)
+        encoder = spec.build()
         encoder.require_size(setup.image_size)
         encoder.freeze(recipe.frozen_fraction)
         method = recipe.method_settings.build(encoder, setup)

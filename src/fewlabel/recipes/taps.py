@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fewlabel.models.last_block import Layer
+from fewlabel.models.encoder import Layer
 
 FEWEST_IMAGES = 1000  # that a size must leave time for, in two views each
 _ENOUGH_IMAGES = 8000  # beyond these, better features gain more than more images do

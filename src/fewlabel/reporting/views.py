@@ -11,7 +11,6 @@ from PIL import Image
 from fewlabel.augment.views import ViewSpec, draw_views
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.methods.base import Method, Setup
-from fewlabel.models.architectures import build_encoder
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.recipes.recipe import recipe_from
 from fewlabel.reporting.gallery import SIDE, Gallery, Picture, address, masked
@@ -34,7 +33,7 @@ def training_views(record: Mapping[str, Any], gallery: Gallery) -> Iterator[list
             size, min(batch_size, record["training"]["images_seen"]), count, recipe.augment
         )
         with torch.device("meta"):
-            method = recipe.method_settings.build(build_encoder(gallery.bundle.spec), setup)
+            method = recipe.method_settings.build(gallery.bundle.spec.build(), setup)
         specs = [replace(spec, count=min(spec.count, _MOST_OF_A_KIND)) for spec in method.views]
         grid = method.encoder.mask_grid(size)
     generator = torch.Generator().manual_seed(0)
