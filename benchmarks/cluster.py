@@ -19,9 +19,8 @@ from fewlabel.models.architectures import named_spec
 from fewlabel.recipes.build import build_trainer, random_start
 from fewlabel.recipes.cost import Cost, count_cost
 from fewlabel.recipes.recipe import Recipe, complete_recipe, stated_settings
-from fewlabel.runtime.crew import copied, led
+from fewlabel.runtime.distributed import run_together
 from fewlabel.runtime.hardware import select_hardware
-from fewlabel.train.trainer import Trainer
 
 IMAGENET, GPUS_A_NODE = 1_281_167, 8
 RECIPES = ("msn-vit-s16", "nnclr-resnet50")
@@ -53,14 +52,12 @@ def check(name: str) -> None:
     all_reduce, sizes = dist.all_reduce, []
 
     def watched(tensor, group):
-        if tensor.numel() > 1:  # not the flag for signals
-            sizes.append(tensor.nbytes)
+        sizes.append(tensor.nbytes)
         return all_reduce(tensor, group=group)
 
-    with copied(trainer) as copies:
-        dist.all_reduce = watched
-        copies.call(Trainer.step, 0, 0.5)
-        dist.all_reduce = all_reduce
+    dist.all_reduce = watched
+    trainer.step(0, 0.5)
+    dist.all_reduce = all_reduce
     report(recipe=name, bytes=sum(sizes), formula_bytes=sent, calls=len(sizes), formula_calls=calls)
     if (sum(sizes), len(sizes)) != (sent, calls):
         raise SystemExit("The formula is wrong.")
@@ -104,7 +101,7 @@ def main() -> None:
     parser.add_argument("--microseconds", type=float, default=50, help="for each all-reduce")
     args = parser.parse_args()
     for name in RECIPES:
-        led(lambda name=name: check(name), name) if args.check else estimate(name, args)
+        run_together(lambda name=name: check(name), name) if args.check else estimate(name, args)
 
 
 if __name__ == "__main__":

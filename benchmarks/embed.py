@@ -17,8 +17,8 @@ from transformers import pipeline
 
 import fewlabel
 from fewlabel.augment.masks import random_keep
+from fewlabel.options.learning import DEFAULT_START
 from fewlabel.recipes.build import random_start
-from fewlabel.request import DEFAULT_START
 from fewlabel.runtime.hardware import select_hardware
 
 

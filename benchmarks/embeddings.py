@@ -1,8 +1,8 @@
 """Suggesting and spreading labels on 200,000 embeddings: time, memory, and neighbours found.
 
-python benchmarks/embeddings.py RUN
+python benchmarks/embeddings.py RUN IMAGES
 
-The embeddings are blends of those that the run kept, each with one of its 50 nearest.
+The embeddings are blends of the run's stored features of IMAGES, each with one of its 50 nearest.
 """
 
 import argparse
@@ -12,30 +12,34 @@ from pathlib import Path
 
 import torch
 from common import report
-from safetensors.torch import load_file
 
 from fewlabel.classify.graph import find_neighbours
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
+from fewlabel.data.images.scan import scan
+from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
-from fewlabel.runtime.run_files import EMBEDDINGS
+from fewlabel.models.bundle import load_bundle
+from fewlabel.runtime.hardware import select_hardware
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("--count", type=int, default=200_000)
     args = parser.parse_args()
     torch.manual_seed(0)
-    real = load_file(args.run / EMBEDDINGS)["features"]
+    store, bundle = FeatureStore(select_hardware()), load_bundle(args.run)
+    real = store.read(bundle, store.stored(bundle, scan(args.images))).features
     rows = torch.randint(len(real), (args.count,))
     others = nearest(unit(real - real.mean(0)), k=50)[1][rows, torch.randint(50, rows.shape)]
     features = real[rows].lerp_(real[others], torch.rand(args.count, 1))
     labels = [str(number % 10) for number in range(50)]
     for name, work in {
         "suggest": lambda: rows_to_label(features, labels, 50, seed=0),
-        "spread and teach": lambda: SelfTraining(features[:50], labels, features[50:]).fit(),
+        "spread labels": lambda: SelfTraining(features[:50], labels, features[50:]).fit(),
     }.items():
         began = time.monotonic()
         work()

@@ -13,7 +13,7 @@ from common import report
 from transformers import AutoModel
 
 from fewlabel.models.bundle import load_bundle
-from fewlabel.request import DEFAULT_START
+from fewlabel.options.learning import DEFAULT_START
 
 
 @torch.no_grad()

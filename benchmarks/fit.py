@@ -3,8 +3,8 @@
 python benchmarks/fit.py DATA WORK [--budget T] [OPTION OF FIT ...]
 
 DATA holds train/ and test/ with class folders; or only class folders, of which every third image
-is then held out; or Fashion-MNIST's four files. WORK keeps the run and the features, so a second
-call repeats only the scoring.
+is then held out; or Fashion-MNIST's four files. WORK keeps the run and its cache, so the first
+call starts with no stored features.
 
 The command runs once, on the first draw of labels. The other draws share its learnt encoder and
 repeat the rest: the choice between that encoder and the frozen start, the classifier, its estimate.
@@ -12,11 +12,12 @@ repeat the rest: the choice between that encoder and the frozen start, the class
 
 import argparse
 import gzip
+import math
+import os
 import random
 import statistics
 import time
 from collections import defaultdict
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from PIL import Image
 
 from fewlabel.classify.calibration import calibration_error, unfamiliar
 from fewlabel.classify.estimate import is_clearly_better, measure, top_classes
+from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
@@ -35,10 +37,10 @@ from fewlabel.data.labels.tables import write_table
 from fewlabel.evaluation.context import ProtocolContext
 from fewlabel.evaluation.finetune import finetune
 from fewlabel.evaluation.subsets import draw_shots
-from fewlabel.features.store import Embedder
-from fewlabel.jobs.classifier import assess
+from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import load_bundle
-from fewlabel.request import DEFAULT_START, Evaluation
+from fewlabel.options.comparing import ProtocolOptions
+from fewlabel.options.learning import DEFAULT_START
 from fewlabel.runtime.budget import parse_duration
 from fewlabel.runtime.hardware import select_hardware
 
@@ -98,50 +100,47 @@ def draw_labels(candidates, draw: int, *, long_tail: bool):
 class Model:
     """An encoder, with its features of the test images and of as many others as `fit` embeds."""
 
-    def __init__(self, bundle, folder: Path, train, test, *, run: Path | None, seconds) -> None:
-        self.embedder, self.folder = Embedder(bundle, select_hardware(), {}), folder
-        self.train, self._test, self._seconds = train, test, seconds
-        self._pool_folder = run or folder / "pool"
-        self.embedder.recall(folder)
-
-    @cached_property
-    def pool(self):
-        own, images = (
-            Embedder(self.embedder.bundle, select_hardware(), {}),
-            in_sample_order(self.train.images, 0),
+    def __init__(self, bundle, train, test, *, pool_size: int | None, seconds: float) -> None:
+        self.bundle, self.store, self.train, self._test = (
+            bundle,
+            FeatureStore(select_hardware()),
+            train,
+            test,
         )
-        own.recall(self._pool_folder)
-        if not own.at_hand(images):
-            own.embed(first(images, 20_000), deadline=time.monotonic() + self._seconds)
-            own.save(self._pool_folder)
-        self.embedder.recall(self._pool_folder)
-        return own.at_hand(images)
+        images = in_sample_order(train.images, 0)
+        if pool_size is None:  # `fit` did not keep this encoder, so give it the same time
+            pool_size = len(self.read(first(images, 20_000), time.monotonic() + seconds).names)
+        self.pool = first(images, pool_size)
+
+    def read(self, images, deadline=math.inf):
+        return self.store.read(self.bundle, images, deadline=deadline)
 
     def test(self):
-        return self.embedder.embed(self._test.images).features
+        return self.read(self._test.images).features
 
-    def teacher(self, labelled, *, taught: bool) -> SelfTraining:
-        others = {n: p for n, p in self.pool.items() if n not in labelled.images} if taught else {}
-        unlabelled = self.embedder.embed(others).features if others else None
-        features = self.embedder.embed(labelled.images).features
-        return SelfTraining(features, labelled.of(labelled.images), unlabelled)
+    def self_training(self, labelled, *, with_pool: bool) -> SelfTraining:
+        others = {n: p for n, p in self.pool.items() if n not in labelled.images}
+        unlabelled = self.read(others).features if others and with_pool else None
+        return SelfTraining(
+            self.read(labelled.images).features, labelled.of(labelled.images), unlabelled
+        )
 
     def suggested(self, seed: int, rounds: int):
         names = []
         for _ in range(rounds):
-            pool = self.embedder.embed(self.train.only(names).images | dict(self.pool))
+            pool = self.read(self.train.only(names).images | dict(self.pool))
             rows = rows_to_label(pool.features, self.train.of(names), _LABELS // rounds, seed=seed)
             names += [pool.names[row] for row in rows]
         return self.train.only(names)
 
 
 def pipeline(start: Model, learnt: Model, labelled, truth: list[str]) -> dict[str, float]:
-    before, after = (model.teacher(labelled, taught=False) for model in (start, learnt))
+    before, after = (model.self_training(labelled, with_pool=False) for model in (start, learnt))
     helped = is_clearly_better(after.features, before.features, after.labels)
     kept, plain = (learnt, after) if helped else (start, before)
-    taught = kept.teacher(labelled, taught=True)
-    final = assess(
-        taught, *((before, taught) if helped else (taught, after)), None, seed=0, curve=False
+    pooled = kept.self_training(labelled, with_pool=True)
+    final = fit_and_estimate(
+        pooled, *((before, pooled) if helped else (pooled, after)), None, seed=0, curve=False
     )
     scores = {
         name: measure(classifier.predict(model.test()), truth)
@@ -177,6 +176,7 @@ def main() -> None:
     parser.add_argument("--test-images", type=int, default=2000)
     parser.add_argument("--long-tail", action="store_true")
     args, options = parser.parse_known_args()
+    os.environ["FEWLABEL_CACHE"] = str(args.work / "cache")
     data, out = arrange(args.data, args.work, long_tail=args.long_tail), args.work / "fit"
     train, test = (read_class_folders(data / part) for part in ("train", "test"))
     test = test.only(first(in_sample_order(test.images, seed=0), args.test_images))
@@ -203,20 +203,11 @@ def main() -> None:
     frozen = load_bundle(DEFAULT_START).at_size(run.result["start"]["image_size"])
     bundle = load_bundle(out if kept_learnt else out / "learnt")
     seconds = _POOL_SHARE * parse_duration(args.budget)
+    used = {run.result["kept"]: run.result["unlabelled_used"]}
     start, learnt = (
-        Model(
-            each,
-            args.work / name,
-            train,
-            test,
-            run=out if name == run.result["kept"] else None,
-            seconds=seconds,
-        )
+        Model(each, train, test, pool_size=used.get(name), seconds=seconds)
         for name, each in (("start", frozen), ("learnt", bundle))
     )
-    for model in (start, learnt):
-        model.embedder.embed(candidates.images | test.under("test/").images)
-        model.embedder.save(model.folder)
     truth, rows = test.of(test.images), defaultdict(list)
     for labelled in draws:
         for name, value in pipeline(start, learnt, labelled, truth).items():
@@ -224,16 +215,15 @@ def main() -> None:
     kept = learnt if kept_learnt else start
     for rounds in (1, 2) if len(kept.pool) > 2 * _LABELS else ():
         for seed in range(args.suggested_draws):
-            teacher = kept.teacher(kept.suggested(seed, rounds), taught=True)
-            accuracy = measure(teacher.fit().predict(kept.test()), truth).accuracy
+            trained = kept.self_training(kept.suggested(seed, rounds), with_pool=True)
+            accuracy = measure(trained.fit().predict(kept.test()), truth).accuracy
             rows[f"suggested, in {rounds} round{'s' * (rounds > 1)}"].append(accuracy)
     for labelled in draws[: args.finetune_draws]:
         context = ProtocolContext(
             frozen.at_size(_FINETUNE_SIZE),
             first(test.images, _FINETUNE_TEST),
-            Evaluation(protocol="finetune", epochs=_FINETUNE_EPOCHS),
-            select_hardware(),
-            {},
+            ProtocolOptions(protocol="finetune", epochs=_FINETUNE_EPOCHS),
+            FeatureStore(select_hardware()),
         )
         scored = finetune(context, labelled)
         rows["fine-tuned"].append(

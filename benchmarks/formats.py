@@ -18,7 +18,7 @@ from PIL import Image
 import fewlabel
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.data.images.scan import scan
-from fewlabel.request import DEFAULT_START
+from fewlabel.options.learning import DEFAULT_START
 
 _SIDE = 32
 _AGREES = 2.0  # mean difference, of 255

@@ -33,10 +33,10 @@ from fewlabel.models.bundle import load_bundle
 from fewlabel.models.encoder import Layer
 from fewlabel.models.last_block import LastBlock, Whitener
 from fewlabel.models.preprocessing import to_unit_range
+from fewlabel.options.learning import DEFAULT_START
 from fewlabel.parts import make_views
 from fewlabel.recipes.presets import preset_keys
 from fewlabel.recipes.recipe import complete_recipe, stated_settings
-from fewlabel.request import DEFAULT_START
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import silence
 from fewlabel.train.checkpoint import Position

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from common import fewlabel, report
 
-from fewlabel.request import DEFAULT_START
+from fewlabel.options.learning import DEFAULT_START
 
 CONTINUED = ["--steps", 600, "--set", "batch_size=64"]  # 38,400 images
 FIVE_MINUTES = ["--init", "none", "--budget", "5m"]

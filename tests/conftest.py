@@ -7,6 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests are small, and run side by side
 import json
 import signal
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from hypothesis import settings
 from samples import write_classes
 
 from fewlabel.cli.main import main
+from fewlabel.commands import fit as fit_command
 from fewlabel.train.trainer import Trainer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -23,6 +25,24 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FEWLABEL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def report_warning():
+    """Users keep their model when its report fails, and are only warned. A test fails instead."""
+
+    def fail(error):
+        raise error
+
+    warn = fit_command.warn_of_failed_report
+    with patch.object(fit_command, "warn_of_failed_report", fail):
+        yield warn
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_last_blocks():
+    with patch("fewlabel.pipeline.planner._BLOCK_STEPS", 20):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -55,10 +75,10 @@ def signal_at(monkeypatch):
     """Send this process each signal during the given step."""
 
     def arrange(step_number, *signals):
-        def step(self, number, progress, processes):
+        def step(self, number, progress):
             for each in signals * (number == step_number):
                 signal.raise_signal(each)
-            return plain(self, number, progress, processes)
+            return plain(self, number, progress)
 
         monkeypatch.setattr(Trainer, "step", step)
 

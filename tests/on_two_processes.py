@@ -12,10 +12,10 @@ from variants import VARIANTS
 
 import fewlabel
 from fewlabel.features import extract as embed
-from fewlabel.runtime.crew import copied, led
+from fewlabel.runtime.distributed import run_together
 from fewlabel.runtime.launch import launch
+from fewlabel.runtime.process_group import SINGLE_PROCESS, current_group, using_group
 from fewlabel.runtime.signals import raising_on_signals
-from fewlabel.train.trainer import Trainer
 
 CASES = [
     *((method, settings, {}) for method, settings in VARIANTS),
@@ -25,10 +25,6 @@ CASES = [
     ("nnclr", {}, {"micro_batch": 4}),
     ("msn", {"architecture": "vit-mini/8", "msn.focal_views": 2}, {"micro_batch": 5}),
 ]
-
-
-def state(trainer, processes):
-    return trainer.method.state_dict()
 
 
 def smooth_trainer(method, machine, settings):
@@ -45,15 +41,15 @@ def compare(method, settings, machine):
     """A step on both processes; then the next one's gradient there, and on one process."""
     machine = machine | {"bfloat16": False}
     trainer = smooth_trainer(method, machine, settings)
-    with copied(trainer) as copies:
-        copies.call(Trainer.step, 1, 0.3)
-        first, second = copies.collect(state)
-        same_state = all(torch.equal(first[name], second[name]) for name in first)
-        # Batch norm spans a turn on both processes, which is twice the images on one.
-        turn = machine.get("micro_batch")
+    trainer.step(1, 0.3)
+    first, second = current_group().gather(trainer.method.state_dict())
+    same_state = all(torch.equal(first[name], second[name]) for name in first)
+    # Batch norm spans a turn on both processes, which is twice the images on one.
+    turn = machine.get("micro_batch")
+    with using_group(SINGLE_PROCESS):
         alone = smooth_trainer(method, machine | {"micro_batch": turn and 2 * turn}, settings)
-        alone.method.load_state_dict(first)
-        losses = [copies.call(Trainer.find_gradients, 2, 0.3), alone.find_gradients(2, 0.3)]
+    alone.method.load_state_dict(first)
+    losses = [trainer.find_gradients(2, 0.3), alone.find_gradients(2, 0.3)]
     buffers = [
         torch.cat([b.flatten() for b in (torch.ones(1), *t.method.buffers())])
         for t in (trainer, alone)
@@ -84,6 +80,14 @@ def commands(data, eleven, model, out):
         data / "train", data / "labels.csv", out / "fit", test=eleven, budget=4, init=model
     )
     found["fit"] = [fitted.steps, len(fewlabel.predict(out / "fit", eleven).labels)]
+    for name, length in (("block", {"recipe": "nnclr-last-block"}), ("tuned", {})):
+        labels = data / "labels.csv"
+        fewlabel.fit(data / "train", labels, out / name, init=model, steps=4, **length, **options)
+    found["timed"] = fewlabel.pretrain(data / "train", out / "timed", budget=3, init=model).steps
+    found["suggested"] = fewlabel.suggest(model, eleven, out / "next.csv", n=3, **options).paths
+    found["similar"] = fewlabel.search(
+        model, eleven, data / "test/down/down00.png", **options
+    ).paths
     for name, folder in (("missing", out / "nowhere"), ("different", out / str(launch().rank))):
         try:
             fewlabel.embed(model, folder)
@@ -96,14 +100,14 @@ def mishaps(eleven, model):
     """On the second process alone: a signal between two calls, and images that it cannot see."""
 
     def signalled():
-        with copied(None) as copies:
-            copies.call(signal_the_second)
-            copies.collect(signal_the_second)
+        if launch().rank:
+            signal.raise_signal(signal.SIGTERM)
+        current_group().gather(None)
 
     found = {}
     try:
         with raising_on_signals():
-            led(signalled, "signalled")
+            run_together(signalled, "signalled")
     except KeyboardInterrupt:
         found["stopped"] = True
     if launch().rank:
@@ -115,14 +119,9 @@ def mishaps(eleven, model):
     return found
 
 
-def signal_the_second(_, processes):
-    if processes.rank:
-        signal.raise_signal(signal.SIGTERM)
-
-
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
     found = commands(data, eleven, model, out)
     found |= mishaps(eleven, model)
-    found["steps"] = led(lambda: [compare(*case) for case in CASES], "steps")
+    found["steps"] = run_together(lambda: [compare(*case) for case in CASES], "steps")
     (out / f"{launch().rank}.json").write_text(json.dumps(found))

@@ -78,11 +78,11 @@ def test_a_study_gives_a_table_and_plots(ablate, data, tmp_path):
 
 
 def test_a_study_resumes_grows_and_is_scored_again_without_training(ablate, monkeypatch):
-    def counted(self, number, progress, processes):
+    def counted(self, number, progress):
         steps.append(number)
         if len(steps) == 6:
             raise KeyboardInterrupt
-        return step(self, number, progress, processes)
+        return step(self, number, progress)
 
     step, steps = Trainer.step, []
     monkeypatch.setattr(Trainer, "step", counted)

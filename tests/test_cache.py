@@ -1,7 +1,6 @@
 """The cache's limit and command, and streaming what does not fit in it."""
 
 import os
-import pickle
 import shutil
 import signal
 
@@ -15,6 +14,10 @@ from fewlabel.data.cache.stream import StreamedImages
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.data.images.scan import scan
 from fewlabel.errors import TrainingError
+from fewlabel.options.learning import DryRunOptions
+from fewlabel.pipeline.inputs import read_inputs
+from fewlabel.pipeline.plan import TuningPlan
+from fewlabel.pipeline.training_images import training_images
 
 
 @pytest.fixture(autouse=True)
@@ -101,12 +104,15 @@ def test_a_streamed_evaluation_gives_no_image_anothers_label(damaged, data, dino
     assert fewlabel.evaluate(dinov2, damaged, data / "test", **options) == cached
 
 
-def test_a_process_on_another_machine_reads_the_same_pixels(damaged):
-    images, rows = decode_once(scan(damaged), side=16, skipped={}), np.array([46, 0, 35])
-    sent = pickle.dumps(images)
-    assert len(sent) < images.pixels.nbytes / 2
+def test_a_process_with_no_cache_reads_the_same_pixels(damaged, monkeypatch):
+    inputs, rows = read_inputs(DryRunOptions(damaged)), np.array([46, 0, 35])
+    plan = TuningPlan(image_size=16, cached_side=16, image_count=48, batch_size=8, steps=1)
+    cached, listed = training_images(inputs, plan, inputs.bands, None, uses_labels=False)
     fewlabel.cache(clear=True)
-    np.testing.assert_equal(pickle.loads(sent).read(rows), images.read(rows))
+    monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "0")
+    streamed, _ = training_images(inputs, plan, inputs.bands, listed, uses_labels=False)
+    assert isinstance(streamed, StreamedImages) and not isinstance(cached, StreamedImages)
+    np.testing.assert_equal(streamed.read(rows), cached.read(rows))
 
 
 def test_a_disk_that_is_gone_stops_the_stream(tmp_path):

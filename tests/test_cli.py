@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import fewlabel
-from fewlabel.cli.options import parse_settings, repeat_list_options
+from fewlabel.cli.parsing import repeat_list_options
+from fewlabel.options.values import parse_settings
 from fewlabel.runtime import progress
 
 FIT = "fit {data}/train --labels {data}/labels.csv --out {tmp}/run --init {start}"

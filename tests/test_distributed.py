@@ -14,11 +14,10 @@ from torch.distributed.run import get_args_parser
 
 import fewlabel
 from fewlabel.cli.main import app
-from fewlabel.runtime import crew
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.launch import Launch, launch
 from fewlabel.runtime.passes import split
-from fewlabel.runtime.process_group import ProcessGroup
+from fewlabel.runtime.process_group import ProcessGroup, using_group
 
 pytestmark = pytest.mark.xdist_group("distributed")
 ON_CPU = {"precision": "float32", "device": "cpu"}
@@ -65,6 +64,25 @@ def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
     assert two[0][protocol] == two[1][protocol] == [18, alone.results[0].accuracy]
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("block", {"recipe": "nnclr-last-block"}), ("tuned", {})]
+)
+def test_a_shared_fit_learns_what_one_process_does(name, options, two, dinov2, data, tmp_path):
+    options = options | {"init": dinov2, "steps": 4, "report": False, **ON_CPU}
+    fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)
+    alone, shared = (
+        json.loads((run / "run.json").read_text()) for run in (tmp_path, two[2] / name)
+    )
+    assert shared["training"]["loss"] == pytest.approx(alone["training"]["loss"], rel=1e-3)
+    assert shared["result"]["estimate"] == alone["result"]["estimate"]
+    assert shared["result"]["kept"] == alone["result"]["kept"]
+
+
+def test_both_processes_get_the_same_answers(two):
+    for name in ("timed", "suggested", "similar"):
+        assert two[0][name] and two[0][name] == two[1][name]
+
+
 def test_every_process_hears_of_a_refusal(two):
     for found in two[:2]:
         assert "does not exist" in found["missing"] and "the same call" in found["different"]
@@ -79,15 +97,13 @@ def test_a_process_that_cannot_see_the_images_is_named(two):
 
 
 def test_two_processes_are_refused_one_gpu(monkeypatch):
-    monkeypatch.setattr(
-        crew, "_joined", crew._Crew(ProcessGroup(0, 2), None, ["a", "a"], leading=True)
-    )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(fewlabel.InputError, match="a GPU of its own"):
-        select_hardware()
-    assert select_hardware("cpu").device.type == "cpu"
-    crew._joined.gpus = ["a", "b"]
-    assert select_hardware("auto", "float32").device.type == "cuda"
+    with using_group(ProcessGroup(0, 2, gpu_count=1)):
+        with pytest.raises(fewlabel.InputError, match="a GPU of its own"):
+            select_hardware()
+        assert select_hardware("cpu").device.type == "cpu"
+    with using_group(ProcessGroup(0, 2, gpu_count=2)):
+        assert select_hardware("auto", "float32").device.type == "cuda"
 
 
 def pretrain(data, out, steps):

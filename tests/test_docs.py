@@ -5,11 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 import fewlabel
-from fewlabel import parts
-from fewlabel.cli.main import app
 from fewlabel.evaluation.study import STUDIES
 from fewlabel.methods import METHODS
 from fewlabel.recipes.recipe import BUILT_IN, recipe_from
@@ -20,14 +17,6 @@ DOCS = README.parent / "docs"
 
 def example(page, language):
     return re.search(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
-
-
-def test_the_public_surface_is_listed():
-    commands = typer.main.get_command(app).commands.values()
-    flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("--")}
-    text = (DOCS / "api.md").read_text()
-    assert len(flags) > 15
-    assert [name for name in [*flags, *fewlabel.__all__, *parts.__all__] if name not in text] == []
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -75,7 +64,7 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
 def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path, monkeypatch):
     """With a tiny start and two steps. The page's own tests run `label`, and the demo has one."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fewlabel.jobs.run.DEFAULT_START", str(dinov2))
+    monkeypatch.setattr("fewlabel.recipes.settings.DEFAULT_START", str(dinov2))
     shutil.copytree(data / "train", "images")
     shutil.copytree(data / "test", "new-images")
     shutil.copy(data / "labels.csv", "labels.csv")

@@ -54,8 +54,7 @@ def test_images_held_on_the_device_give_the_same_views(device, monkeypatch):
         trainer = trainer_for("msn", device=device)
         views.append(pixels(batch_for(trainer).views[0]))
         assert (trainer.batches._resident is not None) == bool(room)
-        assert "_resident" not in vars(copy.copy(trainer.batches))
-    assert torch.equal(*views)
+        assert torch.equal(*views)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_cuda)])

@@ -6,11 +6,11 @@ import torch
 from fewlabel.classify import graph
 from fewlabel.classify.calibration import calibration_error, inverse_temperature, unfamiliar
 from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, retrieval_map
+from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.folds import folds
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
-from fewlabel.jobs.classifier import assess
 from fewlabel.losses.numerics import unit
 
 
@@ -88,17 +88,17 @@ def test_the_saved_classifier_is_calibrated_and_knows_a_stranger():
         SelfTraining(*blobs([60] * 4, noise=1.6)),
         blobs([500] * 4, noise=1.6),
     )
-    assessed = assess(self_training, self_training, None, None, seed=0)
+    fitted = fit_and_estimate(self_training, self_training, None, None, seed=0)
 
     def error(classifier):
         right = torch.tensor([*map(str.__eq__, classifier.predict(test), truth)])
         return calibration_error(classifier.probabilities(test).amax(dim=1), right)
 
-    assert error(assessed.classifier) < 0.05 < error(self_training.fit())
-    assert [point.labels for point in assessed.curve] == [48, 96, 192]
-    assert assessed.curve[0].accuracy < assessed.curve[-1].accuracy
+    assert error(fitted.classifier) < 0.05 < error(self_training.fit())
+    assert [point.labels for point in fitted.curve] == [48, 96, 192]
+    assert fitted.curve[0].accuracy < fitted.curve[-1].accuracy
     self_training = SelfTraining(*blobs([20] * 4, noise=0.4))
-    classifier = assess(self_training, self_training, None, None, seed=0).classifier
+    classifier = fit_and_estimate(self_training, self_training, None, None, seed=0).classifier
     assert unfamiliar(classifier, blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
     assert unfamiliar(classifier, blobs([0] * 9 + [100], noise=0.4)[0]).all()
 
@@ -109,7 +109,7 @@ def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
     for _ in range(30):
         start, learnt = (SelfTraining(torch.randn(10, 4), labels) for _ in range(2))
         kept = learnt if is_clearly_better(learnt.features, start.features, labels) else start
-        honest.append(assess(kept, start, learnt, None, seed=0).estimate.accuracy)
+        honest.append(fit_and_estimate(kept, start, learnt, None, seed=0).estimate.accuracy)
         flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
     assert sum(honest) / 30 < min(0.54, sum(flattered) / 30 - 0.02)
 

@@ -14,19 +14,16 @@ from safetensors.torch import load_file
 from samples import CLASSES
 
 import fewlabel
-from fewlabel.jobs import scoring
 from fewlabel.methods.msn import MSN
+from fewlabel.train.trainer import Trainer
 
 
 @pytest.fixture
 def fit(data, dinov2, tmp_path):
+    """The path that users get by default, from a tiny start."""
+
     def run(name="run", **options):
-        usual = {
-            "images": data / "train",
-            "labels": data / "labels.csv",
-            "steps": 3,
-            "init": dinov2,
-        }
+        usual = {"images": data / "train", "labels": data / "labels.csv", "init": dinov2}
         return fewlabel.fit(out=tmp_path / name, **(usual | options))
 
     return run
@@ -66,11 +63,13 @@ def test_features_do_not_depend_on_the_other_images(dinov2, data):
 
 def test_a_finished_run_answers_again_and_refuses_changes(fit, data, tmp_path):
     result = fit()
+    assert result.steps == 20 and result.learnt and result.report
     written = (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns
     assert fit() == result
     assert (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns == written
+    fit("counted", steps=3)
     with pytest.raises(fewlabel.InputError, match="--steps was 3 and is now 4"):
-        fit(steps=4)
+        fit("counted", steps=4)
     with pytest.raises(fewlabel.InputError, match=r"msn\.prototypes was not set and is now 9"):
         fit(set={"msn.prototypes": 9})
     with pytest.raises(fewlabel.InputError, match="other data: the labels"):
@@ -85,15 +84,16 @@ def test_a_run_is_recognised_however_its_paths_are_spelt(fit, data, dinov2, monk
     assert fit(images="train", labels="test", init=os.path.relpath(dinov2)) == result
 
 
-def test_a_run_stopped_while_scoring_does_not_train_again(fit, data, monkeypatch):
+@pytest.mark.parametrize(("steps", "taken"), [(None, 20), (3, 3)])
+def test_a_run_stopped_while_scoring_does_not_train_again(steps, taken, fit, data, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(scoring.Judge, "test_kept", stop)
-        fit(test=data / "test")
-    monkeypatch.setattr(MSN, "loss", None)
-    assert fit(test=data / "test").steps == 3
+        patch.setattr("fewlabel.pipeline.fit.score_on_test", stop)
+        fit(test=data / "test", steps=steps)
+    monkeypatch.setattr(Trainer, "step", None)
+    assert fit(test=data / "test", steps=steps).steps == taken
 
 
 def test_harmful_learning_leaves_the_frozen_start(fit, cli, data, tmp_path, monkeypatch):
@@ -115,11 +115,14 @@ def test_harmful_learning_leaves_the_frozen_start(fit, cli, data, tmp_path, monk
     assert fewlabel.load(tmp_path / "run" / "learnt").classes is None
 
 
-def test_test_labels_change_no_weight(fit, data, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"init": None, "steps": 3}])
+def test_test_labels_change_no_weight(options, fit, data, tmp_path):
     shuffled = tmp_path / "shuffled"
     for old, new in zip(CLASSES, np.roll(CLASSES, 1), strict=True):
         shutil.copytree(data / "test" / old, shuffled / new)
-    honest, wrong = fit("a", test=data / "test", init=None), fit("b", test=shuffled, init=None)
+    honest, wrong = (
+        fit(name, test=test, **options) for name, test in (("a", data / "test"), ("b", shuffled))
+    )
     assert honest.test.accuracy > wrong.test.accuracy
     weights = [load_file(tmp_path / name / "model.safetensors") for name in "ab"]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
@@ -157,7 +160,7 @@ def test_unreadable_images_are_skipped_named_and_counted(steps, cli, data, dinov
 
 
 def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
-    result = fit(steps=None, budget="1h", method="nnclr", set={"max_epochs": 2})
+    result = fit(budget="1h", method="nnclr", set={"max_epochs": 2})
     plan = json.loads((tmp_path / "run" / "run.json").read_text())["plan"]
     assert result.steps == plan["steps"] == 2 * 48 // plan["batch_size"]
     printed = capsys.readouterr().err
@@ -165,7 +168,7 @@ def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
 
 
 def test_short_time_samples_labels_and_test_images_and_says_so(fit, data, monkeypatch):
-    monkeypatch.setattr(scoring, "_LABELS_BEFORE_SHRINKING", 2)
+    monkeypatch.setattr("fewlabel.pipeline.planner._LABELS_BEFORE_SHRINKING", 2)
     monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
     result = fit(labels=data / "train", test=data / "test", steps=0, budget=1e-6)
     assert result.counts == dict.fromkeys(CLASSES, 2) and result.test.count == 4
@@ -202,4 +205,4 @@ def test_the_demo_spares_a_users_own_digits(cli, tmp_path):
 def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):
     monkeypatch.setattr("fewlabel.runtime.budget.Budget.at", lambda self, share: self.began)
     monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
-    assert fit(steps=None, budget="1h", test=data / "test").test.count == 18
+    assert fit(budget="1h", test=data / "test").test.count == 18

@@ -153,6 +153,6 @@ def test_the_loggers_follow_a_resumed_run(signal_at, cli, data, tmp_path, monkey
 
 
 def test_a_missing_logger_is_named_at_once(cli, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("fewlabel.request.find_spec", lambda name: None)
+    monkeypatch.setattr("fewlabel.options.values.find_spec", lambda name: None)
     outcome = cli("pretrain", data / "train", "--out", tmp_path, "--logger", "wandb")
     assert outcome.status == 2 and "pip install wandb" in outcome.err

@@ -19,8 +19,7 @@ from fewlabel.data.labels.labelled import read_labels
 from fewlabel.errors import InputError
 from fewlabel.labelling.app import make_app
 from fewlabel.labelling.session import open_session
-from fewlabel.models.bundle import load_bundle
-from fewlabel.runtime.hardware import select_hardware
+from fewlabel.options.labelling import LabelOptions
 
 A, B, C = (f"down/down0{number}.png" for number in range(3))
 
@@ -29,16 +28,9 @@ A, B, C = (f"down/down0{number}.png" for number in range(3))
 def serving(dinov2, data, tmp_path):
     @contextmanager
     def serve(images=data / "train", *, show_bands=(), at_random=False):
+        asked = {"show_bands": show_bands, "random": at_random, "device": "cpu"}
         with open_session(
-            str(dinov2),
-            lambda: (load_bundle(dinov2), select_hardware("cpu")),
-            images,
-            tmp_path / "labels.csv",
-            columns=USUAL_COLUMNS,
-            bands=(),
-            show_bands=show_bands,
-            at_random=at_random,
-            seed=0,
+            LabelOptions(dinov2, images, tmp_path / "labels.csv", **asked)
         ) as session:
             yield make_app(session, "token", finish=lambda: None).test_client()
 

@@ -10,11 +10,11 @@ from samples import CLASSES, write_classes
 
 import fewlabel
 from fewlabel.data.labels.labelled import read_class_folders
-from fewlabel.features import store as kept
-from fewlabel.jobs.augmentation import choose_presets, evidence
+from fewlabel.features.extract import embed_images
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import PixelMaskedEncoder
 from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.pipeline.augmentation import choose_presets, measure_changes
 from fewlabel.runtime.hardware import select_hardware
 
 
@@ -51,7 +51,7 @@ def test_from_no_labels_to_a_classifier(cli, data, dinov2, tmp_path):
 
 def test_more_labels_need_no_more_embedding(finished, data, tmp_path, monkeypatch):
     images, run, first = finished
-    monkeypatch.setattr(kept, "embed_images", None)
+    monkeypatch.setattr("fewlabel.features.store.extract", None)
     same = fewlabel.fit(images, data / "labels.csv", tmp_path / "same", init=run, steps=0)
     assert same.unlabelled_used == first.unlabelled_used == 198
     assert fewlabel.predict(tmp_path / "same", data / "test") == fewlabel.predict(
@@ -156,7 +156,9 @@ def test_augmentations_are_chosen_by_the_evidence(expected, tmp_path):
         (tmp_path / str(number % 2)).mkdir(exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{number % 2}/{number}.png")
     start = Bundle(None, Pixels(), Preprocessing(image_size=16, crop_fraction=1))
-    found = evidence(start, read_class_folders(tmp_path), select_hardware("cpu", "float32"))
+    labelled, hardware = read_class_folders(tmp_path), select_hardware("cpu", "float32")
+    plain = embed_images(start, labelled.images, hardware, {}).features
+    found = measure_changes(start, labelled, plain, hardware)
     assert " ".join(choose_presets(found)) == expected
 
 

@@ -13,11 +13,10 @@ from safetensors.torch import load_file
 from trainers import scrambled
 
 import fewlabel
-from fewlabel.jobs import last_block
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.encoder import Layer
 from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
-from fewlabel.recipes.taps import Option, plan_tap
+from fewlabel.models.vit import ViT
 
 
 @pytest.mark.parametrize("tap", [Layer(2, mean=True), Layer(4, mean=False)])
@@ -46,18 +45,7 @@ def test_whitening_favours_what_two_views_share():
     assert torch.cosine_similarity(first, second).mean() > 0.6
 
 
-@pytest.mark.parametrize(
-    ("time", "size", "images", "views"), [(20, 56, 2000, 2), (900, 84, 9000, 8)]
-)
-def test_more_time_buys_better_features_and_then_more_views(time, size, images, views):
-    cases = [(28, 0.5, 0.001), (56, 0.69, 0.005), (84, 0.72, 0.01), (224, 0.78, 0.1)]
-    options = [Option(Layer(6, mean=True), *case, time) for case in cases]
-    plan = plan_tap(options, available=9000, steps=1)
-    assert (plan.image_size, plan.image_count, plan.views) == (size, images, views)
-
-
-def test_a_budget_on_a_cpu_learns_a_last_block_unless_told_otherwise(dinov2, tmp_path, monkeypatch):
-    monkeypatch.setattr(last_block, "_STEPS", 20)
+def test_a_budget_goes_to_a_last_block_unless_told_otherwise(dinov2, tmp_path, capsys):
     random = np.random.default_rng(0)
     # A faint tint tells the classes apart, under lighting that varies far more.
     for part, tint, number in product(("train", "test"), range(3), range(40)):
@@ -80,6 +68,7 @@ def test_a_budget_on_a_cpu_learns_a_last_block_unless_told_otherwise(dinov2, tmp
     with pytest.raises(fewlabel.InputError, match="method was 'nnclr'"):
         fit("quick", method="msn")
     assert fit("told", set={"max_epochs": 1})[1]["learns"] == "encoder"
+    assert "Tuning the encoder itself, since --set" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("method", ["nnclr", "msn", "msn-nn"])
@@ -98,12 +87,12 @@ def test_a_run_stopped_in_either_stage_resumes_exactly(
             raise KeyboardInterrupt
         return read(*arguments)
 
-    monkeypatch.setattr(last_block, "inference_batch_size", lambda *_: 80)
-    read = last_block._read
-    monkeypatch.setattr(last_block, "_read", counted)
+    monkeypatch.setattr("fewlabel.features.views.inference_batch_size", lambda *_: 80)
+    read = ViT.pooled_tokens
+    monkeypatch.setattr(ViT, "pooled_tokens", counted)
     calls, stop = [], None
     whole, needed = fit("whole"), len(calls)
-    stop = needed + 4
+    stop = needed + 3
     signal_at(2, signal.SIGTERM)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):

@@ -162,12 +162,12 @@ def test_batch_norm_refuses_a_tiny_micro_batch(cli, data, tmp_path):
 
 
 def test_memory_stays_flat_over_thirty_monitored_epochs(data, tmp_path, monkeypatch):
-    def counted(self, number, progress, processes):
+    def counted(self, number, progress):
         if number in (10, 90):
             gc.collect()
             tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
             held.append((len(tensors), sum(tensor.numel() for tensor in tensors)))
-        return step(self, number, progress, processes)
+        return step(self, number, progress)
 
     step, held = Trainer.step, []
     monkeypatch.setattr(Trainer, "step", counted)

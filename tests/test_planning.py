@@ -1,61 +1,176 @@
-import time
+"""The planner, as a pure function of a run's facts and given timings."""
+
+import math
+from dataclasses import replace
 
 import pytest
-import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fewlabel.data.images.survey import Survey
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import load_bundle
+from fewlabel.models.encoder import Layer
+from fewlabel.pipeline.planner import (
+    Timings,
+    Workload,
+    choose_recipe,
+    make_plan,
+    sizes_to_try,
+    with_longer_budget,
+)
 from fewlabel.recipes.build import random_start
-from fewlabel.recipes.plan import Planner
-from fewlabel.recipes.recipe import complete_recipe, recipe_from, stated_settings
+from fewlabel.recipes.recipe import complete_recipe, last_block_recipe, recipe_from, stated_settings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.runtime import hardware
 from fewlabel.runtime.budget import Budget, Length, parse_duration
-from fewlabel.runtime.hardware import Hardware, select_hardware
+from fewlabel.runtime.hardware import select_hardware
 
 TILES, PHOTOS, HUGE = Survey(64, 2e-4), Survey(300, 2e-3), Survey(3000, 0.05)
+TUNING, LAST_BLOCK = (
+    complete_recipe({}, method=None, from_scratch=False),
+    last_block_recipe(None, {}),
+)
+LAYERS = [Layer(12, mean=False), Layer(6, mean=True), Layer(8, mean=True)]
 
 
 def ladder(short_edge):
     return size_ladder(random_start("vit-mini/14", image_size=224, seed=0), short_edge)
 
 
-def planned(survey, images, seconds, speed=100):
-    """Plan for a machine that trains on `speed` images a second at 56 px."""
-    planner = Planner(
-        complete_recipe({}, method=None, from_scratch=False),
-        ladder(survey.short_edge),
-        images,
-        survey,
-        Hardware(torch.device("cpu"), bfloat16=False),
-        time_step=lambda size, batch: batch * (size / 56) ** 2 / speed,
-        time_after=lambda size: 0.1 * seconds,
+def workload(survey, images, seconds, **facts):
+    """The clock starts at zero, so a slot's end is in seconds from the start."""
+    sizes = [56, 84, 112, 154, 224] if survey is TILES else [112, 154, 224]
+    return Workload(
+        length=Length(Budget(seconds, began=0)),
+        survey=survey,
+        images=images,
+        sizes=sizes,
+        learnt_sizes=dict(zip(sizes, [*sizes[1:], 224], strict=True)),
+        start_sizes=sizes,
+        layers=LAYERS,
+        **facts,
     )
-    length = Length(Budget(seconds, time.monotonic()))
-    plan = planner.plan(length)
-    training = plan.steps * planner.time_step(plan.image_size, plan.batch_size)
-    return plan, training + plan.image_count * survey.decode_seconds, planner.outlook(plan, length)
+
+
+def machine(speed=100, spent=0.0):
+    """It tunes on `speed` images a second at 56 px, and embeds four times as many."""
+    return Timings(spent, {56: 0.25 / speed}, {56: 1 / speed}, cross_validate=0.3)
+
+
+def tuning_seconds(plan, survey, speed=100):
+    seen = plan.steps * plan.batch_size
+    return seen * (plan.image_size / 56) ** 2 / speed + plan.image_count * survey.decode_seconds
 
 
 @pytest.mark.parametrize(("survey", "images"), [(TILES, 50_000), (PHOTOS, 5000), (HUGE, 50_000)])
 @pytest.mark.parametrize("seconds", [60, 600])
-def test_a_plan_fills_its_budget(survey, images, seconds):
-    _, spent, outlook = planned(survey, images, seconds)
-    assert 0.8 * seconds < spent <= 0.9 * seconds
-    assert "would train on" in outlook
+def test_a_tuning_fills_its_budget(survey, images, seconds):
+    work, timings = workload(survey, images, seconds), machine(spent=0.1 * seconds)
+    plan = make_plan(work, TUNING, timings).tuning
+    assert 0.8 * seconds < tuning_seconds(plan, survey) <= 0.9 * seconds
+    longer = with_longer_budget(work, TUNING, timings, 4)
+    assert tuning_seconds(longer, survey) > 3 * seconds
+
+
+@given(
+    survey=st.sampled_from([TILES, PHOTOS, HUGE]),
+    recipe=st.sampled_from([TUNING, LAST_BLOCK]),
+    images=st.sampled_from([40, 300, 5000, 200_000]),
+    seconds=st.sampled_from([120, 300, 600, 7200]),
+    speed=st.sampled_from([60, 200, 20_000]),
+    labels=st.sampled_from([20, 40, 4000]),
+    test_images=st.sampled_from([0, 100, 50_000]),
+    keeps_learnt=st.booleans(),
+)
+def test_a_fit_that_runs_at_the_given_speed_keeps_its_budget(
+    survey, recipe, images, seconds, speed, labels, test_images, keeps_learnt
+):
+    """Each stage takes what its counts cost, or stops at its deadline."""
+
+    def embed(size):
+        return survey.decode_seconds + 0.25 / speed * (size / 56) ** 2
+
+    def within(slot, wanted):
+        return min(wanted, max(slot.ends - clock, slot.least), slot.most)
+
+    labels = min(labels, images)
+    facts = {"labels": labels, "classes": 5, "test_images": test_images, "report": True}
+    work = workload(survey, images, seconds, unlabelled=min(images - labels, 20_000), **facts)
+    start = make_plan(work, TUNING, machine(speed))
+    timings = machine(speed, spent=5 + start.label_count * embed(start.start_size))
+    scores = {(size, layer): 0.5 for size in sizes_to_try(work, timings) for layer in LAYERS}
+    plan, clock = make_plan(replace(work, layer_scores=scores), recipe, timings), timings.spent
+    if learning := plan.tuning:
+        clock += tuning_seconds(learning, survey, speed)
+    else:
+        learning = plan.last_block
+        views = learning.image_count * learning.views
+        clock += views * embed(learning.image_size) * learning.layer.depth / 12
+        clock += learning.steps * 0.02
+    sizes = [plan.start_size, work.learnt_sizes[learning.image_size]]
+    clock += plan.label_count * embed(sizes[1]) + 3 * timings.cross_validate
+    other, kept = sizes if keeps_learnt else sizes[::-1]
+    clock += within(plan.unlabelled[kept].slot, plan.unlabelled[kept].count * embed(kept))
+    clock += within(plan.test_kept, test_images * embed(kept))
+    clock += within(plan.test_other, test_images * embed(other))
+    assert clock + min(12, 0.03 * seconds) <= 1.08 * seconds
 
 
 def test_short_time_takes_fewer_photos_rather_than_smaller_ones():
-    plan, _, _ = planned(HUGE, 50_000, 60)
+    plan = make_plan(workload(HUGE, 50_000, 60), TUNING, machine()).tuning
     assert plan.image_size == 112
     assert plan.image_count < 500
 
 
 def test_spare_time_buys_size_and_then_nothing():
-    plan, _, outlook = planned(PHOTOS, 300, 600, speed=5000)
+    work, timings = workload(PHOTOS, 300, 600), machine(5000)
+    plan = make_plan(work, TUNING, timings).tuning
     assert plan.image_size == 224
-    assert "would buy nothing" in outlook
+    assert with_longer_budget(work, TUNING, timings, 4) == plan
+
+
+@pytest.mark.parametrize(
+    ("time", "size", "images", "views"), [(20, 56, 2000, 2), (900, 84, 9000, 8)]
+)
+def test_more_time_buys_a_last_block_better_features_and_then_more_views(time, size, images, views):
+    cases = {28: (0.5, 0.001), 56: (0.69, 0.005), 84: (0.72, 0.01), 224: (0.78, 0.1)}
+    layer = Layer(6, mean=True)
+    work = replace(
+        workload(Survey(64, 0), 9000, 1000),
+        learnt_sizes={size: size for size in cases},
+        layers=[layer],
+        layer_scores={(size, layer): score for size, (score, _) in cases.items()},
+    )
+    spent = 1000 - time - 2.401  # the tests' 20 steps and the saving take 2.4 s
+    timings = Timings(spent, {size: seconds for size, (_, seconds) in cases.items()})
+    plan = make_plan(work, LAST_BLOCK, timings).last_block
+    assert (plan.image_size, plan.image_count, plan.views) == (size, images, views)
+
+
+@pytest.mark.parametrize(
+    ("images", "seconds", "speed", "expected"),
+    [
+        (21_600, 600, 100, LAST_BLOCK),
+        (99, 600, 100, LAST_BLOCK),
+        (300, 600, 50_000, LAST_BLOCK),  # too few images to tune on, on any machine
+        (21_600, 600, 50_000, TUNING),
+        (21_600, 4 * 3600, 100, TUNING),
+        (8, 600, 100, TUNING),
+    ],
+)
+def test_the_time_goes_to_tuning_only_if_it_can_see_enough(images, seconds, speed, expected):
+    for gpu_bytes in (0, 80 << 30):
+        work = workload(TILES, images, seconds, gpu_bytes=gpu_bytes)
+        assert choose_recipe(work, TUNING, LAST_BLOCK, machine(speed)) is expected
+    assert choose_recipe(replace(work, layers=()), TUNING, LAST_BLOCK, machine(speed)) is TUNING
+
+
+def test_a_count_of_steps_needs_no_timing():
+    work = workload(TILES, 5000, math.inf, labels=50, classes=10, unlabelled=4950)
+    plan = make_plan(replace(work, length=replace(work.length, steps=7)), TUNING, Timings())
+    assert (plan.tuning.steps, plan.tuning.image_size, plan.learning.ends) == (7, 56, math.inf)
+    assert plan.unlabelled[84].count == 7 * 64
 
 
 def test_ladders(dinov2):

@@ -10,7 +10,7 @@ from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.evaluation import finetune
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
-from fewlabel.request import PROTOCOLS, Evaluation
+from fewlabel.options.comparing import PROTOCOLS, ProtocolOptions
 
 SWEEPS = {"finetune": [1e30, 1e-3, 1e-9], "partial": [1e-3, 1e-9]}
 
@@ -23,7 +23,9 @@ def model(data, tmp_path_factory):
 
 
 def subsets_of(data, **asked):
-    return choose_subsets(read_class_folders(data / "train"), Evaluation(**asked), PICTURES, {})
+    return choose_subsets(
+        read_class_folders(data / "train"), ProtocolOptions(**asked), PICTURES, {}
+    )
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -84,7 +86,7 @@ def test_fixed_lists_replace_the_draws(cli, model, data, tmp_path):
         b"\xef\xbb\xbf.\\across\\across01.png\r\n\r\nchecks/checks01.png\r\n down01.png"
     )
     lists = [tmp_path / "a.txt", tmp_path / "b.txt"]
-    (listed,) = subsets_of(data, subsets=lists)
+    (listed,) = subsets_of(data, subset=lists)
     assert list(listed.draws[1].images) == [f"{kind}/{kind}01.png" for kind in CLASSES]
     words = ["evaluate", model, "--train", data / "train", "--test", data / "test"]
     (row,) = cli(*words, "--subset", *lists, "--json").json["results"]

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import fewlabel
+from fewlabel.classify.estimate import tally
+from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.self_training import SelfTraining
-from fewlabel.jobs.classifier import assess
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Classifier
 from fewlabel.reporting import charts
 from fewlabel.reporting.atlas import grid_places
-from fewlabel.reporting.evidence import tally
 from fewlabel.reporting.heat import heat_map
 
 
@@ -53,12 +53,17 @@ def test_a_report_is_written_again_wherever_the_images_are(cli, data, dinov2, tm
     assert "not a run" in cli("report", moved).err
 
 
-def test_a_failed_report_costs_no_result(data, dinov2, tmp_path, monkeypatch, capsys):
+def test_a_failed_report_costs_no_result(
+    report_warning, data, dinov2, tmp_path, monkeypatch, capsys
+):
     def fit():
         return fewlabel.fit(data / "train", data / "labels.csv", tmp_path, init=dinov2, steps=0)
 
     with monkeypatch.context() as patch:
         patch.setattr("fewlabel.reporting.gallery.heat_map", None)
+        with pytest.raises(TypeError):  # as in every other test
+            fit()
+        patch.setattr("fewlabel.commands.fit.warn_of_failed_report", report_warning)
         assert fit().report is None and "not its report" in capsys.readouterr().err
     assert "heat" in sections(fit().report)
 
@@ -84,7 +89,7 @@ def test_a_wrong_label_is_doubted_and_no_other():
     features = torch.eye(8)[[*map(int, labels)]] + 0.1 * torch.randn(30, 8)
     labels[4] = "2"
     self_training = SelfTraining(features, labels)
-    doubts = assess(self_training, self_training, None, None, seed=0).contradicted
+    doubts = fit_and_estimate(self_training, self_training, None, None, seed=0).contradicted
     assert [doubt[:2] for doubt in doubts] == [(4, "1")]
 
 

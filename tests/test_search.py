@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fewlabel
-from fewlabel.features import store as kept
+from fewlabel.data.cache.folder import cache_folder
 
 QUERY = "down/down03.png"
 
@@ -24,11 +24,11 @@ def test_search_ranks_by_cosine_and_embeds_once(cli, data, dinov2, tmp_path, mon
     rows = list(csv.reader((tmp_path / "found.csv").read_text().splitlines()))
     assert rows[:2] == [["path", "similarity"], [QUERY, "1.0000"]]
 
-    monkeypatch.setattr(kept, "embed_images", None)
+    monkeypatch.setattr("fewlabel.features.store.extract", None)
     assert f"1.000  {QUERY}" in cli(*words, "--out", tmp_path / "sheet.png").out
     assert min(Image.open(tmp_path / "sheet.png").size) > 400
     fewlabel.cache(clear=True)
-    assert not list(kept.cache_folder().glob("*.features"))
+    assert not list(cache_folder().glob("*.features"))
 
 
 def test_search_refusals(cli, data, dinov2, tmp_path):

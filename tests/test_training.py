@@ -53,7 +53,7 @@ def test_msn_schedules_and_groups():
 def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, monkeypatch):
     clock, progresses = [0.0], []
 
-    def step(self, number, progress, processes):
+    def step(self, number, progress):
         clock[0] += 0.1 * (slowdown if number > 100 else 1)
         progresses.append(progress)
         return {"loss": torch.tensor(1.0)}
@@ -74,9 +74,9 @@ def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, monk
 def test_a_non_finite_step_is_named_and_spares_the_checkpoint(
     before_the_step, message, tmp_path, monkeypatch
 ):
-    def poisoned(self, number, progress, processes):
+    def poisoned(self, number, progress):
         self.method.prototypes.data *= math.nan if number == 12 and before_the_step else 1
-        metrics = step(self, number, progress, processes)
+        metrics = step(self, number, progress)
         self.method.prototypes.data *= math.nan if number == 12 else 1
         return metrics
 

@@ -2,16 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from fewlabel.api.applying import Model, embed, load, predict
-from fewlabel.api.caching import cache
-from fewlabel.api.comparing import ablate, evaluate
-from fewlabel.api.exporting import export, report
-from fewlabel.api.inspecting import inspect
-from fewlabel.api.labelling import label
-from fewlabel.api.learning import demo, dry_run, fit, pretrain
-from fewlabel.api.searching import search
-from fewlabel.api.suggesting import suggest
+from fewlabel.api.functions import public as _public
+from fewlabel.api.model import Model, load
 from fewlabel.errors import FewlabelError, InputError, TrainingError
+from fewlabel.options import applying as _applying
+from fewlabel.options import comparing as _comparing
+from fewlabel.options import labelling as _labelling
+from fewlabel.options import learning as _learning
 from fewlabel.results import (
     AblateResult,
     CacheResult,
@@ -70,6 +67,23 @@ __all__ = [
     "search",
     "suggest",
 ]
+
+# In the order of `fewlabel --help`.
+demo = _public("demo", _learning.DemoOptions, FitResult)
+inspect = _public("inspect", _labelling.InspectOptions, InspectResult)
+suggest = _public("suggest", _labelling.SuggestOptions, Suggestions)
+label = _public("label", _labelling.LabelOptions, LabelResult, distributed=False)
+fit = _public("fit", _learning.FitOptions, FitResult)
+report = _public("report", _applying.ReportOptions, ReportResult)
+pretrain = _public("pretrain", _learning.PretrainOptions, PretrainResult)
+dry_run = _public("dry_run", _learning.DryRunOptions, DryRunResult)
+evaluate = _public("evaluate", _comparing.EvaluateOptions, EvaluateResult)
+ablate = _public("ablate", _comparing.AblateOptions, AblateResult)
+predict = _public("predict", _applying.PredictOptions, Predictions)
+embed = _public("embed", _applying.EmbedOptions, Embeddings)
+search = _public("search", _applying.SearchOptions, SearchResult)
+export = _public("export", _applying.ExportOptions, ExportResult, distributed=False)
+cache = _public("cache", _applying.CacheOptions, CacheResult, distributed=False)
 
 
 def __getattr__(name: str) -> type:

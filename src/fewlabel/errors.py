@@ -37,6 +37,11 @@ def some_of(names: Iterable[object], *, limit: int = 5) -> str:
     return ", ".join(every[:limit]) + rest
 
 
+def counted(count: int, noun: str) -> str:
+    """The count with its noun, as in "1 image" and "2,000 images"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, for use inside one of our messages."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,4 +1,1 @@
-"""The public functions. Each mirrors the command of the same name; docs/api.md lists them.
-
-PyTorch takes seconds to import, so each function checks its options and starts its clock first.
-"""
+"""The public functions, `Model` and the estimator. docs/api.md lists them."""

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from fewlabel.api.applying import Model
-from fewlabel.api.learning import fit
+from fewlabel.api.functions import COMMANDS
+from fewlabel.api.model import Model
 from fewlabel.data.labels.labelled import label_text
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import load_bundle
-from fewlabel.request import ClassWeights
+from fewlabel.options.values import ClassWeights
 from fewlabel.runtime.hardware import select_hardware
 
 
@@ -54,7 +54,7 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
             options["class_weights"] = {label_text(k): w for k, w in self.class_weights.items()}
         with nullcontext(self.out) if self.out else TemporaryDirectory() as folder:
             options |= {"out": folder, "report": bool(self.out)}
-            self.result_ = fit(_images(X), labels, **options)
+            _, self.result_ = COMMANDS["fit"].execute(_images(X), labels, **options)
             self.bundle_ = load_bundle(folder)
         originals = {label_text(label): label for label in labels}
         self.classes_ = np.unique([originals[name] for name in self.result_.classes])

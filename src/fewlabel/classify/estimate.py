@@ -11,10 +11,12 @@ from torch import Tensor
 from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.losses.numerics import unit
-from fewlabel.request import ClassWeights
+from fewlabel.options.values import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
 _FIRM = 0.7
+
+Tally = list[tuple[str, str, int]]  # the true class, the predicted one, and how often
 
 
 @dataclass(frozen=True)
@@ -162,3 +164,8 @@ def top5_accuracy(scores: Tensor, classes: Sequence[str], truth: Sequence[str]) 
     numbers = torch.tensor([index.get(label, -1) for label in truth])
     own = scores.gather(1, numbers.clamp(min=0)[:, None])
     return float((((scores >= own).sum(dim=1) <= 5) & (numbers >= 0)).double().mean())
+
+
+def tally(predicted: Sequence[str], truth: Sequence[str]) -> Tally:
+    pairs = Counter(zip(truth, predicted, strict=True))
+    return [(*pair, count) for pair, count in sorted(pairs.items())]

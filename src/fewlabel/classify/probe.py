@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Classifier
-from fewlabel.request import ClassWeights
+from fewlabel.options.values import ClassWeights
 
 PENALTY = 0.0025  # on half the squared weights, against the loss summed over the labels
 _MOST_ROUNDS = 1000  # scikit-learn warns if they are too few

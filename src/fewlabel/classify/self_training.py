@@ -1,7 +1,7 @@
 """A classifier that unlabelled images help to fit, and that still judges one image by itself."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from fewlabel.classify.folds import Fold
 from fewlabel.classify.graph import Graph
 from fewlabel.classify.probe import fit_probe
 from fewlabel.models.bundle import Classifier
-from fewlabel.request import ClassWeights
+from fewlabel.options.values import ClassWeights
 
 _MOST_CLASSES = 200  # each fit spreads a score for every class and image, and there are dozens
 _LEAST_UNLABELLED = 10  # for each label; with fewer, they add more noise than knowledge
@@ -20,9 +20,9 @@ _MOST_PSEUDO_LABELS = 1500
 _TRUST = 2.0  # what a class's guessed labels count together, as a multiple of its given ones
 
 
-def enough_unlabelled(count: int, labels: Mapping[str, int]) -> bool:
-    """Whether so many are worth using, given how many `labels` each class has."""
-    return count >= _LEAST_UNLABELLED * sum(labels.values()) and len(labels) <= _MOST_CLASSES
+def enough_unlabelled(count: int, *, labels: int, classes: int) -> bool:
+    """Whether `count` unlabelled images are worth using beside these many labels."""
+    return count >= _LEAST_UNLABELLED * labels and classes <= _MOST_CLASSES
 
 
 class SelfTraining:
@@ -38,7 +38,9 @@ class SelfTraining:
     ) -> None:
         self.features, self.labels, self._weights = features, labels, weights
         self._graph = None
-        if unlabelled is not None and enough_unlabelled(len(unlabelled), Counter(labels)):
+        if unlabelled is not None and enough_unlabelled(
+            len(unlabelled), labels=len(labels), classes=len(set(labels))
+        ):
             self.features = torch.cat([features, unlabelled])
             self._graph = Graph(self.features)
 
@@ -47,7 +49,7 @@ class SelfTraining:
         return len(self.features) - len(self.labels)
 
     def fit(self, rows: Sequence[int] | None = None) -> Classifier:
-        """From the labels of these `rows` alone. The other labelled images are never taught."""
+        """A classifier from the labels of `rows`. Other labelled images get no pseudo-label."""
         rows = list(range(len(self.labels)) if rows is None else rows)
         labels = [self.labels[row] for row in rows]
         plain = fit_probe(self.features[rows], labels, weights=self._weights)

@@ -9,18 +9,8 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 import fewlabel
-from fewlabel.cli import (
-    applying,
-    caching,
-    comparing,
-    exporting,
-    inspecting,
-    labelling,
-    learning,
-    searching,
-    suggesting,
-)
-from fewlabel.cli.options import repeat_list_options
+from fewlabel.cli.commands import add_commands
+from fewlabel.cli.parsing import repeat_list_options
 from fewlabel.errors import FewlabelError, InputError
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.progress import say
@@ -35,20 +25,7 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(learning.demo)
-app.command()(inspecting.inspect)
-app.command()(suggesting.suggest)
-app.command()(labelling.label)
-app.command()(learning.fit)
-app.command()(exporting.report)
-app.command()(learning.pretrain)
-app.command()(comparing.evaluate)
-app.command()(comparing.ablate)
-app.command()(applying.predict)
-app.command()(applying.embed)
-app.command()(searching.search)
-app.command()(exporting.export)
-app.command()(caching.cache)
+add_commands(app)
 
 
 def _show_version(asked: bool) -> None:
@@ -76,8 +53,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with raising_on_signals():
             app(repeat_list_options(words), prog_name="fewlabel")
     except (FewlabelError, OSError) as error:
-        if not getattr(error, "from_leader", False):
-            say(f"Error{f' in process {launch().rank}' * (launch().size > 1)}: {error}")
+        shared_by = getattr(error, "shared_by", None)  # the rank that told the others of it
+        rank = launch().rank if shared_by is None else shared_by
+        if shared_by is None or not launch().rank:
+            say(f"Error in process {rank}: {error}" if launch().size > 1 else f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError | PermissionError) else 1)
     except SystemExit as ending:
         if ending.code != _INTERRUPTED:

@@ -9,7 +9,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fewlabel.data.labels.tables import write_table
-from fewlabel.results import AblateResult
+from fewlabel.results import AblateResult, VariantScore
 from fewlabel.runtime.files import atomic
 
 Log = Sequence[Mapping[str, float]]  # one run's metrics, a row for each logged step
@@ -46,13 +46,7 @@ def plot_scores(path: Path, result: AblateResult) -> None:
     )
     seeds = [(100 * each, place) for place in places for each in scores[place].accuracies]
     axes.plot(*zip(*seeds, strict=True), "|", color="grey", markersize=14, label="one seed")
-    axes.set_yticks(
-        places,
-        [
-            s.variant + s.uses_labels * " (uses labels)" + bool(s.collapsed) * " (collapsed)"
-            for s in scores
-        ],
-    )
+    axes.set_yticks(places, [_tick_label(score) for score in scores])
     axes.set(xlabel=f"top-1 accuracy (%), {result.measure}", ylim=(len(scores) - 0.5, -0.5))
     axes.grid(axis="x", alpha=0.3)
     figure.suptitle(result.title)
@@ -78,6 +72,12 @@ def plot_curves(path: Path, title: str, logs: Mapping[str, Sequence[Log]]) -> No
     figure.suptitle(title)
     figure.legend(lines.values(), lines.keys(), loc="outside right center", frameon=False)
     _save(figure, path)
+
+
+def _tick_label(score: VariantScore) -> str:
+    labels = " (uses labels)" if score.uses_labels else ""
+    collapsed = " (collapsed)" if score.collapsed else ""
+    return f"{score.variant}{labels}{collapsed}"
 
 
 def _cell(value: object) -> str:

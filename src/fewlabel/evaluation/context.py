@@ -1,22 +1,20 @@
-"""What every protocol works with: an encoder, the test set, and features computed only once."""
+"""What every protocol works with: an encoder, the test set and the feature store."""
 
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from fewlabel.augment.views import Augmentation
 from fewlabel.data.cache.decoded import decode_once
 from fewlabel.data.cache.stream import StreamedImages, readable
-from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.source import ImageSource, class_numbers
 from fewlabel.data.images.survey import cached_side, survey
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.features.extract import Features, embed_images
+from fewlabel.features.extract import Features
+from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle
-from fewlabel.request import Evaluation
-from fewlabel.runtime.hardware import Hardware
+from fewlabel.options.comparing import ProtocolOptions
 
 CROPS_AND_FLIPS = Augmentation(crop_area=(0.08, 1.0), crops_only=True)
 
@@ -31,25 +29,16 @@ class Scored:
     chosen: dict[str, float] = field(default_factory=dict)  # on the validation split
 
 
-@dataclass
+@dataclass(frozen=True)
 class ProtocolContext:
     bundle: Bundle
     test: Images
-    asked: Evaluation
-    hardware: Hardware
-    skipped: dict[str, str]
-    _known: dict[str, Tensor] = field(default_factory=dict)
+    asked: ProtocolOptions
+    store: FeatureStore
 
     def features(self, images: Images) -> Features:
-        """Frozen features of the readable images' centres."""
-        new = {n: p for n, p in images.items() if n not in self._known and n not in self.skipped}
-        if new:
-            embedded = embed_images(self.bundle, new, self.hardware, self.skipped)
-            self._known.update(zip(embedded.names, embedded.features, strict=True))
-        names = [name for name in images if name in self._known]
-        if not names:
-            raise none_readable(images, self.skipped)
-        return Features(names, torch.stack([self._known[name] for name in names]))
+        """Frozen features of the readable images."""
+        return self.store.read(self.bundle, images)
 
     def decoded(self, train: Labelled, classes: list[str]) -> ImageSource:
         """The images ready for augmentation, numbered by their place in `classes`."""
@@ -58,10 +47,10 @@ class ProtocolContext:
         index = {label: number for number, label in enumerate(classes)}
         numbers = {name: index[label] for name, label in train.labels.items()}
         if cached := decode_once(
-            train.images, side=side, skipped=self.skipped, numbers=numbers, bands=bands
+            train.images, side=side, skipped=self.store.skipped, numbers=numbers, bands=bands
         ):
             return cached
-        images = readable(train.images, bands, self.skipped)
+        images = readable(train.images, bands, self.store.skipped)
         return StreamedImages(images, side, class_numbers(images, numbers), bands)
 
     def with_seed(self, seed: int) -> "ProtocolContext":

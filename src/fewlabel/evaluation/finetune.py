@@ -57,7 +57,7 @@ class Supervised(Method):
 
 def finetune(context: ProtocolContext, train: Labelled) -> Scored:
     """Of several learning rates, a validation split chooses one, which then trains on all."""
-    rates = context.asked.learning_rates or [context.bundle.encoder.finetuning_rate]
+    rates = context.asked.learning_rate or [context.bundle.encoder.finetuning_rate]
     if len(rates) == 1:
         return _tuned(context, train, context.test, rates[0])
     rest, held = hold_out(train, seed=context.asked.seed)
@@ -91,7 +91,7 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
         images,
         preprocessing=bundle.preprocessing,
         settings=settings,
-        hardware=context.hardware,
+        hardware=context.store.hardware,
         batch_size=batch_size,
         seed=asked.seed,
     )
@@ -102,7 +102,7 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
     except Diverged as error:
         raise Diverged(f"Tuning at rate {rate:g} diverged. Lower --learning-rate.") from error
     embedded = embed_images(
-        replace(bundle, encoder=encoder), queries, context.hardware, context.skipped
+        bundle.with_encoder(encoder), queries, context.store.hardware, context.store.skipped
     )
     with torch.no_grad():
         method.cpu().eval()

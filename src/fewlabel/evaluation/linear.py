@@ -5,7 +5,6 @@ through the encoder. N images, D width, R rates, C classes.
 """
 
 import math
-from itertools import chain
 
 import numpy as np
 import torch
@@ -19,10 +18,7 @@ from fewlabel.errors import TrainingError
 from fewlabel.evaluation.context import CROPS_AND_FLIPS, ProtocolContext, Scored
 from fewlabel.evaluation.subsets import hold_out
 from fewlabel.features.extract import inference_batch_size
-from fewlabel.models.bundle import Bundle
-from fewlabel.runtime.crew import copied
-from fewlabel.runtime.hardware import Hardware
-from fewlabel.runtime.process_group import ProcessGroup
+from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import track
 from fewlabel.runtime.schedules import cosine
 from fewlabel.train.batches import BatchMaker
@@ -32,8 +28,8 @@ _RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 
 
 def linear(context: ProtocolContext, train: Labelled) -> Scored:
-    asked, device, classes = context.asked, context.hardware.device, list(train.counts())
-    rates, epochs = asked.learning_rates or _RATES, asked.epochs or _EPOCHS
+    asked, device, classes = context.asked, context.store.hardware.device, list(train.counts())
+    rates, epochs = asked.learning_rate or _RATES, asked.epochs or _EPOCHS
     passes = min(asked.passes or _PASSES, epochs)
     rest, held = hold_out(train, seed=asked.seed) if len(rates) > 1 else (train, None)
     batches = BatchMaker(context.decoded(rest, classes), context.bundle.preprocessing, device)
@@ -96,24 +92,12 @@ class _Layers(nn.Module):
         return torch.stack([layer(standard) for layer in self.each])
 
 
+@torch.no_grad()
 def _augmented_features(
     context: ProtocolContext, batches: BatchMaker, generator: torch.Generator, title: str
 ) -> Tensor:
     """The features [N, D] of one new view of each image, on the CPU."""
-    with copied((context.bundle, context.hardware, batches, generator)) as copies:
-        shares = copies.collect(_share_of_features, title)
-    features = torch.empty(len(batches.images), context.bundle.encoder.width)
-    for start, part in chain.from_iterable(share.items() for share in shares):
-        features[start : start + len(part)] = part
-    return features
-
-
-@torch.no_grad()
-def _share_of_features(
-    work: tuple[Bundle, Hardware, BatchMaker, torch.Generator], title: str, processes: ProcessGroup
-) -> dict[int, Tensor]:
-    """This process's batches, by their first row."""
-    bundle, hardware, batches, generator = work
+    bundle, hardware, processes = context.bundle, context.store.hardware, current_group()
     encoder, count = bundle.encoder.to(hardware.device).eval(), len(batches.images)
     specs, found = [ViewSpec(bundle.image_size, CROPS_AND_FLIPS)], {}
     batch_size = inference_batch_size(bundle.image_size, hardware)
@@ -126,4 +110,6 @@ def _share_of_features(
                 with hardware.autocast():
                     found[start] = view.through(encoder).cpu()
             update(end, count)
-    return found
+    for share in processes.gather(found):
+        found |= share
+    return torch.cat([found[start] for start in sorted(found)])

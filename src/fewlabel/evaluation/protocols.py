@@ -42,7 +42,7 @@ def score(context: ProtocolContext, subsets: Subsets, test: Labelled) -> Protoco
         draws=len(top1),
         top5=statistics.mean(top5),
         balanced_accuracy=statistics.mean(balanced),
-        labels=len(subsets.draws[0].images.keys() - context.skipped.keys()),
+        labels=len(subsets.draws[0].images.keys() - context.store.skipped.keys()),
         percent=subsets.percent,
         subsets=subsets.files,
         chosen=chosen if any(chosen) else [],

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fewlabel.errors import InputError, some_of
+from fewlabel.options.comparing import ProtocolOptions
 from fewlabel.recipes.recipe import BUILT_IN, Flat, flatten
-from fewlabel.request import Evaluation
 from fewlabel.runtime.config import Settings, validated
 from fewlabel.runtime.files import read_toml
 from fewlabel.runtime.progress import say
@@ -45,7 +45,7 @@ class Study:
     title: str
     finding: str
     seeds: list[int]
-    evaluation: Evaluation
+    evaluation: ProtocolOptions
     variants: list[Variant]
 
 
@@ -136,20 +136,20 @@ def _say_overruled(changes: Flat, outline: _Outline) -> None:
             say(f"The variant {name!r} keeps its own {' and '.join(kept)}, whatever the options.")
 
 
-def _evaluation(scoring: _Scoring, study: Path) -> Evaluation:
+def _evaluation(scoring: _Scoring, study: Path) -> ProtocolOptions:
     chosen = [scoring.shots is not None, scoring.percent is not None, bool(scoring.subset)]
     if sum(chosen) > 1:
         raise InputError("A study has one score. Keep one of shots, percent and subset.")
     usual_shots = [5] if scoring.protocol == "lowshot" and not any(chosen) else []
     rates = scoring.learning_rate
-    return Evaluation(
+    return ProtocolOptions(
         protocol=scoring.protocol,
         shots=usual_shots if scoring.shots is None else [scoring.shots],
         percent=[] if scoring.percent is None else [scoring.percent],
-        subsets=[study.parent / file for file in scoring.subset],
+        subset=[study.parent / file for file in scoring.subset],
         draws=scoring.draws,
         epochs=scoring.epochs,
         passes=scoring.passes,
-        learning_rates=rates if isinstance(rates, tuple) else [rates],
+        learning_rate=rates if isinstance(rates, tuple) else [rates],
         image_size=scoring.image_size,
     )

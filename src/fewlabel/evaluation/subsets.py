@@ -3,16 +3,15 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path, PurePosixPath
 
 from fewlabel.classify.folds import folds
+from fewlabel.data.cache.stream import readable
 from fewlabel.data.images.bands import Bands
-from fewlabel.data.images.decode import decode_each, decode_whole
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.matching import composed
 from fewlabel.errors import InputError, first_line
-from fewlabel.request import Evaluation
+from fewlabel.options.comparing import ProtocolOptions
 
 _LOWSHOT_SHOTS, _LOWSHOT_DRAWS = (1, 2, 5), 10
 _VALIDATION_SHARE = 0.2
@@ -29,11 +28,11 @@ class Subsets:
 
 
 def choose_subsets(
-    train: Labelled, asked: Evaluation, bands: Bands, skipped: dict[str, str]
+    train: Labelled, asked: ProtocolOptions, bands: Bands, skipped: dict[str, str]
 ) -> list[Subsets]:
     lowshot = asked.protocol == "lowshot"
     draws = asked.draws or (_LOWSHOT_DRAWS if lowshot else 1)
-    stated = asked.shots or asked.percent or asked.subsets
+    stated = asked.shots or asked.percent or asked.subset
     if not (stated or lowshot):
         return [Subsets([train] * draws)]
     shots = asked.shots if stated else _LOWSHOT_SHOTS
@@ -49,12 +48,9 @@ def choose_subsets(
         ]
         drawn = {name for subsets in chosen for draw in subsets.draws for name in draw.images}
         unchecked = train.only(sorted(drawn - checked)).images
-        checked |= {
-            n
-            for n, _ in decode_each(unchecked, partial(decode_whole, side=8, bands=bands), skipped)
-        }
+        checked |= readable(unchecked, bands, skipped).keys()
         if drawn <= checked:
-            return chosen + _from_lists(train, asked.subsets)
+            return chosen + _from_lists(train, asked.subset)
         # Draw again without the files that proved unreadable.
         train = train.only(name for name in train.images if name not in skipped)
 

@@ -10,6 +10,7 @@ from fewlabel.data.images.origins import Collection, Images
 from fewlabel.errors import InputError
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import require_writable
+from fewlabel.runtime.process_group import on_first
 
 _UNSURE = "_unsure"
 _MARK = ".fewlabel-sorted"  # which tells these links from a user's own
@@ -33,6 +34,7 @@ def require_sortable(folder: Path, source: Collection, images: Images, *, overwr
         raise InputError(f"{folder} already has links. Add --overwrite, or choose another folder.")
 
 
+@on_first
 def sort_into(folder: Path, images: Images, predictions: Predictions) -> None:
     for earlier in reversed(_contents(folder)):
         if earlier.is_symlink():

@@ -7,13 +7,7 @@ from typing import Any
 import timm
 
 from fewlabel.errors import InputError
-from fewlabel.exporting.shared import (
-    description,
-    difference,
-    head_difference,
-    linear_head,
-    trial_images,
-)
+from fewlabel.exporting import shared
 from fewlabel.models.bundle import Bundle
 from fewlabel.runtime.files import write_tensors
 
@@ -27,7 +21,7 @@ def write(bundle: Bundle, folder: Path) -> float:
     model = timm.create_model(name, **arguments)
     if classifier:
         head = model.pretrained_cfg["classifier"]
-        weight, bias = linear_head(classifier)
+        weight, bias = shared.linear_head(classifier)
         shape = model.state_dict().get(f"{head}.weight", weight).shape  # some are convolutions
         weights = weights | {f"{head}.weight": weight.view(shape), f"{head}.bias": bias}
     if weights.keys() != model.state_dict().keys():
@@ -48,7 +42,8 @@ def write(bundle: Bundle, folder: Path) -> float:
             "num_classes": len(classes),
             "classifier": model.pretrained_cfg["classifier"],
         },
-        "fewlabel": description(bundle) | {"centre": classifier and classifier.mean.tolist()},
+        "fewlabel": shared.description(bundle)
+        | {"centre": classifier and classifier.mean.tolist()},
     }
     write_tensors(folder / "model.safetensors", {n: w.contiguous() for n, w in weights.items()})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -60,9 +55,11 @@ def _check(bundle: Bundle, model: Any) -> float:
     fixed = model.pretrained_cfg.get("fixed_input_size")
     gaps = []
     for count, size in ((1, None), (3, None if fixed else bundle.image_size + 32)):
-        images = bundle.preprocessing.normalise(trial_images(bundle, count, size))
+        images = bundle.preprocessing.normalise(shared.trial_images(bundle, count, size))
         features, hidden = bundle.encoder(images), model.forward_features(images)
-        gaps.append(difference(model.forward_head(hidden, pre_logits=True), features))
+        gaps.append(shared.difference(model.forward_head(hidden, pre_logits=True), features))
         if bundle.classifier:
-            gaps.append(head_difference(model.forward_head(hidden), features, bundle.classifier))
+            gaps.append(
+                shared.head_difference(model.forward_head(hidden), features, bundle.classifier)
+            )
     return max(gaps)

@@ -10,13 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.errors import InputError
-from fewlabel.exporting.shared import (
-    description,
-    difference,
-    head_difference,
-    linear_head,
-    trial_images,
-)
+from fewlabel.exporting import shared
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.public import read_tensors
 from fewlabel.models.vit import ViT
@@ -58,10 +52,11 @@ def write(bundle: Bundle, folder: Path) -> float:
         "patch_size": spec.patch_size,
         "num_channels": spec.channels,
         **({"num_register_tokens": spec.registers} if with_registers else {}),
-        "fewlabel": description(bundle) | {"centre": classifier and classifier.mean.tolist()},
+        "fewlabel": shared.description(bundle)
+        | {"centre": classifier and classifier.mean.tolist()},
     }
     if classifier:
-        weight, bias = linear_head(classifier)
+        weight, bias = shared.linear_head(classifier)
         weights = {f"{kind}.{name}": tensor for name, tensor in weights.items()}
         # Their head also reads the mean of the patches.
         weights |= {"classifier.weight": F.pad(weight, (0, spec.width)), "classifier.bias": bias}
@@ -110,11 +105,11 @@ def _check(bundle: Bundle, folder: Path) -> float:
     encoder, stored = load_bundle(folder).encoder.eval(), read_tensors(folder / "model.safetensors")
     gaps = []
     for count, size in ((1, None), (3, bundle.image_size + 2 * encoder.patch_size)):
-        images = bundle.preprocessing.normalise(trial_images(bundle, count, size))
+        images = bundle.preprocessing.normalise(shared.trial_images(bundle, count, size))
         features, exported = bundle.encoder(images), encoder(images)
-        gaps.append(difference(exported, features))
+        gaps.append(shared.difference(exported, features))
         if bundle.classifier:
             both = F.pad(exported, (0, encoder.width), value=1)
             logits = F.linear(both, stored["classifier.weight"], stored["classifier.bias"])
-            gaps.append(head_difference(logits, features, bundle.classifier))
+            gaps.append(shared.head_difference(logits, features, bundle.classifier))
     return max(gaps)

@@ -1,4 +1,4 @@
-"""From features to labels, and to the table that users read."""
+"""Predictions from features, and the CSV file of them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,9 +8,10 @@ from fewlabel.data.labels.tables import write_table
 from fewlabel.features.extract import Features
 from fewlabel.models.bundle import Classifier
 from fewlabel.results import Predictions, skipped_list
+from fewlabel.runtime.process_group import on_first
 
 
-def label_embedded(
+def predict_from_features(
     classifier: Classifier,
     embedded: Features,
     skipped: Mapping[str, str],
@@ -27,6 +28,7 @@ def label_embedded(
     )
 
 
+@on_first
 def write_predictions(path: Path, predictions: Predictions) -> None:
     confidences = (f"{confidence:.4f}" for confidence in predictions.confidences)
     flags = (str(int(flag)) for flag in predictions.unfamiliar)

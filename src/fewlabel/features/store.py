@@ -1,108 +1,95 @@
-"""The features that a run computed, kept so that more labels need no more embedding."""
+"""The feature store: an image goes through an encoder once, whichever command asks."""
 
 import hashlib
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+import math
+from collections import defaultdict
+from weakref import WeakKeyDictionary
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fewlabel.data.cache.folder import cache_folder, filling, make_room
-from fewlabel.data.images.origins import Collection, Images, Origin, stamp
-from fewlabel.features.extract import Features, embed_images
-from fewlabel.models.bundle import Bundle, identify
-from fewlabel.runtime.files import write_tensors
+from fewlabel.data.images.decode import none_readable
+from fewlabel.data.images.origins import Images, Origin
+from fewlabel.features import database
+from fewlabel.features.extract import OUTPUT, Features, extract
+from fewlabel.features.run_embeddings import read_run_embeddings
+from fewlabel.models.bundle import Bundle
+from fewlabel.models.encoder import Encoder, Layer
 from fewlabel.runtime.hardware import Hardware
-from fewlabel.runtime.run_files import EMBEDDINGS
+from fewlabel.runtime.process_group import on_first
 
-FORMAT_VERSION = 1
+_FEW = 1000  # images, whose other layers stay in memory too: the cache may not have taken them
 
 
-@dataclass
-class Embedder:
-    """Embeds with one model, and no file twice. A file that has changed is another file."""
+class FeatureStore:
+    """Features by the encoder's weights, the preprocessing, the precision and the image.
 
-    bundle: Bundle
-    hardware: Hardware
-    skipped: dict[str, str]
-    _known: dict[int, Tensor] = field(default_factory=dict)
-    _keys: dict[Origin, int] = field(default_factory=dict)
+    One pass stores the output and all of the encoder's `layers`. Do not give it an encoder that
+    is still training, since it hashes the weights only once.
+    """
 
-    def recall(self, folder: Path) -> None:
-        """Take what the run in `folder`, whose encoder this must be, has kept for these pixels."""
-        self.read(folder / EMBEDDINGS)
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.skipped: dict[str, str] = {}  # the command's unreadable images, with the reason
+        self._digests = WeakKeyDictionary[Encoder, str]()
+        self._loaded = defaultdict[tuple[str, Layer | None], dict[Origin, Tensor]](dict)
 
-    def save(self, folder: Path) -> None:
-        self.write(folder / EMBEDDINGS)
-
-    def read(self, path: Path) -> None:
-        try:
-            with safe_open(path, "pt") as file:
-                if file.metadata() == self._metadata():
-                    keys, features = file.get_tensor("keys"), file.get_tensor("features")
-                    self._known.update(zip(keys.tolist(), features, strict=True))
-        except (OSError, SafetensorError):
-            return  # they only save time
-
-    def write(self, path: Path) -> None:
-        keys, features = torch.tensor([*self._known]), torch.stack([*self._known.values()])
-        write_tensors(path, {"keys": keys, "features": features}, self._metadata())
-
-    @property
-    def count(self) -> int:
-        return len(self._known)
-
-    def at_hand(self, images: Images) -> Images:
-        return {n: o for n, o in images.items() if self._known and self._key(o) in self._known}
-
-    def embed(self, images: Images, *, deadline: float = float("inf")) -> Features:
-        """The readable images in order: all that are at hand, and others until the `deadline`."""
-        keys = {name: self._key(origin) for name, origin in images.items()}
-        new = {name: images[name] for name, key in keys.items() if key not in self._known}
-        some_known = len(new) < len(images)
+    def read(
+        self,
+        bundle: Bundle,
+        images: Images,
+        *,
+        layer: Layer | None = OUTPUT,
+        deadline: float = math.inf,
+        may_be_empty: bool = False,
+    ) -> Features:
+        """The readable images' features, in order: all stored ones, and others until `deadline`."""
+        stored, key = self.stored(bundle, images, layer=layer), self._key(bundle)
+        new = {n: o for n, o in images.items() if n not in stored and n not in self.skipped}
+        loaded = self._loaded[key, layer]
         if new:
-            embedded = embed_images(
-                self.bundle,
-                new,
-                self.hardware,
-                self.skipped,
-                deadline=deadline,
-                may_be_empty=some_known,
-            )
-            self._known.update(
-                zip(map(keys.__getitem__, embedded.names), embedded.features, strict=True)
-            )
-        names = [name for name, key in keys.items() if key in self._known]
-        return Features(names, torch.stack([self._known[keys[name]] for name in names]))
+            stamps = _image_keys(new)  # before the images are read, in case one changes meanwhile
+            for chunk in extract(
+                bundle, new, self.hardware, self.skipped, with_layers=True, deadline=deadline
+            ):
+                _save(key, {stamps[name]: chunk[name] for name in chunk if name in stamps})
+                for each in (OUTPUT, *bundle.encoder.layers) if len(new) <= _FEW else (layer,):
+                    self._loaded[key, each] |= {new[name]: chunk[name][each] for name in chunk}
+        names = [name for name, origin in images.items() if origin in loaded]
+        if names:
+            return Features(names, torch.stack([loaded[images[name]] for name in names]))
+        if may_be_empty:
+            return Features([], torch.empty(0, bundle.encoder.width))
+        raise none_readable(images, self.skipped)
 
-    def _key(self, origin: Origin) -> int:
-        if origin not in self._keys:
-            digest = hashlib.sha256(os.fsencode(stamp(origin))).digest()
-            self._keys[origin] = int.from_bytes(digest[:8], signed=True)
-        return self._keys[origin]
+    def stored(self, bundle: Bundle, images: Images, *, layer: Layer | None = OUTPUT) -> Images:
+        """Those of `images` whose features need no computing."""
+        key = self._key(bundle)
+        loaded = self._loaded[key, layer]
+        if missing := {name: origin for name, origin in images.items() if origin not in loaded}:
+            for found in _load(key, bundle, missing, layer):
+                origins = (images[name] for name in found.names)
+                loaded.update(zip(origins, found.features, strict=True))
+        return {name: origin for name, origin in images.items() if origin in loaded}
 
-    def _metadata(self) -> dict[str, str]:
-        preprocessing = self.bundle.preprocessing.model_dump_json()
-        return {"format_version": str(FORMAT_VERSION), "preprocessing": preprocessing}
+    def _key(self, bundle: Bundle) -> str:
+        encoder, hardware = bundle.encoder, self.hardware
+        if encoder not in self._digests:
+            digest = hashlib.sha256(bundle.spec.model_dump_json().encode())
+            for weight in encoder.state_dict().values():
+                digest.update(weight.cpu().contiguous().numpy().data)
+            self._digests[encoder] = digest.hexdigest()
+        preprocessing = bundle.preprocessing.model_dump_json()
+        parts = (self._digests[encoder], preprocessing, hardware.bfloat16, hardware.int8)
+        return hashlib.sha256(repr((database.LAYOUT, *parts)).encode()).hexdigest()[:32]
 
 
-@contextmanager
-def remembering(embedder: Embedder, model: str, source: Collection) -> Iterator[None]:
-    """Recall what the run and the cache have of `source`, and leave what is new in the cache."""
-    embedder.recall(Path(model).expanduser())
-    if not isinstance(source, Path):  # no later command could recognise them
-        yield
-        return
-    hardware, preprocessing = embedder.hardware, embedder.bundle.preprocessing
-    key = repr((identify(model), source.resolve(), preprocessing, hardware.bfloat16, hardware.int8))
-    file = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.features"
-    embedder.read(file)
-    before = embedder.count
-    yield
-    if embedder.count > before and make_room(4 * embedder.count * embedder.bundle.encoder.width):
-        with filling(file):
-            embedder.write(file)
+# Only the first process's cache is used, so that all agree on what is left to compute.
+_image_keys, _save = on_first(database.image_keys), on_first(database.save)
+
+
+@on_first
+def _load(key: str, bundle: Bundle, images: Images, layer: Layer | None) -> list[Features]:
+    found = read_run_embeddings(bundle, images) if layer is OUTPUT else {}
+    found |= database.load(key, images, layer)
+    return [Features(list(found), torch.stack(list(found.values())))] if found else []

@@ -1,8 +1,8 @@
-"""`label`: which image comes next, and what an answer does. It knows nothing of the web."""
+"""The labelling session, apart from the web: which image comes next, and what an answer does."""
 
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain, islice
@@ -14,17 +14,16 @@ from filelock import Timeout
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
 from fewlabel.errors import InputError, some_of
-from fewlabel.features.store import Embedder, remembering
-from fewlabel.jobs.apply import ready_for
+from fewlabel.features.store import FeatureStore
 from fewlabel.labelling.suggester import Suggester
-from fewlabel.models.bundle import Bundle
+from fewlabel.models.bundle import Bundle, load_bundle, ready_for
+from fewlabel.options.labelling import LabelOptions
 from fewlabel.results import LabelResult, skipped_list
 from fewlabel.runtime.files import holding
-from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import say
 
 _QUEUE, _GRID = 10, 24
@@ -36,7 +35,8 @@ class LabellingSession:
 
     def __init__(
         self,
-        embedder: Embedder,
+        store: FeatureStore,
+        bundle: Bundle,
         images: Images,
         file: LabelFile,
         viewer: Viewer,
@@ -46,14 +46,20 @@ class LabellingSession:
     ) -> None:
         self.file, self.viewer, self.origins = file, viewer, list(images.values())
         self._names, self._numbers = list(images), {name: n for n, name in enumerate(images)}
-        self._at_random, self._unreadable = at_random, embedder.skipped
+        self._at_random, self._unreadable = at_random, store.skipped
         self._passed: set[str] = set()
         self._lock = threading.Lock()
-        classifier = embedder.bundle.classifier
+        classifier = bundle.classifier
         self._model_classes = classifier.classes if classifier else ()
         self._classes = list(self._model_classes)
         self.suggester = Suggester(
-            embedder, images, lambda: file.labelled, self._passed, suggests=not at_random, seed=seed
+            store,
+            bundle,
+            images,
+            lambda: file.labelled,
+            self._passed,
+            suggests=not at_random,
+            seed=seed,
         )
 
     def state(self) -> dict[str, Any]:
@@ -145,36 +151,29 @@ class LabellingSession:
 
 
 @contextmanager
-def open_session(
-    model: str,
-    load: Callable[[], tuple[Bundle, Hardware]],
-    source: Path,
-    labels: Path,
-    *,
-    columns: Columns,
-    bands: Sequence[int],
-    show_bands: Sequence[int],
-    at_random: bool,
-    seed: int,
-) -> Iterator[LabellingSession]:
+def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
+    source, path, seed = options.images, options.labels.resolve(), options.seed
+    assert isinstance(source, Path)
     every = scan(source)
     if odd := [name for name in every if not can_name(name)]:
         say(f"Leaving out {some_of(odd)}, which a CSV file cannot name. Rename them.")
     images = in_sample_order({name: every[name] for name in every if can_name(name)}, seed)
-    if at_random:
+    if options.random:
         images = {name: images[name] for name in random.Random(seed).sample([*images], len(images))}
-    bundle, hardware = load()
-    embedder = Embedder(ready_for(bundle, every, bands), hardware, {})
-    viewer, path = Viewer(embedder.bundle.bands, show_bands), labels.resolve()
-    with _alone_with(path), remembering(embedder, model, source):
-        file = LabelFile(path, every, source, columns)
-        session = LabellingSession(embedder, images, file, viewer, at_random=at_random, seed=seed)
+    bundle = ready_for(load_bundle(options.model), every, options.bands)
+    store = FeatureStore(select_hardware(options.device, options.precision))
+    viewer = Viewer(bundle.bands, options.show_bands)
+    with _locked(path):
+        file = LabelFile(path, every, source, options.columns)
+        session = LabellingSession(
+            store, bundle, images, file, viewer, at_random=options.random, seed=seed
+        )
         with session.suggester.working():
             yield session
 
 
 @contextmanager
-def _alone_with(labels: Path) -> Iterator[None]:
+def _locked(labels: Path) -> Iterator[None]:
     lock = labels.with_name(f".{labels.name}.fewlabel-lock")
     try:
         with holding(lock, wait=False):

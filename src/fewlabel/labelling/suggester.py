@@ -9,6 +9,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
@@ -16,14 +17,13 @@ from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError, first_line
 from fewlabel.features.extract import inference_batch_size
-from fewlabel.features.store import Embedder
-from fewlabel.jobs.classifier import assess
+from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.bundle import Bundle, Classifier
 from fewlabel.results import Estimate
 from fewlabel.runtime.progress import say, silence
 
-_POOL = 5000  # images to choose among, unless more are at hand
+_POOL = 5000  # images to choose among, unless more are stored
 _ROUND, _LABELS_A_ROUND, _GROWTH = 25, 12, 1.5
 
 
@@ -38,7 +38,8 @@ class Suggester:
 
     def __init__(
         self,
-        embedder: Embedder,
+        store: FeatureStore,
+        bundle: Bundle,
         images: Images,  # any first part is an even sample
         labelled: Callable[[], Labelled],
         passed: Container[str],
@@ -46,12 +47,12 @@ class Suggester:
         suggests: bool,
         seed: int,
     ) -> None:
-        self._embedder, self._images, self._labelled = embedder, images, labelled
+        self._store, self._bundle, self._images, self._labelled = store, bundle, images, labelled
         self._passed, self._suggests, self._seed = passed, suggests, seed
         self._features: dict[str, Tensor] = {}
-        self._waiting = first(images, _POOL * suggests)
+        self._waiting = first(images, _POOL if suggests else 0)
         self._fitted: Labelled | None = None
-        self._classifier: Classifier | None = embedder.bundle.classifier
+        self._classifier: Classifier | None = bundle.classifier
         self._calibrated, self._suggested_at = True, (0, 0)
         self._wake, self._stop = threading.Event(), threading.Event()
         self.shown: Sequence[str] = ()  # set by the page; embedded before the others
@@ -97,7 +98,7 @@ class Suggester:
     def _work(self) -> None:
         try:
             with silence():
-                self._embed(self._embedder.at_hand(self._images))
+                self._embed(self._store.stored(self._bundle, self._images))
                 while not self._stop.is_set():
                     self._wake.clear()
                     labelled = self._labelled()
@@ -111,9 +112,9 @@ class Suggester:
             say(self.problem)
 
     def _embed_some(self, labelled: Labelled) -> bool:
-        embedder, urgent = self._embedder, (*self.shown, *labelled.images, *self._waiting)
-        new = (n for n in urgent if n not in self._features and n not in embedder.skipped)
-        count = 2 * inference_batch_size(embedder.bundle.image_size, embedder.hardware)
+        store, urgent = self._store, (*self.shown, *labelled.images, *self._waiting)
+        new = (n for n in urgent if n not in self._features and n not in store.skipped)
+        count = 2 * inference_batch_size(self._bundle.image_size, store.hardware)
         names = list(islice(new, count))
         self._embed({name: self._images.get(name) or labelled.images[name] for name in names})
         return bool(names)
@@ -121,11 +122,11 @@ class Suggester:
     def _embed(self, images: Images) -> None:
         if images:
             try:
-                embedded = self._embedder.embed(images)
+                embedded = self._store.read(self._bundle, images)
                 new = zip(embedded.names, embedded.features, strict=True)
                 self._features = self._features | dict(new)
             except InputError:
-                if images.keys() - self._embedder.skipped.keys():  # not for unreadable files
+                if images.keys() - self._store.skipped.keys():  # not for unreadable files
                     raise
             self._waiting = {n: o for n, o in self._waiting.items() if n not in images}
 
@@ -133,8 +134,8 @@ class Suggester:
         return labelled.only(name for name in labelled.images if name in self._features)
 
     def _refit(self, labelled: Labelled) -> None:
-        known, own = self._known(labelled), self._embedder.bundle.classifier
-        readable = labelled.images.keys() - self._embedder.skipped.keys()
+        known, own = self._known(labelled), self._bundle.classifier
+        readable = labelled.images.keys() - self._store.skipped.keys()
         if known == self._fitted or len(known) < len(readable):
             return
         self._fitted, classifier, estimate = known, None, None
@@ -143,7 +144,7 @@ class Suggester:
             self_training = SelfTraining(
                 torch.stack([self._features[n] for n in names]), known.of(names)
             )
-            assessed = assess(
+            fitted = fit_and_estimate(
                 self_training,
                 self_training,
                 None,
@@ -151,7 +152,7 @@ class Suggester:
                 seed=self._seed,
                 curve=False,
             )
-            classifier, estimate = assessed.classifier, assessed.estimate
+            classifier, estimate = fitted.classifier, fitted.estimate
         # A run's own classifier guesses better until the labels cover its classes.
         if own and not known.counts().keys() >= set(own.classes):
             self._classifier, self._calibrated = own, True

@@ -144,8 +144,10 @@ class MSN(Method):
     def describe(self) -> str:
         settings = self.settings
         parts = [f"{settings.prototypes:,} prototypes"]
-        parts += [f"{settings.mask_ratio:.0%} masked"] * bool(settings.random_views)
-        parts += [f"{settings.focal_views} focal views"] * bool(settings.focal_views)
+        if settings.random_views:
+            parts.append(f"{settings.mask_ratio:.0%} masked")
+        if settings.focal_views:
+            parts.append(f"{settings.focal_views} focal views")
         return ", ".join(parts)
 
 

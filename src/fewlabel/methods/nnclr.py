@@ -148,7 +148,8 @@ class NNCLR(Method):
     def describe(self) -> str:
         if self.support is None:
             return "each view's own positive"
-        return f"queue of {len(self.support):,}" + self.settings.uses_labels * ", using labels"
+        labels = ", using labels" if self.settings.uses_labels else ""
+        return f"queue of {len(self.support):,}{labels}"
 
 
 def _support(settings: NNCLRSettings, setup: Setup) -> SupportSet | None:

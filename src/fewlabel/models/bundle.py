@@ -1,6 +1,7 @@
 """The saved model: an encoder, its preprocessing and, after `fit`, a classifier."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
@@ -20,6 +21,7 @@ from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.files import read_json, write_json, write_tensors
+from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
@@ -56,6 +58,7 @@ class Bundle:
     size_is_settled: bool = True  # false for public weights, whose best size depends on the images
     heads: dict[str, Tensor] = field(default_factory=dict)  # to continue training with; not saved
     uses_labels: bool = False  # whether the encoder was trained with NNCLR's oracle
+    folder: Path | None = None  # of the run that these very weights were loaded from
 
     @property
     def image_size(self) -> int:
@@ -86,6 +89,10 @@ class Bundle:
             return measure_bands(images, own.picked)
         return found
 
+    def with_encoder(self, encoder: Encoder, spec: Architecture | None = None) -> "Bundle":
+        """The same preprocessing for other weights, which the classifier no longer fits."""
+        return replace(self, spec=spec or self.spec, encoder=encoder, classifier=None, folder=None)
+
     def at_size(self, image_size: int | None) -> "Bundle":
         """The same weights for another image size, if one is given."""
         if image_size is None:
@@ -102,6 +109,7 @@ class _Description(Settings):
     uses_labels: bool = False
 
 
+@on_first
 def save_bundle(bundle: Bundle, folder: Path) -> None:
     tensors = bundle.encoder.state_dict(prefix="encoder.")
     classifier = bundle.classifier
@@ -133,6 +141,19 @@ def load_bundle(model: str | Path) -> Bundle:
     return Bundle(
         public.spec, encoder, public.preprocessing, size_is_settled=False, heads=public.heads
     )
+
+
+def ready_for(bundle: Bundle, images: Images, picked: Sequence[int] = ()) -> Bundle:
+    """The model set up for these images' bands. A run's model keeps its own scale."""
+    found = measure_bands(images, picked)
+    if picked or not bundle.size_is_settled:
+        return bundle.for_bands(found, images)
+    if not bundle.bands.can_scale(found := bundle.as_picked(found, images)):
+        say(
+            f"Warning: the model learnt from other values ({bundle.bands}) than these images have "
+            f"({found}), so they may look too dark or too bright to it."
+        )
+    return bundle
 
 
 def identify(model: str) -> str:
@@ -168,4 +189,5 @@ def _load_saved(folder: Path) -> Bundle:
         description.preprocessing,
         classifier,
         uses_labels=description.uses_labels,
+        folder=folder,
     )

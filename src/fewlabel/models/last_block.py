@@ -43,7 +43,7 @@ class LastBlock(Encoder):
 
 
 class Whitener:
-    """Turns pooled tokens into the block's inputs. It is fitted on those [V, N, 2, D] of V views."""
+    """Makes the block's inputs from pooled tokens. It is fitted on V views' [V, N, 2, D]."""
 
     def __init__(self, layer: Layer, tokens: Tensor) -> None:
         self.layer, tokens = layer, tokens[:, : _ENOUGH_VIEWS // len(tokens)]

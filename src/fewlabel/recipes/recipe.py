@@ -62,6 +62,14 @@ def stated_settings(name: str | None, overrides: Mapping[str, Any]) -> Flat:
     return (_read(name) if name else {}) | flatten(overrides)
 
 
+def last_block_recipe(method: str | None, overrides: Flat) -> Recipe | None:
+    """The built-in recipe that learns a last block with this method, if there is one."""
+    name = f"{method or LAST_BLOCK_METHOD}-last-block"
+    if name not in BUILT_IN:
+        return None
+    return complete_recipe(stated_settings(name, overrides), method=None, from_scratch=False)
+
+
 def complete_recipe(stated: Flat, *, method: str | None, from_scratch: bool) -> Recipe:
     """Fill in the rest from the usual recipe for this method and start, unless it extends none."""
     chosen = method or stated.get("method", DEFAULT_METHOD)

@@ -3,7 +3,6 @@
 import math
 
 from fewlabel.models.bundle import Bundle
-from fewlabel.runtime.hardware import Hardware
 
 SMALLEST_BATCH = 16  # that is chosen without being asked for
 _DETAIL_PIXELS = 112  # photos lose what tells their classes apart below this
@@ -43,13 +42,18 @@ def _ladder(smallest: float, largest: int, patch: int) -> list[int]:
 
 
 def choose_batch_size(
-    hardware: Hardware, *, image_size: int, image_count: int, images_to_see: float
+    *, gpu_bytes: int, image_size: int, image_count: int, images_to_see: float
 ) -> int:
     """The device's usual batch, halved while it would leave too few steps or batches an epoch."""
     size, pixels = 64, _BATCH_PIXELS
-    if hardware.device.type == "cuda":
-        size, pixels = 256, _BATCH_PIXELS * hardware.memory_bytes() // (2 << 30)
+    if gpu_bytes:
+        size, pixels = 256, _BATCH_PIXELS * gpu_bytes // (2 << 30)
     limit = min(image_count / 4, images_to_see / _ENOUGH_STEPS, pixels / image_size**2)
     while size > max(limit, SMALLEST_BATCH):
         size //= 2
     return size
+
+
+def last_block_batch_size(stated: int | None, image_count: int) -> int:
+    """A last block's step takes milliseconds, so its batch is large."""
+    return min(stated or min(256, max(SMALLEST_BATCH, image_count // 4)), image_count)

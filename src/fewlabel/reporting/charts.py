@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fewlabel.reporting.evidence import Evidence, Tally
+from fewlabel.classify.estimate import Tally
+from fewlabel.pipeline.evidence import Evidence
 from fewlabel.results import CurvePoint, Estimate, FitResult, wilson
 
 _MOST_POINTS, _MOST_IN_MATRIX, _MOST_CLASSES = 200, 20, 1000
@@ -95,7 +96,9 @@ def class_rows(result: FitResult, evidence: Evidence) -> list[ClassRow]:
 
     def row(name: str) -> ClassRow:
         # Repeated folds add no images, and related images count for less than their number.
-        count = totals[name] if result.recall else result.counts[name] * (not evidence.grouped)
+        count = totals[name]
+        if not result.recall:
+            count = 0 if evidence.grouped else result.counts[name]
         recall = recalls.get(name)
         interval = wilson(recall, count) if count and recall is not None else None
         precision = right[name] / guessed[name] if guessed[name] else None

@@ -18,9 +18,10 @@ from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer, as_jpeg
 from fewlabel.data.images.scan import first
 from fewlabel.features.extract import centre_crops
-from fewlabel.features.predict import label_embedded
-from fewlabel.features.store import Embedder
+from fewlabel.features.predict import predict_from_features
+from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
 from fewlabel.reporting.atlas import grid_places
 from fewlabel.reporting.heat import heat_map
@@ -65,15 +66,15 @@ def masked(image: Image.Image, visible: Tensor) -> Image.Image:
 
 
 class Gallery:
-    """Draws on the features at hand, and on as many more as a part of `seconds` allows."""
+    """Uses the stored features, and as many more as a third of `seconds` allows."""
 
-    def __init__(self, embedder: Embedder, images: Images, seconds: float) -> None:
-        self.bundle, self.hardware = embedder.bundle, embedder.hardware
-        self.images, self.viewer, self._seconds = images, Viewer(embedder.bundle.bands), seconds
-        wanted = first(images, _MOST_TILES) | dict(embedder.at_hand(images))
-        self.pool = embedder.embed(wanted, deadline=time.monotonic() + seconds / 3)
+    def __init__(self, store: FeatureStore, bundle: Bundle, images: Images, seconds: float) -> None:
+        self.bundle, self.hardware = bundle, store.hardware
+        self.images, self.viewer, self._seconds = images, Viewer(bundle.bands), seconds
+        wanted = first(images, _MOST_TILES) | dict(store.stored(bundle, images))
+        self.pool = store.read(bundle, wanted, deadline=time.monotonic() + seconds / 3)
         classifier = self.bundle.classifier
-        self.predictions = classifier and label_embedded(classifier, self.pool, {})
+        self.predictions = classifier and predict_from_features(classifier, self.pool, {})
 
     def pictures(self, names: Iterable[str]) -> dict[str, Picture]:
         """Of those that can still be read."""
@@ -155,7 +156,7 @@ class Gallery:
 
     def _judged(self, row: int, picture: str) -> Picture:
         assert self.predictions
-        strange = ", unfamiliar" * self.predictions.unfamiliar[row]
+        strange = ", unfamiliar" if self.predictions.unfamiliar[row] else ""
         detail = f"{self.predictions.confidences[row]:.0%}{strange}"
         return Picture(picture, self._name(row), self.predictions.labels[row], detail)
 

@@ -1,4 +1,4 @@
-"""From a finished run's record, and its gallery if the images are at hand, to the page."""
+"""Writing a finished run's report from its record and its images."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from pydantic import TypeAdapter
 
+from fewlabel.data.images.origins import Images
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import load_bundle
+from fewlabel.pipeline.evidence import Evidence, HeadExamples
+from fewlabel.pipeline.planner import REPORT_SECONDS
+from fewlabel.pipeline.record import RunRecord
 from fewlabel.reporting import charts
-from fewlabel.reporting.evidence import Evidence, HeadExamples
 from fewlabel.reporting.gallery import Gallery, Picture
 from fewlabel.reporting.verdict import verdict
 from fewlabel.reporting.views import training_views
-from fewlabel.results import FitResult, PretrainResult
-from fewlabel.runtime.run_files import METRICS, read_record
+from fewlabel.results import FitResult
+from fewlabel.runtime.files import atomic
+from fewlabel.runtime.run_files import METRICS
 from fewlabel.train.metrics import read_metrics
 
 _TEMPLATES = Environment(
@@ -28,17 +33,29 @@ _TEMPLATES.filters["percent"] = "{:.0%}".format
 _TEMPLATES.filters["thousands"] = "{:,}".format
 
 
-def render(folder: Path, gallery: Gallery | None) -> str:
-    record = read_record(folder)
-    evidence = TypeAdapter(Evidence).validate_python(record.get("evidence", {}))
-    kind: Any = FitResult if record["options"]["command"] == "fit" else PretrainResult
-    result: FitResult | PretrainResult = TypeAdapter(kind).validate_python(record["result"])
+def write_report(
+    folder: Path,
+    record: RunRecord,
+    out: Path,
+    images: Images | None,  # any first part is an even sample; without them, it has no pictures
+    store: FeatureStore,
+    seconds: float = REPORT_SECONDS,  # with fewer, it shows fewer images
+) -> None:
+    gallery = Gallery(store, load_bundle(folder), images, seconds) if images else None
+    page = _render(folder, record, gallery)
+    with atomic(out) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")  # names may not be Unicode
+
+
+def _render(folder: Path, record: RunRecord, gallery: Gallery | None) -> str:
+    result, evidence = record.result, record.evidence or Evidence()
+    assert result
     fitted = result if isinstance(result, FitResult) else None
     return _TEMPLATES.get_template("report.html").render(
         name=folder.resolve().name,
         result=result,
         fitted=fitted,
-        recipe=record.get("recipe"),
+        recipe=record.recipe,
         verdict=verdict(result, evidence),
         classes=fitted and charts.class_rows(fitted, evidence),
         confusion=charts.confusion(evidence.tested or evidence.held_out),
@@ -59,16 +76,15 @@ def _doubts(evidence: Evidence, gallery: Gallery | None) -> Iterator[Picture]:
         )
 
 
-def _pictures(record: dict[str, Any], gallery: Gallery) -> dict[str, Any]:
-    saved = record.get("training", {}).get("exhibit")
-    exhibit = HeadExamples(**saved) if saved else HeadExamples("", [])
+def _pictures(record: RunRecord, gallery: Gallery) -> dict[str, Any]:
+    examples = (record.training and record.training.examples) or HeadExamples("", [])
     return {
         "count": len(gallery.pool.names),
         "heat_maps": list(gallery.heat_maps()),
         "least_certain": gallery.least_certain(),
         "atlas": gallery.atlas(),
         "views": list(training_views(record, gallery)),
-        "exhibit_kind": exhibit.kind,
-        "exhibit": [list(gallery.pictures(row).values()) for row in exhibit.rows],
+        "example_kind": examples.kind,
+        "examples": [list(gallery.pictures(row).values()) for row in examples.rows],
         "masked_neighbours": list(gallery.masked_neighbours()),
     }

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fewlabel.errors import some_of
-from fewlabel.reporting.evidence import Evidence
+from fewlabel.errors import counted, some_of
+from fewlabel.pipeline.evidence import Evidence
 from fewlabel.results import Estimate, FitResult, PretrainResult, Scores, more_labels_pay, wilson
 
 _WEAK_RECALL = 0.7
@@ -106,7 +106,7 @@ def _comparison(start: Scores | None, learnt: Scores | None) -> str:
 def _steps(result: FitResult, evidence: Evidence) -> Iterator[Step]:
     if count := evidence.doubt_count:
         which = f"; the firmest {len(evidence.doubts)} are" if count > len(evidence.doubts) else ""
-        yield Step(f"Check the {count:,} doubtful label{'s' * (count > 1)}{which} shown below.")
+        yield Step(f"Check the {counted(count, 'doubtful label')}{which} shown below.")
     recall = result.recall or result.estimated_recall or {}
     weak = sorted((name for name in recall if recall[name] < _WEAK_RECALL), key=recall.__getitem__)
     label = "fewlabel label RUN IMAGES --labels LABELS"

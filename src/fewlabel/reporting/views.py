@@ -1,9 +1,8 @@
 """Views and masks like those that a run trained on, drawn again from its recipe."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 import torch
 from PIL import Image
@@ -12,26 +11,25 @@ from fewlabel.augment.views import ViewSpec, draw_views
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.methods.base import Method, Setup
 from fewlabel.models.preprocessing import to_unit_range
+from fewlabel.pipeline.record import RunRecord
 from fewlabel.recipes.recipe import recipe_from
 from fewlabel.reporting.gallery import SIDE, Gallery, Picture, address, masked
 
 _IMAGES, _MOST_VIEWS, _MOST_OF_A_KIND = 3, 6, 3
 
 
-def training_views(record: Mapping[str, Any], gallery: Gallery) -> Iterator[list[Picture]]:
+def training_views(record: RunRecord, gallery: Gallery) -> Iterator[list[Picture]]:
     """Rows of an image and then its views."""
-    if "recipe" not in record:
+    if not (record.recipe and record.training):
         return
-    recipe, method, grid = recipe_from(record["recipe"]), None, 0
-    if tap := record.get("tap"):  # a last block masks features, not patches
-        specs = [ViewSpec(tap["image_size"], recipe.augment)] * tap["views"]
+    recipe, method, grid = recipe_from(record.recipe), None, 0
+    if block := record.last_block:  # a last block masks features, not patches
+        specs = [ViewSpec(block.image_size, recipe.augment)] * block.views
     else:
-        size, batch_size, count = (
-            record["plan"][key] for key in ("image_size", "batch_size", "image_count")
-        )
-        setup = Setup(
-            size, min(batch_size, record["training"]["images_seen"]), count, recipe.augment
-        )
+        assert record.tuning
+        size, count = record.tuning.image_size, record.tuning.image_count
+        batch_size = min(record.tuning.batch_size, record.training.images_seen)
+        setup = Setup(size, batch_size, count, recipe.augment)
         with torch.device("meta"):
             method = recipe.method_settings.build(gallery.bundle.spec.build(), setup)
         specs = [replace(spec, count=min(spec.count, _MOST_OF_A_KIND)) for spec in method.views]

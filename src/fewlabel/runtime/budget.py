@@ -39,8 +39,8 @@ class Budget:
         """The clock's reading when this share is spent."""
         return self.began + share * self.seconds
 
-    def left(self) -> float:
-        return self.at(1) - time.monotonic()
+    def spent(self) -> float:
+        return time.monotonic() - self.began
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,10 @@ class Length:
     @property
     def timed(self) -> bool:
         return self.steps is None and self.epochs is None
+
+    @property
+    def trains(self) -> bool:
+        return self.steps != 0 and self.epochs != 0
 
     @classmethod
     def of(cls, budget: str | float | None, steps: int | None, epochs: int | None) -> "Length":

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from fewlabel.errors import InputError, some_of
-from fewlabel.runtime.crew import gpu_count, process_count
+from fewlabel.errors import InputError, counted, some_of
 from fewlabel.runtime.launch import launch
+from fewlabel.runtime.process_group import current_group
 
 _OVERLAPPED_BYTES = 1 << 20  # a copy this large runs beside the previous step's work
 
@@ -67,9 +67,9 @@ class Hardware:
         return 2 * side**3 / min(timings)
 
     def __str__(self) -> str:
-        threads, processes = torch.get_num_threads(), process_count()
-        detail = f" ({threads} thread{'s' * (threads > 1)})" * (self.device.type == "cpu")
-        several = f"{processes} processes, each on " * (processes > 1)
+        threads, processes = torch.get_num_threads(), current_group().size
+        detail = f" ({counted(threads, 'thread')})" if self.device.type == "cpu" else ""
+        several = f"{processes} processes, each on " if processes > 1 else ""
         return f"{several}{self.device}{detail} in {'bfloat16' if self.bfloat16 else 'float32'}"
 
 
@@ -101,21 +101,28 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
+def select_hardware(
+    device: str = "auto",
+    precision: str = "auto",
+    *,
+    micro_batch: int | None = None,
+    checkpoint_activations: bool = False,
+) -> Hardware:
+    processes = current_group()
     available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    if process_count() > 1:
-        available = ["cuda"] * torch.cuda.is_available() + ["cpu"]  # each process's own GPU
+    available += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if processes.size > 1:
+        available = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]  # each its own GPU
     name = available[0] if device == "auto" else device
     name = "cuda:0" if name == "cuda" and "cuda:0" in available else name
     if name not in available:
         raise InputError(
             f"There is no device {device!r} to use here. Give --device one of {some_of(available)}."
         )
-    if name == "cuda" and gpu_count() < process_count():
+    if name == "cuda" and processes.gpu_count < processes.size:
         raise InputError(
-            f"Each of the {process_count()} processes needs a GPU of its own, and they have "
-            f"{gpu_count()} in all. Start one process for each GPU, or give --device cpu."
+            f"Each of the {processes.size} processes needs a GPU of its own, and they have "
+            f"{processes.gpu_count} in all. Start one process for each GPU, or give --device cpu."
         )
     if precision not in ("auto", "float32", "bfloat16", "int8"):
         raise InputError(f"Unknown --precision {precision!r}. Use auto, float32, bfloat16 or int8.")
@@ -127,7 +134,7 @@ def select_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     elif chosen.type == "cuda":
         torch.backends.cudnn.benchmark = True  # a run's shapes never change
     bfloat16 = _has_bfloat16(chosen) if precision == "auto" else precision == "bfloat16"
-    return Hardware(chosen, bfloat16, int8=precision == "int8")
+    return Hardware(chosen, bfloat16, micro_batch, checkpoint_activations, int8=precision == "int8")
 
 
 def _has_bfloat16(device: torch.device) -> bool:

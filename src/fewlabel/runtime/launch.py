@@ -46,6 +46,6 @@ def set_rendezvous_address() -> None:
             "or before srun: export MASTER_ADDR=$(scontrol show hostnames | head -n 1)"
         )
     if not launch().rank:
-        alone = " To run alone, unset SLURM_STEP_NUM_TASKS." * ("RANK" not in given)
+        alone = "" if "RANK" in given else " To run alone, unset SLURM_STEP_NUM_TASKS."
         place = f"{given['MASTER_ADDR']}:{given['MASTER_PORT']}"
         say(f"Waiting for {launch().size} processes at {place}.{alone}")

@@ -1,21 +1,41 @@
-"""The processes that compute something together, and the tensors that they exchange."""
+"""The processes that run one command. All run the same code, and agree through this module.
 
-from collections.abc import Iterable, Iterator
+Whatever could differ between them (a clock, a signal, a file) must be agreed by `gather`,
+`from_first` or `on_first` before it decides which exchange comes next.
+"""
+
+import signal
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fewlabel.errors import TrainingError, first_line
+from fewlabel.errors import FewlabelError, TrainingError, first_line
+from fewlabel.runtime.signals import deferring_signals
+
+Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
 
 
 @dataclass(frozen=True)
+class _Failure:
+    error: BaseException
+
+
+@dataclass(eq=False)
 class ProcessGroup:
     rank: int = 0
     size: int = 1
-    group: "dist.ProcessGroup | None" = None
+    tensors: "dist.ProcessGroup | None" = None  # NCCL for GPUs, and otherwise Gloo
+    objects: "dist.ProcessGroup | None" = None  # Gloo
+    gpu_count: int = 0  # different GPUs among the processes
+    broken: bool = field(default=False, init=False)  # whether others may be stuck in an exchange
 
     def shares(self, count: int, turns: int = 1) -> list[slice]:
         """This process's rows in each turn. The turns, and their shares, follow each other."""
@@ -26,13 +46,13 @@ class ProcessGroup:
         ]
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Replace `tensor` by its sum over the processes.
+        """Replace `tensor` by its sum over the processes. Call it inside `exchanging`.
 
         With zeros in the others' rows, this also gathers shares of uneven size, exactly.
         """
         if self.size > 1:
             with explaining_lost_contact():
-                dist.all_reduce(tensor, group=self.group)
+                dist.all_reduce(tensor, group=self.tensors)
         return tensor
 
     def average(self, tensors: Iterable[Tensor]) -> None:
@@ -42,8 +62,74 @@ class ProcessGroup:
             means = flat.split([tensor.numel() for tensor in each])
             torch._foreach_copy_(each, [m.view_as(t) for m, t in zip(means, each, strict=True)])
 
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Mark a block of collectives. If it fails, the others cannot be told, so none follow."""
+        if self.broken:
+            raise TrainingError("An earlier failure has parted the processes. Start them again.")
+        self.broken = self.size > 1
+        yield
+        self.broken = False
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each process's `value`, by rank. If one has failed instead, all raise its error."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with deferring_signals() as signals, self.exchanging(), explaining_lost_contact():
+            dist.all_gather_object(values, value, self.objects)
+        for rank, each in enumerate(values):
+            if isinstance(each, _Failure):
+                vars(each.error)["shared_by"] = rank
+                raise each.error
+        for number in signals:
+            signal.raise_signal(number)
+        return values
+
+    def from_first(self, value: Value) -> Value:
+        """The first process's `value`."""
+        return cast(Value, self.gather(None if self.rank else value)[0])
+
+    def share_failure(self, error: BaseException) -> None:
+        """Have the others raise `error` from their next `gather`, unless that is too late."""
+        if self.broken or hasattr(error, "shared_by"):
+            return
+        known = isinstance(error, FewlabelError | OSError | KeyboardInterrupt)
+        try:
+            self.gather(_Failure(error if known else FewlabelError(f"Process {self.rank} failed.")))
+        except (FewlabelError, OSError, KeyboardInterrupt) as shared:
+            vars(error)["shared_by"] = getattr(shared, "shared_by", None)
+
 
 SINGLE_PROCESS = ProcessGroup()
+_current = ContextVar("process_group", default=SINGLE_PROCESS)
+
+
+def current_group() -> ProcessGroup:
+    """The processes of the command under way. Outside a command, each process is alone."""
+    return _current.get()
+
+
+@contextmanager
+def using_group(processes: ProcessGroup) -> Iterator[None]:
+    token = _current.set(processes)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def on_first(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+    """Run `function` on the first process alone, as writing a file needs. All get its result."""
+
+    @wraps(function)
+    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Value:
+        processes = current_group()
+        with using_group(SINGLE_PROCESS):
+            result = None if processes.rank else function(*arguments, **options)
+        return cast(Value, processes.from_first(result))
+
+    return run
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Protocol
 
 LOG_EVERY_SECONDS = 20
@@ -18,6 +19,11 @@ class Update(Protocol):
 def say(message: str) -> None:
     if not _silent.get():
         print(message, file=sys.stderr, flush=True)
+
+
+@cache
+def say_once(message: str) -> None:
+    say(message)
 
 
 @contextmanager

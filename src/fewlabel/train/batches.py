@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -55,9 +54,6 @@ class BatchMaker:
             another,
             passes.processes if passes else SINGLE_PROCESS,
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BatchMaker, (self.images, self.preprocessing, self.device)  # not the device's copy
 
     def _drawn(
         self, rows: NDArray[np.int64], specs: Sequence[ViewSpec], generator: torch.Generator

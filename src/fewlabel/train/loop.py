@@ -1,16 +1,16 @@
-"""The one training loop. It knows no method, and only the first process runs it."""
+"""The one training loop. It knows no method."""
 
 import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fewlabel.errors import Collapsed, Diverged
-from fewlabel.runtime.crew import Copies, copied
 from fewlabel.runtime.progress import say, track
 from fewlabel.runtime.signals import deferring_signals
 from fewlabel.train.checkpoint import Position
@@ -32,6 +32,14 @@ class Monitor:
     measure: Callable[[], dict[str, float]]
 
 
+class _Decision(NamedTuple):
+    """What follows a step."""
+
+    save: bool
+    interrupted: bool
+    collapsed: bool
+
+
 def train(
     trainer: Trainer,
     position: Position,
@@ -50,39 +58,46 @@ def train(
 
     def gives_up() -> bool:
         patience = max(_STOP_AFTER_STEPS, _STOP_AFTER_SHARE * position.steps)
-        patience *= position.step < position.steps
+        if position.step == position.steps:
+            patience = 0
         return not finish_collapsed and position.health.collapsed_for(position.step, patience)
 
     first_step, pace = position.step, 0.0
     warm = first_step + trainer.hardware.compiles  # the step that compiles says nothing of the pace
-    with (
-        copied(trainer) as copies,
-        deferring_signals() as signals,
-        track("Training", start=first_step) as update,
-    ):
-        bookkeeper, now = _Bookkeeper(trainer, copies, position, run_log), time.monotonic()
-        while position.step < position.steps and not signals and not gives_up():
+    with deferring_signals() as signals, track("Training", start=first_step) as update:
+        bookkeeper, now = _Bookkeeper(trainer, position, run_log), time.monotonic()
+
+        def agree() -> _Decision:
+            """A signal on any process stops all. In the rest they follow the first one's clock."""
+            save = bool(run_log and run_log.save_is_due())
+            each = trainer.processes.gather(_Decision(save, bool(signals), gives_up()))
+            return each[0]._replace(interrupted=any(one.interrupted for one in each))
+
+        decision = agree()
+        while position.step < position.steps and not (decision.interrupted or decision.collapsed):
             bookkeeper.take_step()
-            before, now = now, time.monotonic()
+            steps, before, now = position.steps, now, time.monotonic()
             if deadline is not None and position.step > warm:
                 window = max(_PACE_STEPS, position.steps // 20)
                 pace += (now - before - pace) / min(position.step - warm, window)
-                position.steps = _revised_steps(position, pace, deadline - now, max_steps)
+                steps = _revised_steps(position, pace, deadline - now, max_steps)
+            position.steps = trainer.processes.from_first(steps)
             last = position.step == position.steps
             if monitor and (last or position.step % monitor.every == 0):
                 bookkeeper.measure(monitor)
             if last or position.step % LOG_EVERY_STEPS == 0:
                 bookkeeper.log()
-            if run_log and run_log.save_is_due() and not last:
+            decision = agree()
+            if decision.save and not last:
                 bookkeeper.close(save=True)
             note = "" if position.loss is None else f"loss {position.loss:.3f}"
             update(position.step, position.steps, note)
-        bookkeeper.close(save=bool(signals) or gives_up())
-    if signals:
-        if run_log:
-            say(f"Saved after step {position.step:,} of {position.steps:,}.")
+        bookkeeper.close(save=decision.interrupted or decision.collapsed)
+    if decision.interrupted and run_log:
+        say(f"Saved after step {position.step:,} of {position.steps:,}.")
+    if decision.interrupted or signals:
         raise KeyboardInterrupt
-    if gives_up():
+    if decision.collapsed:
         raise Collapsed(
             f"{describe_collapse(trainer, position)} Training stopped at step {position.step:,}. "
             "Start again in another --out or, if the alarm is false, add --finish-collapsed."
@@ -99,10 +114,8 @@ def describe_collapse(trainer: Trainer, position: Position) -> str:
 class _Bookkeeper:
     """Takes steps, and keeps `position` and the journal up to date with them."""
 
-    def __init__(
-        self, trainer: Trainer, copies: Copies, position: Position, run_log: RunLog | None
-    ) -> None:
-        self.trainer, self.copies, self.position, self.run_log = trainer, copies, position, run_log
+    def __init__(self, trainer: Trainer, position: Position, run_log: RunLog | None) -> None:
+        self.trainer, self.position, self.run_log = trainer, position, run_log
         self._on_device: list[dict[str, Tensor]] = []
         self._since, self._warned = time.monotonic(), False
 
@@ -111,7 +124,7 @@ class _Bookkeeper:
         stride = (1 - position.progress) / (position.steps - position.step)
         # A step's midpoint, so that neither the first nor the last has a rate of zero.
         midpoint = position.progress + stride / 2
-        self._on_device.append(self.copies.call(Trainer.step, position.step, midpoint))
+        self._on_device.append(self.trainer.step(position.step, midpoint))
         position.step += 1
         position.progress += stride
         if position.step == 1 and self.run_log:
@@ -149,7 +162,7 @@ class _Bookkeeper:
         method = self.trainer.method
         if not torch.stack([t.isfinite().all() for t in method.state_dict().values()]).all():
             raise _diverged("The weights are", self.position.step)
-        for found in self.copies.collect(Trainer.unreadable):
+        for found in self.trainer.processes.gather(self.trainer.images.unreadable):
             self.position.skipped.update(found)
         if save and self.run_log:
             self.run_log.save(self.trainer, self.position)

@@ -6,13 +6,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.run_files import CHECKPOINT, METRICS
 from fewlabel.train.checkpoint import Position, save_checkpoint
 from fewlabel.train.loggers import LOGGERS, LoggedRun, Write
 from fewlabel.train.metrics import MetricsLog
 from fewlabel.train.trainer import Trainer
 
-_USUAL_SECONDS = 60.0  # between checkpoints
+USUAL_SAVE_SECONDS = 60.0  # between checkpoints
 _SAVING_SHARE = 0.05  # of the time, at most, unless the user has chosen
 
 
@@ -24,7 +25,7 @@ class RunLog:
     _next_save: float = 0.0
 
     def __post_init__(self) -> None:
-        self._next_save = time.monotonic() + (self.save_every or _USUAL_SECONDS)
+        self._next_save = time.monotonic() + (self.save_every or USUAL_SAVE_SECONDS)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         for write in self.writers:
@@ -35,8 +36,8 @@ class RunLog:
 
     def save(self, trainer: Trainer, position: Position) -> None:
         began = time.monotonic()
-        save_checkpoint(self.folder / CHECKPOINT, trainer, position)
-        usual = max(_USUAL_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
+        on_first(save_checkpoint)(self.folder / CHECKPOINT, trainer, position)
+        usual = max(USUAL_SAVE_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
         self._next_save = time.monotonic() + (self.save_every or usual)
 
 
@@ -44,6 +45,10 @@ class RunLog:
 def open_run_log(
     logged: LoggedRun, *, loggers: Sequence[str] = (), save_every: float | None = None
 ) -> Iterator[RunLog]:
+    """Only the first process writes."""
+    if current_group().rank:
+        yield RunLog(logged.folder, [], save_every)
+        return
     with ExitStack() as stack:
         log = MetricsLog(logged.folder / METRICS, kept_steps=logged.steps_taken)
         others = [stack.enter_context(LOGGERS[name](logged)) for name in dict.fromkeys(loggers)]

@@ -14,10 +14,10 @@ from fewlabel.methods.base import Method
 from fewlabel.models.encoder import Encoder
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.runtime.batch_norm import batch_norms
-from fewlabel.runtime.crew import copied, process_count
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.passes import Passes, split
-from fewlabel.runtime.process_group import SINGLE_PROCESS, ProcessGroup
+from fewlabel.runtime.process_group import current_group
+from fewlabel.runtime.signals import deferring_signals
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.health import feature_spread
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
@@ -41,6 +41,7 @@ class Trainer:
         batch_size: int,
         seed: int,
     ) -> None:
+        self.processes = current_group()
         few = (hardware.micro_batch or batch_size) < min(FEWEST_FOR_BATCH_NORM, batch_size)
         if few and batch_norms(method.encoder):
             raise InputError(
@@ -50,7 +51,7 @@ class Trainer:
         if hardware.checkpoint_activations:
             method.encoder.checkpoint_activations()
         # Batch norm that spans processes changes its layers for each pass, which would recompile.
-        if hardware.compiles and not (process_count() > 1 and batch_norms(method.encoder)):
+        if hardware.compiles and not (self.processes.size > 1 and batch_norms(method.encoder)):
             for module in method.modules():
                 if isinstance(module, Encoder):
                     module.compile_blocks()
@@ -60,14 +61,13 @@ class Trainer:
         self.batches = BatchMaker(images, preprocessing, hardware.device)
         self.hardware, self.batch_size, self.seed = hardware, batch_size, seed
 
-    def step(
-        self, number: int, progress: float, processes: ProcessGroup = SINGLE_PROCESS
-    ) -> dict[str, Tensor]:
+    def step(self, number: int, progress: float) -> dict[str, Tensor]:
         """Take step `number`, at `progress` through the run. The metrics stay on the device."""
         progress /= self.settings.schedule_length
         rate = apply_schedules(self.optimizer, self.settings, progress)
         try:
-            metrics = self.find_gradients(number, progress, processes)
+            with self.processes.exchanging():
+                metrics = self.find_gradients(number, progress)
             weights = [weight for weight in self.method.parameters() if weight.grad is not None]
             norm = torch.nn.utils.get_total_norm(_gradients(weights))
             if limit := self.settings.clip_gradient_norm:
@@ -75,34 +75,32 @@ class Trainer:
             self.optimizer.step()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
-                raise self._out_of_memory(processes) from error
+                raise self._out_of_memory() from error
             raise
         self.optimizer.zero_grad()
         self.method.after_step(progress)
         return metrics | {"learning_rate": torch.tensor(rate), "gradient_norm": norm}
 
-    def find_gradients(
-        self, number: int, progress: float, processes: ProcessGroup = SINGLE_PROCESS
-    ) -> dict[str, Tensor]:
+    def find_gradients(self, number: int, progress: float) -> dict[str, Tensor]:
         """Give the weights the whole batch's gradient, and return the loss with its metrics."""
         seed = int(np.random.SeedSequence([self.seed, 0, number]).generate_state(1)[0])
         torch.manual_seed(seed + 1)  # for backbones with dropout
         generator, hardware = torch.Generator().manual_seed(seed), self.hardware
         passes = Passes(
             self.method,
-            processes,
+            self.processes,
             micro_batch=hardware.micro_batch,
             autocast=hardware.autocast,
             recomputes=hardware.checkpoint_activations,
         )
-        parts = split(self.batch_size, processes, hardware.micro_batch)[1]
+        parts = split(self.batch_size, self.processes, hardware.micro_batch)[1]
         rows, later = self._rows(number), self._rows(number + 1)
         self.images.expect(*(np.concatenate([r[part] for part in parts]) for r in (rows, later)))
         batch = self.batches.make(rows, self.method.views, generator, progress, passes)
         with hardware.autocast():
             loss = self.method.loss(batch)
         passes.backward(loss.total)
-        processes.average(_gradients(list(self.method.parameters())))
+        self.processes.average(_gradients(list(self.method.parameters())))
         self.features = loss.features.detach()
         metrics = {
             "loss": loss.total,
@@ -111,21 +109,20 @@ class Trainer:
         }
         return {name: value.detach() for name, value in metrics.items()}
 
-    def unreadable(self, processes: ProcessGroup) -> dict[str, str]:
-        """The files that this process has failed to stream."""
-        return dict(self.images.unreadable)
-
     def seconds_per_step(self, *, patience: float) -> float:
         """Time steps for about `patience` seconds, after one to warm up. This alters weights."""
-        with copied(self) as copies:
-            copies.call(Trainer.step, 0, 0.0)
+        with deferring_signals() as signals:  # no process may leave while others are in a step
+            self.processes.gather(None)
+            self.step(0, 0.0)
             self.hardware.synchronize()
             began, steps = time.monotonic(), 0
-            while not steps or time.monotonic() - began < patience:
+            while self.processes.from_first(not steps or time.monotonic() - began < patience):
                 steps += 1
-                copies.call(Trainer.step, steps, 0.0)
+                self.step(steps, 0.0)
                 self.hardware.synchronize()
-            return (time.monotonic() - began) / steps
+        if signals:
+            raise KeyboardInterrupt
+        return (time.monotonic() - began) / steps
 
     def _rows(self, number: int) -> NDArray[np.int64]:
         """The next images of a fresh shuffle each epoch, leaving out the last, partial batch."""
@@ -133,12 +130,13 @@ class Trainer:
         order = _shuffled(len(self.images), self.seed, epoch)
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
-    def _out_of_memory(self, processes: ProcessGroup) -> TrainingError:
-        part = split(self.batch_size, processes, self.hardware.micro_batch)[1][-1]
+    def _out_of_memory(self) -> TrainingError:
+        part = split(self.batch_size, self.processes, self.hardware.micro_batch)[1][-1]
         images = part.stop - part.start
         fewest = FEWEST_FOR_BATCH_NORM if batch_norms(self.method.encoder) else 1
-        remedies = [f"--micro-batch {max(fewest, images // 2)}"] * (images > fewest)
-        remedies += ["--checkpoint-activations"] * (not self.hardware.checkpoint_activations)
+        remedies = [f"--micro-batch {max(fewest, images // 2)}"] if images > fewest else []
+        if not self.hardware.checkpoint_activations:
+            remedies.append("--checkpoint-activations")
         same = f"Run the same command with {' or '.join(remedies)}, or use" if remedies else "Use"
         return TrainingError(
             f"Out of memory on {self.hardware.device}, with {images:,} images at a time. "

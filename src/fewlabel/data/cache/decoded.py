@@ -7,41 +7,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fewlabel.data.cache.folder import cache_folder, drop, filling, make_room
-from fewlabel.data.cache.stream import StreamedImages
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images, Item, stamp
-from fewlabel.data.images.source import DecodedImages, ImageSource, Numbers, class_numbers
+from fewlabel.data.images.source import DecodedImages, class_numbers
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.progress import track
 
 _LAYOUT = 2  # part of the key: raise it when decoding changes
-
-
-class CachedImages(DecodedImages):
-    def __init__(
-        self, file: Path, images: Images, side: int, bands: Bands, shapes: Numbers, labels: Numbers
-    ) -> None:
-        shape = (len(shapes), side, side, bands.channels)
-        super().__init__(np.memmap(file, bands.pixel_type, "r", shape=shape), shapes, labels)
-        self._origin = (file, images, side, bands, shapes, labels)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopened, self._origin
-
-
-def _reopened(
-    file: Path, images: Images, side: int, bands: Bands, shapes: Numbers, labels: Numbers
-) -> ImageSource:
-    """A process that cannot see the leader's cache gets the same pixels from the files."""
-    if file.exists():
-        return CachedImages(file, images, side, bands, shapes, labels)
-    return StreamedImages(images, side, labels, bands)
 
 
 def decode_once(
@@ -51,7 +28,7 @@ def decode_once(
     skipped: dict[str, str],
     numbers: Mapping[str, int] | None = None,
     bands: Bands = PICTURES,
-) -> CachedImages | None:
+) -> DecodedImages | None:
     """The readable images at `side` pixels, with any class `numbers`; others go to `skipped`.
 
     None if the cache has no room for them.
@@ -73,11 +50,12 @@ def decode_once(
     skipped.update(index["skipped"])
     kept = {name: path for name, path in images.items() if name not in index["skipped"]}
     shapes = np.array(index["shapes"], dtype=np.int64)
-    cached = CachedImages(pixel_file, kept, side, bands, shapes, class_numbers(kept, numbers))
+    shape = (len(shapes), side, side, bands.channels)
+    pixels = np.memmap(pixel_file, bands.pixel_type, "r", shape=shape)
     if isinstance(next(iter(images.values())), Item):  # no later run could recognise them
         with suppress(OSError):  # Windows cannot remove an open file
             drop(pixel_file)
-    return cached
+    return DecodedImages(pixels, shapes, class_numbers(kept, numbers))
 
 
 def _key(images: Images, side: int, bands: Bands) -> str:

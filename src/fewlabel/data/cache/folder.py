@@ -22,7 +22,7 @@ def cache_folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
-            f"Cannot keep decoded images in {folder}: {error.strerror}. "
+            f"Cannot keep a cache in {folder}: {error.strerror}. "
             "Set FEWLABEL_CACHE to a writable folder."
         ) from error
     return folder
@@ -47,11 +47,15 @@ def collections() -> dict[Path, int]:
     return {file: status.st_size for file, status in sorted(found, key=lambda f: -f[1].st_mtime)}
 
 
-def make_room(needed_bytes: int) -> bool:
-    """Drop the least recently used collections to fit this one, unless it would never fit."""
+def make_room(needed_bytes: int, *, growing: Path | None = None) -> bool:
+    """Drop the least recently used files to fit a new one, or one that is `growing`.
+
+    False, and nothing is dropped, if it would never fit.
+    """
     folder, held = cache_folder(), collections()
     _remove_abandoned()
     room = min(limit_bytes(), (shutil.disk_usage(folder).free + sum(held.values())) // 2)
+    needed_bytes += held.pop(growing, 0) if growing else 0
     if needed_bytes > room:
         return False
     for file, size in held.items():
@@ -79,6 +83,7 @@ def _remove_abandoned() -> None:
             shutil.rmtree(file.parent, ignore_errors=True)
 
 
-def drop(pixel_file: Path) -> None:
-    pixel_file.with_suffix(".json").unlink(missing_ok=True)
-    pixel_file.unlink(missing_ok=True)
+def drop(file: Path) -> None:
+    """Delete a file of pixels with its index, or one of features with its journal."""
+    for suffix in (".json", ".features-journal", file.suffix):
+        file.with_suffix(suffix).unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """Training images that are decoded whenever they are needed, for want of room to keep them."""
 
+import math
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -33,9 +34,6 @@ class StreamedImages(ImageSource):
         self._pool = ThreadPoolExecutor(THREADS)
         self._coming: dict[int, Future[Decoded]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StreamedImages, (self._images, self._side, self.labels, self._bands)
-
     def read(self, rows: Numbers) -> tuple[Pixels, Numbers]:
         decoded = [job.result() for job in [self._job(row) for row in rows.tolist()]]
         return np.stack([each.pixels for each in decoded]), np.array([d.shape for d in decoded])
@@ -60,11 +58,15 @@ class StreamedImages(ImageSource):
         )
 
 
-def readable(images: Images, bands: Bands, skipped: dict[str, str]) -> Images:
-    """Try every file first. Where labels are trained on, no image can stand in for another."""
+def readable(
+    images: Images, bands: Bands, skipped: dict[str, str], *, deadline: float = math.inf
+) -> Images:
+    """The images that can be decoded, of those that were tried before the monotonic `deadline`."""
     found = {}
     with track("Checking images") as update:
         for name, _ in decode_each(images, partial(decode_whole, side=8, bands=bands), skipped):
             found[name] = images[name]
             update(len(found), len(images))
+            if time.monotonic() > deadline:
+                break
     return found

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from fewlabel.data.images.archives import Packed, labels_of
@@ -34,6 +35,9 @@ class Labelled:
         images = {name: self.images[name] for name in names}
         groups = {name: self.groups[name] for name in images if name in self.groups}
         return Labelled(images, {name: self.labels[name] for name in images}, groups)
+
+    def first(self, count: int) -> "Labelled":
+        return self.only(islice(self.images, count))
 
     def under(self, prefix: str) -> "Labelled":
         """The same images, with `prefix` at the start of their names."""

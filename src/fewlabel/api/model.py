@@ -1,0 +1,54 @@
+"""A model that is read once and used many times."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fewlabel.api.functions import taking
+from fewlabel.options.applying import ModelEmbedOptions, ModelPredictOptions
+from fewlabel.results import Embeddings, Predictions
+
+if TYPE_CHECKING:
+    from fewlabel.models.bundle import Bundle
+    from fewlabel.runtime.hardware import Hardware
+
+
+def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Model:
+    """Open a run folder, a hub id, a timm model's name or a weights file."""
+    from fewlabel.models.bundle import load_bundle
+    from fewlabel.runtime.hardware import select_hardware
+
+    hardware = select_hardware(device, precision)
+    return Model(load_bundle(model), hardware)
+
+
+class Model:
+    """What `load` returns: a model that is read once and used many times."""
+
+    def __init__(self, bundle: Bundle, hardware: Hardware) -> None:
+        self._bundle, self._hardware = bundle, hardware
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names, or None for an encoder without a classifier."""
+        classifier = self._bundle.classifier
+        return list(classifier.classes) if classifier else None
+
+    @property
+    def image_size(self) -> int:
+        return self._bundle.image_size
+
+    @taking(ModelPredictOptions)
+    def predict(self, options: ModelPredictOptions) -> Predictions:
+        """Label images, as `fewlabel.predict` does."""
+        from fewlabel.commands.predict import predict
+
+        return predict(self._bundle, self._hardware, options)
+
+    @taking(ModelEmbedOptions)
+    def embed(self, options: ModelEmbedOptions) -> Embeddings:
+        """Compute images' features, as `fewlabel.embed` does."""
+        from fewlabel.commands.embed import embed
+
+        return embed(self._bundle, self._hardware, options)

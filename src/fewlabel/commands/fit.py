@@ -1,0 +1,103 @@
+"""`fit`: a classifier from images and a few labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from fewlabel.commands.summaries import comparison, recall_summary, skipped_summary
+from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.options.learning import FitOptions
+from fewlabel.pipeline.fit import fit
+from fewlabel.pipeline.planner import report_seconds
+from fewlabel.pipeline.run import Run, open_run, working_in
+from fewlabel.reporting.page import write_report
+from fewlabel.results import CurvePoint, FitResult, more_labels_pay
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT
+
+
+def run(options: FitOptions) -> FitResult:
+    with working_in(options.out):
+        opened = open_run("fit", options, options.out)
+        if isinstance(result := opened.folder.record.result, FitResult):
+            say(f"The run in {options.out} is already finished.")
+        else:
+            result = _fit(opened, options)
+        report = _report(opened, wanted=options.report)
+    return replace(result, model=str(options.out), report=report)
+
+
+def _fit(opened: Run, options: FitOptions) -> FitResult:
+    labelled, weights = opened.inputs.labelled, options.class_weights
+    assert labelled
+    classes = labelled.counts()
+    if isinstance(weights, Mapping) and (unknown := sorted(weights.keys() - classes.keys())):
+        raise InputError(
+            f"--class-weights names {some_of(unknown)}, which no label has. Use {some_of(classes)}."
+        )
+    say(
+        f"Found {len(opened.inputs.images):,} images, and {len(labelled):,} labels "
+        f"in {len(classes):,} classes."
+    )
+    return fit(opened, labelled, options)
+
+
+@on_first
+def _report(opened: Run, *, wanted: bool) -> str | None:
+    """The report's path. It is written now if it is wanted and missing."""
+    folder, inputs = opened.folder, opened.inputs
+    page, seconds = folder.path / REPORT, report_seconds(opened.settings.length.budget)
+    if wanted and inputs.labelled and not page.exists():
+        images = inputs.images | inputs.labelled.images
+        try:
+            write_report(folder.path, folder.record, page, images, opened.store, seconds)
+        except Exception as error:  # whatever it is, it must not hide a finished run's result
+            warn_of_failed_report(error)
+    return str(page) if page.exists() else None
+
+
+def warn_of_failed_report(error: Exception) -> None:
+    say(f"The model is saved, but not its report ({first_line(error)}). Try `fewlabel report`.")
+
+
+def summary(result: FitResult, options: object) -> Iterator[str]:
+    yield from skipped_summary(result.skipped)
+    classes = ", ".join(f"{name} ({count:,})" for name, count in result.counts.items())
+    yield f"{result.images:,} images, {result.labelled:,} labelled. Classes: {classes}"
+    yield from comparison(result.start, result.learnt)
+    if result.learnt is None and result.unlabelled_used:
+        yield "The encoder is the frozen start."
+    elif result.learnt is None:
+        yield "Nothing was learnt from the unlabelled images: the model is the frozen start."
+    elif result.kept == "start":
+        yield (
+            "Learning from the unlabelled images did not clearly help, so the model is the "
+            "starting encoder.\nThat is judged on all pairs of labelled images, which is steadier "
+            f"than the estimates.\nThe learnt encoder is in {result.model}/{LEARNT_MODEL}."
+        )
+    elif result.estimate is None:
+        yield "The model is the learnt encoder; the labels are too few to check that it is better."
+    else:
+        yield "The model is the learnt encoder, which separates your classes better than the start."
+    if result.unlabelled_used:
+        yield f"Its classifier also learnt from {result.unlabelled_used:,} unlabelled images."
+    if result.estimated_recall and not result.recall:
+        yield f"From the labels, {recall_summary(result.estimated_recall)}"
+    yield from _curve(result.learning_curve)
+    if result.estimate and not result.test:
+        yield (
+            "The estimate is for images like the labelled ones. Those from `label` or `suggest` "
+            "are no random sample:\nlabel some with their --random, and give those as --test."
+        )
+    yield from result.notes
+    yield f"Model: {result.model}"
+    if result.report:
+        yield f"Report: {result.report}"
+
+
+def _curve(points: Sequence[CurvePoint]) -> Iterator[str]:
+    if len(points) > 1:
+        shown = ", ".join(f"{point.accuracy:.0%} from {point.labels:,}" for point in points)
+        rising = more_labels_pay(points)
+        verdict = "more should still pay" if rising else "more of the same may gain little"
+        yield f"By the number of labels: {shown}; {verdict}."

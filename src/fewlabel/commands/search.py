@@ -1,0 +1,70 @@
+"""`search`: the images of a collection that are most like one other."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fewlabel.classify.neighbours import nearest
+from fewlabel.commands.summaries import skipped_summary
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.preview import Viewer
+from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.labels.tables import write_table
+from fewlabel.errors import InputError
+from fewlabel.features.store import FeatureStore
+from fewlabel.losses.numerics import unit
+from fewlabel.models.bundle import load_bundle, ready_for
+from fewlabel.options.applying import SearchOptions
+from fewlabel.reporting.contact_sheet import contact_sheet
+from fewlabel.results import SearchResult, skipped_list
+from fewlabel.runtime.files import atomic
+from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+
+
+def run(options: SearchOptions) -> SearchResult:
+    store = FeatureStore(select_hardware(options.device, options.precision))
+    bundle, images = load_bundle(options.model), scan(options.images)
+    assert options.query
+    query = {f"query\n{name}": origin for name, origin in scan(options.query).items()}
+    if len(query) > 1:
+        raise InputError(f"{options.query} holds {len(query):,} images. Give one as QUERY_IMAGE.")
+    bundle = ready_for(bundle, images, options.bands)
+    wanted = store.read(bundle, query, may_be_empty=True).features
+    for reason in store.skipped.values():
+        raise InputError(f"{options.query} cannot be read: {reason}. Give another image.")
+    pool = store.read(bundle, in_sample_order(images, seed=0), deadline=options.budget.at(0.95))
+    if len(pool.names) < len(images) - len(store.skipped):
+        say(
+            f"The budget covers {len(pool.names):,} of the {len(images):,} images. Their features "
+            "are cached, so the same command again looks at more."
+        )
+    similarities, rows = nearest(unit(pool.features), unit(wanted), k=options.n)
+    paths = [pool.names[row] for row in rows[0].tolist()]
+    skipped = skipped_list(store.skipped)
+    result = SearchResult(paths, similarities[0].tolist(), len(pool.names), skipped)
+    if options.out:
+        _write(options.out, result, query, images, Viewer(bundle.bands))
+    return result
+
+
+@on_first
+def _write(out: Path, result: SearchResult, query: Images, images: Images, viewer: Viewer) -> None:
+    found = list(zip(result.paths, result.similarities, strict=True))
+    if out.suffix.lower() in (".png", ".jpg", ".jpeg"):
+        captioned = dict(query)
+        for rank, (path, similarity) in enumerate(found, start=1):
+            captioned[f"{rank}. similarity {similarity:.2f}\n{path}"] = images[path]
+        with atomic(out) as scratch:
+            contact_sheet(captioned, viewer).save(scratch)
+    else:
+        write_table(out, ("path", "similarity"), [(path, f"{value:.4f}") for path, value in found])
+
+
+def summary(result: SearchResult, options: SearchOptions) -> Iterator[str]:
+    yield from skipped_summary(result.skipped)
+    yield "similarity  path"
+    for similarity, path in zip(result.similarities, result.paths, strict=True):
+        yield f"{similarity:10.3f}  {path}"
+    if options.out:
+        yield f"Wrote {options.out}."

@@ -1,0 +1,106 @@
+"""`suggest`: the next images to label."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+import torch
+
+from fewlabel.classify.suggest import rows_to_label
+from fewlabel.commands.summaries import skipped_summary
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first, in_sample_order, scan
+from fewlabel.data.labels.labelled import Labelled, read_labels
+from fewlabel.data.labels.tables import write_table
+from fewlabel.errors import InputError
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import Bundle, load_bundle, ready_for
+from fewlabel.options.labelling import SuggestOptions
+from fewlabel.results import Suggestions, skipped_list
+from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+
+_LEAST_CHOICE = 4  # images for each suggestion, whatever the budget
+_ENOUGH_CHOICE = 20  # with so many stored, no more are embedded unless a budget is given
+_USUAL_SECONDS = 300.0
+
+
+def run(options: SuggestOptions) -> Suggestions:
+    source, images, labelled = options.images, scan(options.images), Labelled({}, {})
+    if options.labels:
+        labelled = read_labels(options.labels, images, source, options.columns)
+    free = {name: origin for name, origin in images.items() if name not in labelled.images}
+    if not free:
+        raise InputError(f"Every image in {source} has a label. Give other images, or no --labels.")
+    store = FeatureStore(select_hardware(options.device, options.precision))
+    if options.random:
+        names, considered = _at_random(free, options, store.skipped), len(free)
+    else:
+        bundle = ready_for(load_bundle(options.model), images, options.bands)
+        names, considered = _chosen(store, bundle, labelled, free, options)
+    if len(names) < options.n:
+        say(f"Only {len(names):,} readable images have no label.")
+    if options.out:
+        blank = ("label", "group") if labelled.groups else ("label",)
+        rows = [(name, *[""] * len(blank)) for name in names]
+        on_first(write_table)(options.out, ("path", *blank), rows)
+    return Suggestions(names, considered, skipped_list(store.skipped))
+
+
+def _chosen(
+    store: FeatureStore, bundle: Bundle, labelled: Labelled, free: Images, options: SuggestOptions
+) -> tuple[list[str], int]:
+    """The names to label, and how many images they were chosen from."""
+    budget, count, free = options.budget, options.n, in_sample_order(free, options.seed)
+    seconds = 0.95 * budget.seconds if budget.limited else _USUAL_SECONDS
+    known = store.read(
+        bundle,
+        labelled.interleaved().images,
+        deadline=budget.began + seconds / 2,
+        may_be_empty=not labelled,
+    )
+    candidates = store.stored(bundle, free)
+    if budget.limited or len(candidates) < _ENOUGH_CHOICE * count:
+        candidates = free
+        store.read(bundle, first(free, max(64, _LEAST_CHOICE * count)))
+    pool = store.read(bundle, candidates, deadline=budget.began + seconds)
+    if len(pool.names) < len(free.keys() - store.skipped.keys()):
+        say(
+            f"Choosing among an even sample of {len(pool.names):,} of the {len(free):,} "
+            "unlabelled images. A longer --budget looks at more."
+        )
+    names, features = known.names + pool.names, torch.cat([known.features, pool.features])
+    rows = on_first(rows_to_label)(features, labelled.of(known.names), count, seed=options.seed)
+    return [names[row] for row in rows], len(pool.names)
+
+
+def _at_random(free: Images, options: SuggestOptions, skipped: dict[str, str]) -> list[str]:
+    order = {name: free[name] for name in random.Random(options.seed).sample([*free], len(free))}
+    bands = measure_bands(free, options.bands)
+    readable = decode_each(order, lambda origin: decode_whole(origin, side=8, bands=bands), skipped)
+    if names := [name for name, _ in islice(readable, options.n)]:
+        return names
+    raise none_readable(free, skipped)
+
+
+def summary(result: Suggestions, options: SuggestOptions) -> Iterator[str]:
+    yield from skipped_summary(result.skipped)
+    yield f"Wrote {len(result.paths):,} images to {options.out}."
+    if options.random:
+        yield "Fill in the labels, and give the file to `fit` as --test."
+        return
+    then = "add the rows to those you have" if options.labels else "give the file to `fit`"
+    yield f"Fill in the labels, and {then}."
+    yield (
+        "They are not a random sample, so an estimate from them does not describe the "
+        "collection. `suggest --random` picks images that do."
+    )
+
+
+def json_fields(result: Suggestions, options: SuggestOptions) -> dict[str, Any]:
+    return asdict(result) | {"out": str(options.out)}

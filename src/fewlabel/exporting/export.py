@@ -1,0 +1,75 @@
+"""Writing a model in a format. Nothing is left at `out` unless its check passed."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from fewlabel.errors import InputError
+from fewlabel.models.bundle import Bundle
+from fewlabel.results import ExportResult
+from fewlabel.runtime.files import SCRATCH, atomic, require_writable
+from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
+
+_FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+
+
+def require_new_folder(out: Path, *, overwrite: bool) -> None:
+    if any((out / name).exists() for name in (RUN_RECORD, MODEL_DESCRIPTION)):
+        raise InputError(
+            f"{out} holds a fewlabel model, which would be lost. Choose another --out."
+        )
+    if any((out / name).exists() for name in _FILES) and not overwrite:
+        raise InputError(f"{out} already holds a model. Add --overwrite, or choose another --out.")
+    require_writable(out / _FILES[0])
+
+
+@torch.no_grad()
+def export(original: Bundle, format: str, out: Path, *, image_size: int | None) -> ExportResult:
+    bundle, write = (
+        original.at_size(image_size),
+        import_module(f"fewlabel.exporting.to_{format}").write,
+    )
+    bundle.encoder.eval()
+    if format == "onnx":
+        with atomic(out) as scratch:
+            gap = write(bundle, scratch)
+    else:
+        gap = _into_folder(partial(write, bundle), out)
+    classes = list(bundle.classifier.classes) if bundle.classifier else None
+    notes = list(_notes(original, bundle, format))
+    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes)
+
+
+def _into_folder(write: Callable[[Path], float], out: Path) -> float:
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with TemporaryDirectory(prefix=SCRATCH, dir=out) as folder:
+            gap = write(Path(folder))
+            for name in _FILES:
+                (out / name).unlink(missing_ok=True)
+            for file in Path(folder).iterdir():
+                file.replace(out / file.name)
+    finally:
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
+    return gap
+
+
+def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
+    if bundle.bands.wide or not bundle.bands.are_colours:
+        yield (
+            f"It reads {bundle.bands}. Pick and scale them as its metadata say under `bands`: "
+            "the usual transforms for pictures would give wrong answers."
+        )
+    if not bundle.classifier:
+        yield "The model has no classifier, so the export gives embeddings only."
+        return
+    if bundle.image_size != original.image_size:
+        yield f"The classifier was fitted at {original.image_size} px. Test it again at this size."
+    if format != "onnx":
+        yield "Its linear head picks the same class, but its scores are not calibrated. ONNX's are."

@@ -1,0 +1,86 @@
+"""The feature store on disk: a SQLite file in the cache for each encoder and preprocessing.
+
+SQLite adds rows without rewriting the file, survives a kill, and lets commands share it.
+The files only save time, so no failure here ends a command.
+"""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fewlabel.data.cache.folder import cache_folder, make_room
+from fewlabel.data.images.origins import Images, Item, stamp
+from fewlabel.errors import InputError, first_line
+from fewlabel.models.encoder import Layer
+from fewlabel.runtime.progress import say_once
+
+LAYOUT = 1  # part of each file's name: raise it when decoding, pooling or the table changes
+_TABLE = """CREATE TABLE IF NOT EXISTS features (
+    image BLOB, layer TEXT, vector BLOB, PRIMARY KEY (image, layer)
+)"""
+_SELECT = "SELECT vector FROM features WHERE image = ? AND layer = ?"
+_INSERT = "INSERT OR REPLACE INTO features VALUES (?, ?, ?)"
+
+
+def image_keys(images: Images) -> dict[str, bytes]:
+    """A key for each image that changes when it does. Images in memory have none."""
+    return {
+        name: hashlib.sha256(os.fsencode(stamp(origin))).digest()[:16]
+        for name, origin in images.items()
+        if not isinstance(origin, Item)
+    }
+
+
+def load(key: str, images: Images, layer: Layer | None) -> dict[str, Tensor]:
+    """The stored features [D] of those images that have them."""
+    found = {}
+    with _optional(key):
+        if _file(key).exists():
+            _file(key).touch()  # the least recently used files are dropped first
+            with closing(_connect(key)) as connection, connection:
+                connection.execute("BEGIN")  # one lock for all the look-ups
+                for name, image in image_keys(images).items():
+                    for (vector,) in connection.execute(_SELECT, (image, repr(layer))):
+                        found[name] = torch.frombuffer(bytearray(vector), dtype=torch.float32)
+    return found
+
+
+def save(key: str, features: Mapping[bytes, Mapping[Layer | None, Tensor]]) -> None:
+    """Add features, by image key and layer, if the cache has room."""
+    rows = [
+        (image, repr(layer), vector.numpy().tobytes())
+        for image, layers in features.items()
+        for layer, vector in layers.items()
+    ]
+    with _optional(key):
+        if rows and make_room(sum(len(vector) for *_, vector in rows), growing=_file(key)):
+            with closing(_connect(key)) as connection, connection:
+                connection.executemany(_INSERT, rows)
+
+
+def _file(key: str) -> Path:
+    return cache_folder() / f"{key}.features"
+
+
+def _connect(key: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(_file(key))
+    connection.execute("PRAGMA page_size = 16384")  # several vectors fit a page, with little waste
+    connection.execute(_TABLE)
+    return connection
+
+
+@contextmanager
+def _optional(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.OperationalError, OSError, InputError) as error:  # full, read-only or busy
+        say_once(f"Features are not cached this time: {first_line(error)}")
+    except sqlite3.DatabaseError:  # damaged
+        with suppress(OSError):
+            _file(key).unlink()

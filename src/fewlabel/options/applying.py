@@ -1,0 +1,106 @@
+"""The options of the commands that put a finished model to work."""
+
+from dataclasses import KW_ONLY
+from pathlib import Path
+
+from fewlabel.errors import InputError, require_extra, some_of
+from fewlabel.options import shared, values
+from fewlabel.options.declaration import Options, option
+
+EXPORT_FORMATS = ("onnx", "timm", "transformers")
+_MOST_ON_A_SHEET = 1000
+
+
+class ModelPredictOptions(shared.OverwriteOption, shared.ImagesArgument):
+    out: values.OptionalPath = option(
+        "FILE.csv", "Gets path, label, confidence and unfamiliar.", default=None
+    )
+    _: KW_ONLY
+    sort_into: values.OptionalPath = option(
+        "DIR", "Gets a folder of links for each class.", default=None
+    )
+    min_confidence: float = option("P", "Leave the label blank below this confidence.", default=0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.min_confidence <= 1:
+            raise InputError("--min-confidence is a probability. Give 0 to 1, as in 0.9.")
+
+
+class PredictOptions(ModelPredictOptions, shared.DeviceOptions, shared.RunArgument):
+    """Label every image in a folder."""
+
+
+class ModelEmbedOptions(
+    shared.ImageSizeOption, shared.BandOptions, shared.OverwriteOption, shared.ImagesArgument
+):
+    out: values.OptionalPath = option(
+        "FILE.npz", "Gets paths and embeddings.", default=None, required=True
+    )
+
+
+class EmbedOptions(ModelEmbedOptions, shared.ModelAndImages):
+    """Compute the features of every image in a folder."""
+
+
+class SearchOptions(shared.BandOptions, shared.OverwriteOption, shared.ModelAndImages):
+    """Find the images that are most like one."""
+
+    query: values.Source = option("QUERY_IMAGE", "The image to find others like.", argument=True)
+    out: values.OptionalPath = option(
+        "FILE", "A table (.csv) or a contact sheet (.png, .jpg).", default=None
+    )
+    _: KW_ONLY
+    n: int = option("N", "How many images.", default=20, count=True)
+    budget: values.TimeLimit = option(
+        "TIME", "Time for embedding: no limit by default.", default=None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        query, out = self.query, self.out
+        if query is None or (isinstance(query, Path) and not query.is_file()):
+            raise InputError(f"{query} is not a file. Give one image as QUERY_IMAGE.")
+        if out and out.suffix.lower() != ".csv":
+            if out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+                raise InputError("End --out in .csv for a table, or in .png or .jpg for a sheet.")
+            if self.n > _MOST_ON_A_SHEET:
+                raise InputError(
+                    f"A sheet holds {_MOST_ON_A_SHEET:,} images. Lower -n, or write .csv."
+                )
+
+
+class ReportOptions(shared.OverwriteOption, shared.DeviceOptions, shared.RunArgument):
+    """Show how far to trust a run, in one HTML file."""
+
+    out: values.OptionalPath = option("FILE.html", "RUN/report.html by default.", default=None)
+    _: KW_ONLY
+    images: values.Source = option("IMAGES", "Where they are, if they moved.", default=None)
+
+
+class ExportOptions(shared.ImageSizeOption, shared.OverwriteOption):
+    """Write a model that runs without fewlabel, and check it against the original."""
+
+    run: values.Name = option("RUN", "A run folder, or any other model.", argument=True)
+    out: values.APath = option("PATH", "A file for onnx, and else a folder.")
+    _: KW_ONLY
+    format: str = option("NAME", "onnx, timm or transformers.", default="onnx")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format not in EXPORT_FORMATS:
+            raise InputError(
+                f"There is no --format {self.format!r}. Use one of {some_of(EXPORT_FORMATS)}."
+            )
+        if self.format == "onnx":
+            require_extra("onnx", "onnxruntime", "onnxscript", extra="onnx", purpose="Writing ONNX")
+
+    @property
+    def out_file(self) -> Path | None:
+        return self.out if self.format == "onnx" else None
+
+
+class CacheOptions(Options, kw_only=True):
+    """Show or clear the cache of decoded images and features."""
+
+    clear: bool = option("", "Delete all that is cached.", default=False)

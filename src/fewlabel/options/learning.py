@@ -1,0 +1,107 @@
+"""The options of the commands that learn from images."""
+
+from dataclasses import KW_ONLY
+from functools import cached_property
+
+from fewlabel.errors import InputError
+from fewlabel.options import shared, values
+from fewlabel.options.declaration import option
+from fewlabel.runtime.budget import Length
+
+DEFAULT_START = "facebook/dinov2-small"
+_RUN_HELP = "Folder for the run. The same command again resumes it."
+
+
+class TrainingOptions(
+    shared.RecipeOptions,
+    shared.ImageSizeOption,
+    shared.LabelledImages,
+    shared.SeedOption,
+    shared.RuntimeOptions,
+    kw_only=True,
+):
+    labels: values.Source = option("LABELS", f"To measure by. {shared.LABELS_HELP}", default=None)
+    test: values.OptionalPath = option(
+        "DIR", "Class folders or a label file to measure on; never trained on.", default=None
+    )
+    budget: str | float | None = option(
+        "TIME", "Time for the whole command: 90s, 10m (default), 2h.", default=None
+    )
+    init: values.Start = option(
+        "MODEL",
+        f"Weights to start from, or none. auto is {DEFAULT_START}, or none if the recipe has an "
+        "architecture.",
+        default="auto",
+    )
+    method: str | None = option(
+        "NAME", "msn, nnclr, msn-nn, simclr, moco, byol, swav, dino, mae, ibot.", default=None
+    )
+    augment: values.Presets = option(
+        "KIND ...",
+        "auto (default), photo, overhead, microscopy, colour or unmirrored.",
+        default=None,
+        several="photo|overhead|microscopy|colour|unmirrored",
+        recorded=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self.length  # checks it, and starts the clock before PyTorch is imported
+
+    @cached_property
+    def length(self) -> Length:
+        return Length.of(self.budget, self.steps, None)
+
+
+class FitOptions(TrainingOptions):
+    """Learn from all the images, fit a classifier on the labelled ones, estimate its accuracy."""
+
+    labels: values.Source = option("LABELS", shared.LABELS_HELP)
+    out: values.APath = option("RUN", _RUN_HELP)
+    _: KW_ONLY
+    class_weights: values.Weights = option(
+        "balanced|CLASS=WEIGHT ...",
+        "How much each class's labels count.",
+        default=None,
+        several="[^-].*=.*",
+        parse=values.parse_weights,
+        recorded=True,
+    )
+    report: bool = option("", "Do not write RUN/report.html.", default=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.labels is None:
+            raise InputError("`fit` needs labels. To learn without any, use `pretrain`.")
+
+
+class DryRunOptions(shared.EpochsOption, TrainingOptions, kw_only=True):
+    """Resolve and check what `pretrain` would do, and estimate its cost. Nothing is written."""
+
+    eval_every: int | None = option(
+        "N", "Log the k-NN accuracy every N steps.", default=None, count=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eval_every and not self.labels:
+            raise InputError("--eval-every measures k-NN accuracy, so it needs --labels.")
+
+    @cached_property
+    def length(self) -> Length:
+        return Length.of(self.budget, self.steps, self.epochs)
+
+
+class PretrainOptions(DryRunOptions):
+    """Learn an encoder from the images alone. Labels and a test set only measure the result."""
+
+    out: values.APath = option("RUN", _RUN_HELP)
+
+
+class DemoOptions(shared.SeedOption, shared.DeviceOptions):
+    """Try `fit` on handwritten digits with 50 labels, from scratch and with no download."""
+
+    out: values.APath = option("RUN", _RUN_HELP, default="runs/demo")
+    _: KW_ONLY
+    budget: str | float | None = option("TIME", "90s by default.", default=None)
+    steps: int | None = option("N", "Steps to train for, instead.", default=None)

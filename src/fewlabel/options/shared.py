@@ -1,0 +1,127 @@
+"""The groups of options that several commands have."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fewlabel.data.labels.columns import Columns
+from fewlabel.errors import InputError
+from fewlabel.options import values
+from fewlabel.options.declaration import Options, option
+from fewlabel.runtime.files import require_new_file
+
+LABELS_HELP = "A CSV or Excel file with path,label, or a folder of class folders."
+
+
+class ModelArgument(Options):
+    model: values.Name = option(
+        "MODEL", "A run folder, hub id, timm name or weights file.", argument=True
+    )
+
+
+class RunArgument(Options):
+    run: values.RunFolder = option("RUN", "The folder that fit wrote.", argument=True)
+
+
+class ImagesArgument(Options):
+    images: values.Images = option(
+        "IMAGES", "A folder, searched at any depth; or .tar or .parquet shards.", argument=True
+    )
+
+
+class BandOptions(Options, kw_only=True):
+    bands: values.Several[int] = option(
+        "N ...",
+        "The bands to use, from 1: 4 3 2. All by default.",
+        default=None,
+        several=r"[\d,]+",
+        parse=values.parse_bands,
+        recorded=True,
+    )
+
+
+class LabelledImages(BandOptions, ImagesArgument, kw_only=True):
+    path_column: str | None = option("NAME", "The column of LABELS with the paths.", default=None)
+    label_column: str | None = option("NAME", "The column of LABELS with the labels.", default=None)
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.path_column, self.label_column)
+
+
+class SeedOption(Options, kw_only=True):
+    seed: values.Seed = option("N", "Seed for everything random.", default=0, recorded=True)
+
+
+class ImageSizeOption(Options, kw_only=True):
+    image_size: int | None = option("PX", "Side of the encoder's input.", default=None)
+
+
+class OverwriteOption(Options, kw_only=True):
+    overwrite: bool = option("", "Replace an existing output file.", default=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (out := self.out_file):
+            return
+        require_new_file(out, overwrite=self.overwrite)
+        for name, given in vars(self).items():
+            if name != "out" and isinstance(given, Path) and given.resolve() == out.resolve():
+                raise InputError(f"--out would replace the {name}, {given}. Choose another file.")
+
+    @property
+    def out_file(self) -> Path | None:
+        return vars(self)["out"]
+
+
+class RecipeOptions(Options, kw_only=True):
+    steps: int | None = option("N", "Steps to train for. 0 keeps the frozen start.", default=None)
+    recipe: values.OptionalName = option("NAME|FILE", "A built-in or TOML recipe.", default=None)
+    set: Mapping[str, Any] | None = option(
+        "KEY=VALUE ...",
+        "Change recipe keys.",
+        default=None,
+        several="[^-].*=.*",
+        parse=values.parse_settings,
+    )
+
+
+class EpochsOption(Options, kw_only=True):
+    epochs: int | None = option("N", "Passes over the images.", default=None)
+
+
+class DeviceOptions(Options, kw_only=True):
+    device: str = option("NAME", "auto, cpu, cuda, cuda:N or mps.", default="auto")
+    precision: str = option(
+        "NAME", "auto, float32, bfloat16, or int8 for embedding.", default="auto"
+    )
+
+
+class ModelAndImages(DeviceOptions, ImagesArgument, ModelArgument):
+    pass
+
+
+class MemoryOptions(DeviceOptions, kw_only=True):
+    micro_batch: int | None = option(
+        "N", "Images a process trains on at once. The batch is unchanged.", default=None, count=True
+    )
+    checkpoint_activations: bool = option(
+        "", "Recompute activations, to save memory.", default=False
+    )
+
+
+class RuntimeOptions(MemoryOptions, kw_only=True):
+    """How a run is carried out. Any of these may change when it is resumed."""
+
+    save_every: values.Interval = option(
+        "TIME", "Time between checkpoints: about 1m by default.", default=None
+    )
+    logger: values.Loggers = option(
+        "NAME",
+        "Also send metrics to tensorboard or wandb.",
+        default=None,
+        several="|".join(values.LOGGERS),
+    )
+    finish_collapsed: bool = option(
+        "", "Train to the end even if the run collapses.", default=False
+    )

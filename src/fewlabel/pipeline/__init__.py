@@ -1,0 +1,1 @@
+"""The planner, and the stages of `fit` and `pretrain`."""

@@ -1,0 +1,33 @@
+"""What a run records for its report, since it cannot be had from the saved model."""
+
+from dataclasses import dataclass, field
+
+from fewlabel.classify.estimate import Tally
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A label that the other labels contradict."""
+
+    path: str
+    label: str
+    likely: str
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    images: str | None = None  # where they were, unless in memory
+    held_out: Tally = field(default_factory=list)
+    tested: Tally = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)  # the firmest
+    doubt_count: int = 0
+    grouped: bool = False  # whether the labels have groups
+
+
+@dataclass(frozen=True)
+class HeadExamples:
+    """Rows of images that the method's own head put together."""
+
+    kind: str  # "prototypes"; or "neighbours", where each row starts with its query
+    rows: list[list[str]]

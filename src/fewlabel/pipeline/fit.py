@@ -1,0 +1,72 @@
+"""`fit`: learn from all the images, then keep whichever encoder serves the labels better."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.errors import Collapsed
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import Bundle, save_bundle
+from fewlabel.options.learning import FitOptions
+from fewlabel.pipeline.last_block import learn_last_block
+from fewlabel.pipeline.outputs import save_fit_result
+from fewlabel.pipeline.planning import plan_run
+from fewlabel.pipeline.run import Run
+from fewlabel.pipeline.scoring import (
+    Estimated,
+    fit_classifier,
+    fit_plain,
+    read_unlabelled,
+    score_on_test,
+    select_encoder,
+)
+from fewlabel.pipeline.start import load_start
+from fewlabel.pipeline.training_run import Learnt, TrainingRun
+from fewlabel.pipeline.tuning import tune_encoder
+from fewlabel.results import FitResult
+from fewlabel.runtime.run_files import LEARNT_MODEL
+
+
+def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
+    inputs, folder, store = run.inputs, run.folder, run.store
+    weights, seed = options.class_weights, options.seed
+
+    start = load_start(run.settings, inputs, seed)
+    plan = plan_run(run, start, labels)
+    frozen, labelled = start.at(plan.start_size), labels.first(plan.label_count)
+
+    training = TrainingRun(folder, folder.path / LEARNT_MODEL, store, options)
+    with _start_saved_on_collapse(store, frozen, labelled, options):
+        tuned = tune_encoder(start, inputs, plan, training)
+        with_last_block = learn_last_block(start, inputs, plan, training)
+        learnt = _unless_collapsed(with_last_block or tuned)
+
+    selection = select_encoder(store, frozen, learnt, labelled)
+    unlabelled = read_unlabelled(store, selection, inputs.unlabelled, plan)
+    fitted = fit_classifier(selection, unlabelled, weights, seed, curve=plan.learning_curve)
+    model = Estimated(replace(selection.kept.bundle, classifier=fitted.classifier), fitted.estimate)
+    folder.save_model(model.bundle)
+
+    other = fit_plain(selection.other, selection, weights, seed) if selection.other else None
+    tested = score_on_test(store, model, other, inputs.test, plan)
+    return save_fit_result(run, start, plan, selection, fitted, tested)
+
+
+def _unless_collapsed(learnt: Learnt | None) -> Bundle | None:
+    if learnt and learnt.training.collapse:
+        raise Collapsed(learnt.training.collapse)
+    return learnt.bundle if learnt else None
+
+
+@contextmanager
+def _start_saved_on_collapse(
+    store: FeatureStore, frozen: Bundle, labelled: Labelled, options: FitOptions
+) -> Iterator[None]:
+    try:
+        yield
+    except Collapsed as error:
+        selection = select_encoder(store, frozen, None, labelled)
+        plain = fit_plain(selection.start, selection, options.class_weights, options.seed)
+        save_bundle(plain.bundle, options.out)
+        raise Collapsed(f"{error} The model in {options.out} is the frozen start.") from error

@@ -1,0 +1,151 @@
+"""The images, labels and test set of a run, checked before any work starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.bands import PICTURES, Bands
+from fewlabel.data.images.copies import exact_copies
+from fewlabel.data.images.origins import Collection, Images, Origin
+from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
+from fewlabel.data.images.survey import decode_sample
+from fewlabel.data.labels.labelled import (
+    Labelled,
+    read_labels,
+    read_test,
+    require_two_classes,
+    unknown_class_notes,
+)
+from fewlabel.errors import InputError
+from fewlabel.options.learning import TrainingOptions
+from fewlabel.runtime.progress import say
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each set is in an order whose first part, of any length, is a fair sample."""
+
+    source: Collection
+    images: dict[str, Origin]
+    labelled: Labelled | None
+    test: Labelled | None
+    test_prefix: str  # starts the test names, so that none is taken for a training image
+    bands: Bands  # of the images to learn from
+    fingerprints: dict[str, str | None]
+    notes: tuple[str, ...]  # what the user should know about the result
+
+    @property
+    def unlabelled(self) -> Images:
+        labels = self.labelled.labels if self.labelled else {}
+        return {name: origin for name, origin in self.images.items() if name not in labels}
+
+    @property
+    def path(self) -> str | None:
+        """Where the images are, unless in memory."""
+        return str(self.source.resolve()) if isinstance(self.source, Path) else None
+
+
+def read_inputs(options: TrainingOptions) -> Inputs:
+    folder, labels, test, columns = options.images, options.labels, options.test, options.columns
+    images = scan(folder)
+    labelled = held_out = None
+    notes: list[str] = []
+    if labels:
+        labelled = read_labels(labels, images, folder, columns)
+        require_two_classes(labelled, labels)
+    if test:
+        if not labelled:
+            raise InputError("--test needs --labels, to fit the classifier that it measures.")
+        found = read_test(test, images, folder, columns)
+        held_out = _scorable(found, test, labelled, notes)
+        images = _without_test(images, found, notes)
+    measured = measure_bands(images, options.bands)
+    if measured != PICTURES:
+        say(f"Reading {measured}.")
+    prefix = f"{test.as_posix()}/" if test else ""
+    if labelled and held_out:
+        # Refuse an unreadable set now, not at the end.
+        decode_sample(held_out.images, measured, side=8, count=1)
+        notes += _copy_notes(images | labelled.images, labelled, held_out.under(prefix).images)
+    fingerprints = {
+        "images": fingerprint(images),
+        "labels": labelled.fingerprint() if labelled else None,
+        "test images": held_out.fingerprint() if held_out else None,
+    }
+    return Inputs(
+        folder,
+        in_sample_order(images, options.seed),
+        labelled and labelled.interleaved(),
+        held_out and held_out.only(in_sample_order(held_out.images, options.seed)).under(prefix),
+        prefix,
+        measured,
+        fingerprints,
+        tuple(notes),
+    )
+
+
+def require_two_images(readable: int) -> None:
+    if readable < 2:
+        raise InputError(
+            "IMAGES has only one readable image, and learning compares images with each other. "
+            "Add more, or use --steps 0."
+        )
+
+
+def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str]) -> Labelled:
+    notes += unknown_class_notes(found, labelled, folder)
+    used = set(labelled.images.values())
+    test = found.only(name for name, path in found.images.items() if path not in used)
+    if not test:
+        raise InputError(
+            f"Every image in {folder} is also in --labels, so it cannot test the classifier. "
+            "Give --test other images, or leave it out."
+        )
+    if shared := len(found) - len(test):
+        notes.append(f"{shared:,} test images are also labelled for training, and are not scored.")
+    trained = set(labelled.groups.values())
+    apart = test.only(name for name in test.images if test.groups.get(name) not in trained)
+    if not apart:
+        raise InputError(
+            f"Every image in {folder} shares its group with a labelled one, so it cannot test the "
+            "classifier. Give --test other groups, or leave it out."
+        )
+    if related := len(test) - len(apart):
+        notes.append(f"{related:,} test images share a group with the labels, and are not scored.")
+    return apart
+
+
+def _without_test(images: dict[str, Origin], test: Labelled, notes: list[str]) -> dict[str, Origin]:
+    held_out = set(test.images.values())
+    rest = {name: path for name, path in images.items() if path not in held_out}
+    if len(rest) == len(images):
+        return images
+    if not rest:
+        notes.append("The images to learn from are the test images; their labels are not used.")
+        return images
+    notes.append(
+        f"{len(images) - len(rest):,} test images lie in IMAGES, and this run leaves them out."
+    )
+    return rest
+
+
+def _copy_notes(training: Images, labelled: Labelled, test: Images) -> list[str]:
+    itself = set(test.values())
+    others = {name: origin for name, origin in training.items() if origin not in itself}
+    groups = exact_copies(others | dict(test), across=test)
+    if not groups:
+        return []
+    copies = [[name for name in group if name in test] for group in groups]
+    of_labels = sum(
+        len(names)
+        for names, group in zip(copies, groups, strict=True)
+        if labelled.labels.keys() & set(group)
+    )
+    original = next(name for name in groups[0] if name not in test)
+    note = (
+        f"Warning: exact copies of training images are in the test set ({sum(map(len, copies)):,}, "
+        f"{of_labels:,} of them labelled), such as {copies[0][0]!r} of {original!r}. They are "
+        "learnt from, so the test score may be too high. `fewlabel inspect --test` lists them."
+    )
+    say(note)  # now, while stopping still saves time
+    return [note]

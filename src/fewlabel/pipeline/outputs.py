@@ -1,0 +1,137 @@
+"""The last stage: a run's result, its notes, its test predictions and the report's evidence."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fewlabel.classify.estimate import tally
+from fewlabel.classify.final import FittedClassifier
+from fewlabel.data.cache.stream import readable
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.errors import some_of
+from fewlabel.features.predict import write_predictions
+from fewlabel.pipeline.evidence import Doubt, Evidence
+from fewlabel.pipeline.inputs import Inputs
+from fewlabel.pipeline.plan import Plan
+from fewlabel.pipeline.run import Run
+from fewlabel.pipeline.scoring import Selection, Tested
+from fewlabel.pipeline.start import Start
+from fewlabel.results import FitResult, skipped_list
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.run_files import LEARNT_MODEL, TEST_PREDICTIONS
+
+_MOST_DOUBTS = 24
+_CHECKING_SHARE = 0.1  # of the budget
+
+
+def save_fit_result(
+    run: Run,
+    start: Start,
+    plan: Plan,
+    selection: Selection,
+    fitted: FittedClassifier,
+    tested: Tested,
+) -> FitResult:
+    inputs, folder, labelled = run.inputs, run.folder, selection.labelled
+    skipped, training = run.store.skipped, folder.record.training
+    if training is None:
+        skipped = skipped | _unreadable(inputs, start, _CHECKING_SHARE * plan.length.budget.seconds)
+    kept_start = selection.kept is selection.start
+    assert inputs.labelled
+    result = FitResult(
+        classes=list(labelled.counts()),
+        images=len(inputs.images.keys() - skipped.keys()),
+        labelled=len(labelled),
+        estimate=tested.kept.estimate,
+        test=tested.kept.test,
+        skipped=skipped_list(skipped),
+        counts=labelled.counts(),
+        kept="start" if kept_start else "learnt",
+        start=tested.kept if kept_start or not tested.other else tested.other,
+        learnt=tested.other if kept_start else tested.kept,
+        steps=training.steps if training else 0,
+        notes=[
+            *inputs.notes,
+            *label_count_notes(inputs.labelled, plan),
+            *tested.notes,
+            *_estimate_notes(inputs.labelled, labelled, fitted, inputs.test),
+            *_start_notes(start, inputs.test),
+        ],
+        model=str(folder.path),
+        recall=tested.kept.recall,
+        estimated_recall=fitted.recall,
+        learning_curve=fitted.curve,
+        unlabelled_used=fitted.unlabelled,
+    )
+    save_test_predictions(folder.path, inputs, tested)
+    folder.save_stage(evidence=_evidence(inputs, labelled, fitted, tested), result=result)
+    if not kept_start:  # the same encoder is now in the run's folder itself
+        on_first(shutil.rmtree)(folder.path / LEARNT_MODEL)
+    return result
+
+
+def save_test_predictions(folder: Path, inputs: Inputs, tested: Tested) -> None:
+    if predictions := tested.predictions:
+        paths = [name.removeprefix(inputs.test_prefix) for name in predictions.paths]
+        write_predictions(folder / TEST_PREDICTIONS, replace(predictions, paths=paths))
+
+
+def label_count_notes(given: Labelled, plan: Plan) -> Iterator[str]:
+    if plan.label_count < len(given):
+        yield (
+            f"The budget covers {plan.label_count:,} of the {len(given):,} labels, taken evenly "
+            "from the classes. A longer --budget uses more."
+        )
+
+
+def _estimate_notes(
+    given: Labelled, used: Labelled, fitted: FittedClassifier, test: Labelled | None
+) -> Iterator[str]:
+    if lost := sorted(given.counts().keys() - used.counts().keys()):
+        yield f"No labelled image of {some_of(lost)} is readable, so the model lacks them."
+    remedy = "Label each class in a second group" if used.groups else "Label a second image of each"
+    if fitted.recall is None:
+        yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
+    elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
+        why = "whose groups are a class's only one" if used.groups else "with one label each"
+        yield f"The estimate leaves out {some_of(unheld)}, {why}, so it may be too high. {remedy}."
+    if used.groups and test and not test.groups:
+        yield "The test images have no column group, so they may be related to the labelled ones."
+
+
+def _start_notes(start: Start, test: Labelled | None) -> Iterator[str]:
+    if start.pretrained and start.pretrained.uses_labels:
+        yield "The start was trained on labels. If on these, the estimate is too high."
+    if start.pretrained and start.pretrained.classifier:
+        seen = " It learnt from any test images that were among its own, unlabelled."
+        yield (
+            "The start is an earlier fit's. The estimate does not repeat its choices."
+            f"{seen if test else ''}"
+        )
+
+
+def _evidence(
+    inputs: Inputs, labelled: Labelled, fitted: FittedClassifier, tested: Tested
+) -> Evidence:
+    names, answers = list(labelled.images), tested.predictions
+    doubts = [
+        Doubt(names[row], labelled.labels[names[row]], likely, confidence)
+        for row, likely, confidence in fitted.contradicted[:_MOST_DOUBTS]
+    ]
+    counts = tally(answers.labels, inputs.test.of(answers.paths)) if answers and inputs.test else []
+    count, grouped = len(fitted.contradicted), bool(labelled.groups)
+    return Evidence(inputs.path, fitted.held_out, counts, doubts, count, grouped)
+
+
+@on_first
+def _unreadable(inputs: Inputs, start: Start, seconds: float) -> dict[str, str]:
+    """The broken images of a run that did not learn, and so read few. Only if that is quick."""
+    images, earlier = inputs.images, start.record
+    if earlier and earlier.result and earlier.data.get("images") == inputs.fingerprints["images"]:
+        return {each.path: each.reason for each in earlier.result.skipped if each.path in images}
+    skipped: dict[str, str] = {}
+    if start.survey.is_quick(len(images)):
+        readable(images, start.bands, skipped, deadline=time.monotonic() + seconds)
+    return skipped

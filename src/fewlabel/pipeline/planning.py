@@ -1,0 +1,204 @@
+"""Taking the measurements that the planner needs: timings, and trials on the labelled images."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from fewlabel.classify.estimate import retrieval_map
+from fewlabel.classify.folds import folds
+from fewlabel.classify.probe import fit_probe
+from fewlabel.data.images.scan import first
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.errors import InputError
+from fewlabel.features.extract import OUTPUT, seconds_per_image
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.encoder import Layer
+from fewlabel.pipeline import planner
+from fewlabel.pipeline.augmentation import with_chosen_augmentations
+from fewlabel.pipeline.inputs import Inputs
+from fewlabel.pipeline.last_block import NEEDS_A_VIT
+from fewlabel.pipeline.plan import Plan, TuningPlan
+from fewlabel.pipeline.planner import Timings, Workload
+from fewlabel.pipeline.run import Run
+from fewlabel.pipeline.scoring import readable_labels
+from fewlabel.pipeline.start import Start
+from fewlabel.pipeline.tuning import TuningSetup
+from fewlabel.recipes.recipe import Recipe, recipe_from
+from fewlabel.recipes.settings import RunSettings
+from fewlabel.recipes.sizes import SMALLEST_BATCH
+from fewlabel.results import FitResult
+from fewlabel.runtime.hardware import Hardware
+from fewlabel.runtime.process_group import current_group, on_first
+from fewlabel.runtime.progress import duration, say
+
+_TRIAL_LABELS = 100
+_ENOUGH_SCORE = 0.8  # of the start's retrieval score at its full size, for a size to be tuned at
+_MOST_TIMINGS = 4
+_LONGER = 4  # the multiple of the budget that the user is told about
+
+
+def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
+    """Measure what the plan depends on, make it, and save its learning in the run's folder."""
+    settings, store, record = run.settings, run.store, run.folder.record
+    setup = TuningSetup(settings.recipe, start, run.inputs.images, store.hardware)
+    if settings.length.trains:
+        setup.check()
+    work, timings = describe_work(settings, run.inputs, start, labelled, store.hardware), Timings()
+    if labelled:
+        timings = _time_encoder(work, timings, start, store.hardware)
+        size, count = planner.plan_start(work, timings)
+        labelled = readable_labels(store, start.at(size), labelled.first(count))
+        timings = replace(timings, cross_validate=_time_folds(store, start, size, labelled))
+    if record.recipe and (saved := record.last_block or record.tuning):
+        return planner.make_plan(work, recipe_from(record.recipe), _now(work, timings), saved)
+    if not settings.length.trains:
+        return planner.make_plan(work, settings.recipe, _now(work, timings))
+
+    recipe = _choose_recipe(settings, work, timings)
+    if labelled and settings.fits:
+        if settings.chooses_augmentations and start.pretrained:
+            recipe = with_chosen_augmentations(recipe, start, labelled, store)
+        work = _try_on_labels(work, recipe, timings, start, labelled, store)
+    if recipe.learns == "last-block":
+        plan = planner.make_plan(work, recipe, _now(work, timings))
+        assert plan.last_block
+        timings = _time_encoder(work, timings, start, store.hardware, plan.last_block.image_size)
+        plan = planner.make_plan(work, recipe, _now(work, timings))
+    else:
+        patience = min(5.0, 0.003 * settings.length.budget.seconds)
+        time_step = partial(replace(setup, recipe=recipe).time_step, patience=patience)
+        plan, timings = plan_with_timed_steps(work, recipe, timings, time_step)
+        if plan.tuning and settings.length.timed:
+            say(_outlook(work, recipe, timings, plan.tuning))
+    run.folder.save_plan(plan)
+    return plan
+
+
+def describe_work(
+    settings: RunSettings,
+    inputs: Inputs,
+    start: Start,
+    labelled: Labelled | None,
+    hardware: Hardware,
+) -> Workload:
+    earlier = start.record.result if start.record else None
+    unlabelled = min(len(inputs.unlabelled), planner.MOST_UNLABELLED)
+    work = Workload(
+        length=settings.length,
+        survey=start.survey,
+        images=len(inputs.images),
+        sizes=start.sizes,
+        learnt_sizes={size: start.learnt_size(size) for size in start.sizes},
+        start_sizes=start.frozen_sizes(trains=settings.length.trains),
+        layers=start.pretrained.encoder.layers if start.pretrained else (),
+        gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
+        labels=len(labelled or ()),
+        classes=len(labelled.counts()) if labelled else 0,
+        test_images=len(inputs.test or ()),
+        unlabelled=unlabelled if settings.fits else 0,
+        earlier_unlabelled=earlier.unlabelled_used if isinstance(earlier, FitResult) else 0,
+        report=settings.report,
+    )
+    # The facts are the first process's, but each keeps the start of its own clock.
+    return replace(current_group().from_first(work), length=settings.length)
+
+
+def plan_with_timed_steps(
+    work: Workload, recipe: Recipe, timings: Timings, time_step: Callable[[int, int], float]
+) -> tuple[Plan, Timings]:
+    """Time a step of the smallest size and batch, then of those that each new plan chooses."""
+    if not work.length.timed:
+        return planner.make_plan(work, recipe, timings), timings
+    size = (work.tuning_sizes or work.sizes)[0]
+    batch_size = max(2, min(recipe.batch_size or SMALLEST_BATCH, work.images))
+    timed_batches = {}
+    for _ in range(_MOST_TIMINGS):
+        timed_batches[size], seconds = batch_size, time_step(size, batch_size) / batch_size
+        timings = _now(work, replace(timings, tune={**timings.tune, size: seconds}))
+        plan = planner.make_plan(work, recipe, timings)
+        assert plan.tuning
+        size, batch_size = plan.tuning.image_size, plan.tuning.batch_size
+        if timed_batches.get(size, 0) >= batch_size:  # a larger batch would be more efficient
+            break
+    return plan, timings
+
+
+def _now(work: Workload, timings: Timings) -> Timings:
+    """The first process's timings, with what it has spent by now."""
+    return current_group().from_first(replace(timings, spent=work.length.budget.spent()))
+
+
+def _time_encoder(
+    work: Workload, timings: Timings, start: Start, hardware: Hardware, size: int | None = None
+) -> Timings:
+    size = size or start.ladder[len(start.ladder) // 2]
+    if size in timings.encode or not work.length.budget.limited:
+        return timings
+    seconds = seconds_per_image(start.at(size), hardware) / current_group().size
+    return _now(work, replace(timings, encode={**timings.encode, size: seconds}))
+
+
+def _time_folds(store: FeatureStore, start: Start, size: int, labelled: Labelled) -> float:
+    names, features = labelled.images, store.read(start.at(size), labelled.images).features
+    began = time.monotonic()
+    fit_probe(features, labelled.of(names))
+    seconds = time.monotonic() - began
+    return seconds * (1 + len(folds(labelled.of(names), labelled.related(names), seed=0)))
+
+
+def _choose_recipe(settings: RunSettings, work: Workload, timings: Timings) -> Recipe:
+    if settings.recipe.learns == "last-block" and not work.layers:
+        raise InputError(NEEDS_A_VIT)
+    if settings.last_block:
+        return planner.choose_recipe(work, settings.recipe, settings.last_block, timings)
+    if settings.tunes_because and work.layers:
+        say(
+            f"Tuning the encoder itself, since {settings.tunes_because} is a setting of that. "
+            "--recipe nnclr-last-block learns a last block instead."
+        )
+    return settings.recipe
+
+
+def _try_on_labels(
+    work: Workload,
+    recipe: Recipe,
+    timings: Timings,
+    start: Start,
+    labelled: Labelled,
+    store: FeatureStore,
+) -> Workload:
+    """Add how well the start tells the classes apart, at the sizes and layers to choose among."""
+    sample = first(labelled.images, max(_TRIAL_LABELS, 3 * len(labelled.counts())))
+
+    def score(size: int, layer: Layer | None = OUTPUT) -> float | None:
+        found = store.read(start.at(size), sample, layer=layer)
+        labels, groups = labelled.of(found.names), labelled.related(found.names)
+        return on_first(retrieval_map)(found.features, labels, groups)
+
+    if recipe.learns == "last-block":
+        sizes = planner.sizes_to_try(work, _now(work, timings))
+        scores = {(size, layer): score(size, layer) for size in sizes for layer in work.layers}
+        return replace(work, layer_scores=scores)
+    if len(work.sizes) == 1 or not start.pretrained:
+        return work
+    sizes = [size for size in work.sizes if size <= planner.plan_start(work, timings)[0]]
+    if (full := score(sizes[-1])) is None:  # with no evidence, stay near the weights' own size
+        return replace(work, tuning_sizes=sizes[-2:])
+    while len(sizes) > 1 and (score(sizes[0]) or 0) < _ENOUGH_SCORE * full:
+        sizes.pop(0)
+    return replace(work, tuning_sizes=sizes)
+
+
+def _outlook(work: Workload, recipe: Recipe, timings: Timings, plan: TuningPlan) -> str:
+    longer = planner.with_longer_budget(work, recipe, timings, _LONGER)
+    seen, more = (each.steps * each.batch_size for each in (plan, longer))
+    if more <= seen and longer.image_size == plan.image_size:
+        return (
+            f"A longer budget would buy nothing: {recipe.max_epochs} passes over the images "
+            "(max_epochs) fit in this one."
+        )
+    return (
+        f"A budget of {duration(_LONGER * work.length.budget.seconds)} would train on {more:,} "
+        f"images at {longer.image_size} px; this one covers {seen:,} at {plan.image_size} px."
+    )

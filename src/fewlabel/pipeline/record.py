@@ -1,0 +1,159 @@
+"""run.json: what was asked, and what each finished stage left. Only this module reads it."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fewlabel.errors import InputError
+from fewlabel.models.bundle import Bundle, save_bundle
+from fewlabel.pipeline.evidence import Evidence, HeadExamples
+from fewlabel.pipeline.plan import LastBlockPlan, Plan, TuningPlan
+from fewlabel.recipes.cost import Cost
+from fewlabel.results import FitResult, PretrainResult, ProtocolScore
+from fewlabel.runtime.files import read_json, remove_scratch, require_writable, write_json
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.run_files import LEARNT_MODEL, RUN_FILES, RUN_RECORD
+
+FORMAT_VERSION = 1
+# Where the file spells a field otherwise.
+_KEYS = {"tuning": "plan", "last_block": "tap", "image_list": "roster", "examples": "exhibit"}
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, alias_generator=lambda name: _KEYS.get(name, name), populate_by_name=True
+    )
+
+
+class ImageList(_Stored):
+    """What fixes each training image's row, so that a resume meets the same order."""
+
+    streamed: bool
+    left_out: dict[str, str]  # unreadable files that have no row
+
+
+class Training(_Stored):
+    """What learning from the unlabelled images did."""
+
+    steps: int = 0
+    images_seen: int = 0
+    images_per_second: float = 0.0
+    loss: float | None = None
+    resumed_from_step: int = 0
+    skipped: dict[str, str] = {}
+    collapse: str | None = None  # what is wrong with a run that was finished nonetheless
+    examples: HeadExamples | None = None
+
+
+class StudyOutcome(_Stored):
+    """The score of one run of a study."""
+
+    scored_by: str  # a digest of the protocol and the test set
+    score: ProtocolScore
+    training: Training
+    image_size: int
+    batch_size: int
+    cost: Cost
+    uses_labels: bool
+    skipped: dict[str, str]
+
+
+class RunRecord(_Stored):
+    data: dict[str, str | None]  # each input's fingerprint
+    options: dict[str, Any]  # by flag or recipe key
+    recipe: dict[str, Any] | None = None
+    tuning: TuningPlan | None = None
+    last_block: LastBlockPlan | None = None
+    image_list: ImageList | None = None
+    training: Training | None = None
+    evidence: Evidence | None = None
+    result: FitResult | PretrainResult | None = None
+    outcome: StudyOutcome | None = None
+
+    @property
+    def command(self) -> str | None:
+        return self.options.get("command")
+
+    @property
+    def seed(self) -> int:
+        return self.options["--seed"]
+
+
+@on_first
+def read_record(folder: Path) -> RunRecord | None:
+    """The record of the run in this folder, if there is one."""
+    if not (file := folder / RUN_RECORD).is_file():
+        return None
+    try:
+        return RunRecord.model_validate(read_json(file, version=FORMAT_VERSION))
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged. Restore it, or use another folder.") from error
+
+
+class RunFolder:
+    """A folder that is empty, or holds the run that was `asked` for. Others are refused.
+
+    Nothing is written until a stage is saved. The caller holds its lock, or that of one above it.
+    """
+
+    def __init__(self, path: Path, asked: RunRecord) -> None:
+        saved = read_record(path)
+        self.path, self.record = path, saved or asked
+        if saved:
+            _require_same(path, saved, asked)
+        _prepare(path, is_run=saved is not None)
+
+    def save_stage(self, **results: Any) -> None:
+        """Set these fields, and write the record. It must be the folder's first file."""
+        self.record = self.record.model_copy(update=results)
+        unset = {name for name, value in self.record if value is None}
+        content = self.record.model_dump(by_alias=True, exclude=unset)
+        on_first(write_json)(self.path / RUN_RECORD, content, version=FORMAT_VERSION)
+
+    def save_model(self, bundle: Bundle) -> None:
+        self.save_stage()
+        save_bundle(bundle, self.path)
+
+    def save_plan(self, plan: Plan) -> None:
+        self.save_stage(
+            options=self.record.options | {"method": plan.recipe.method},
+            recipe=plan.recipe.flat(),
+            tuning=plan.tuning,
+            last_block=plan.last_block,
+        )
+
+
+@on_first
+def _prepare(path: Path, *, is_run: bool) -> None:
+    require_writable(path / RUN_RECORD)
+    if not is_run and (taken := [name for name in RUN_FILES if (path / name).exists()]):
+        raise InputError(
+            f"{path} is not a fewlabel run, and its {taken[0]} would be overwritten. "
+            "Choose another --out. Weights alone cannot be resumed; --init starts from them."
+        )
+    for folder in (path, path / LEARNT_MODEL):
+        remove_scratch(folder)
+
+
+def _require_same(path: Path, saved: RunRecord, asked: RunRecord) -> None:
+    other = [name for name in asked.data if saved.data.get(name) != asked.data[name]]
+    if other and saved.command == asked.command:
+        raise InputError(
+            f"{path} belongs to a run on other data: the {' and the '.join(other)} "
+            f"differ. Choose another --out; add --init {path} to start from its model."
+        )
+    changes = [
+        f"{name} was {_shown(saved.options.get(name))} and is now {_shown(asked.options.get(name))}"
+        for name in saved.options | asked.options
+        if saved.options.get(name) != asked.options.get(name)
+    ]
+    if changes:
+        raise InputError(
+            f"{path} holds a run with other settings: {'; '.join(changes[:4])}. "
+            "Repeat its settings to resume it, or choose another --out."
+        )
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else repr(value)

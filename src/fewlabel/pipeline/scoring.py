@@ -1,0 +1,169 @@
+"""The stages that use the labels: choosing an encoder, fitting its classifier, and the test."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, recall
+from fewlabel.classify.final import FittedClassifier, fit_and_estimate
+from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.self_training import SelfTraining, enough_unlabelled
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first
+from fewlabel.data.labels.labelled import Labelled, require_two_classes
+from fewlabel.features.predict import predict_from_features
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import Bundle
+from fewlabel.options.values import ClassWeights
+from fewlabel.pipeline.plan import Plan, Slot
+from fewlabel.results import Estimate, Predictions, Scores
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+
+
+@dataclass(frozen=True)
+class Candidate:
+    bundle: Bundle
+    features: Tensor  # [L, D] of the labelled images
+
+
+@dataclass(frozen=True)
+class Selection:
+    labelled: Labelled  # in the order of the candidates' features
+    start: Candidate
+    learnt: Candidate | None
+    kept: Candidate  # one of the two
+
+    @property
+    def labels(self) -> list[str]:
+        return self.labelled.of(self.labelled.images)
+
+    @property
+    def groups(self) -> list[str] | None:
+        return self.labelled.related(self.labelled.images)
+
+    @property
+    def other(self) -> Candidate | None:
+        return self.learnt if self.kept is self.start else self.start
+
+
+@dataclass(frozen=True)
+class Estimated:
+    """A model with a classifier, and its accuracy by cross-validation."""
+
+    bundle: Bundle
+    estimate: Estimate | None
+
+
+@dataclass(frozen=True)
+class Tested:
+    kept: Scores
+    other: Scores | None
+    predictions: Predictions | None  # of the kept model
+    notes: list[str]
+
+
+def readable_labels(store: FeatureStore, bundle: Bundle, labelled: Labelled) -> Labelled:
+    readable = labelled.only(store.read(bundle, labelled.images).names)
+    require_two_classes(readable, "--labels")
+    return readable
+
+
+def select_encoder(
+    store: FeatureStore, start: Bundle, learnt: Bundle | None, labelled: Labelled
+) -> Selection:
+    """Keep the start, unless the labels show the learnt encoder to be better."""
+    labelled = readable_labels(store, start, labelled)
+    labelled = readable_labels(store, learnt or start, labelled)
+    names = labelled.images
+    before = Candidate(start, store.read(start, names).features)
+    if learnt is None:
+        return Selection(labelled, before, None, before)
+    after = Candidate(learnt, store.read(learnt, names).features)
+    better = on_first(is_clearly_better)(
+        after.features, before.features, labelled.of(names), labelled.related(names)
+    )
+    return Selection(labelled, before, after, after if better else before)
+
+
+def read_unlabelled(
+    store: FeatureStore, selection: Selection, images: Images, plan: Plan
+) -> Tensor | None:
+    """The kept encoder's features [U, D] of unlabelled images, if the plan gives enough."""
+    bundle, labelled = selection.kept.bundle, selection.labelled
+    quota = plan.unlabelled[bundle.image_size]
+    if not enough_unlabelled(quota.count, labels=len(labelled), classes=len(labelled.counts())):
+        return None
+    chosen = first(images, quota.count)
+    return store.read(bundle, chosen, deadline=quota.slot.deadline(), may_be_empty=True).features
+
+
+@on_first
+def fit_classifier(
+    selection: Selection,
+    unlabelled: Tensor | None,
+    weights: ClassWeights,
+    seed: int,
+    *,
+    curve: bool,
+) -> FittedClassifier:
+    """The kept encoder's classifier, with an estimate that repeats the choice of encoder."""
+
+    def on(candidate: Candidate) -> SelfTraining:
+        own = unlabelled if candidate is selection.kept else None
+        return SelfTraining(candidate.features, selection.labels, own, weights=weights)
+
+    start, learnt = on(selection.start), on(selection.learnt) if selection.learnt else None
+    kept = learnt if learnt and selection.kept is selection.learnt else start
+    return fit_and_estimate(kept, start, learnt, selection.groups, seed=seed, curve=curve)
+
+
+def fit_plain(
+    candidate: Candidate, selection: Selection, weights: ClassWeights, seed: int
+) -> Estimated:
+    """The encoder with logistic regression on the labels alone."""
+    features, labels, groups = candidate.features, selection.labels, selection.groups
+    classifier = on_first(fit_probe)(features, labels, weights=weights)
+    estimate = on_first(cross_validate)(features, labels, seed=seed, weights=weights, groups=groups)
+    return Estimated(replace(candidate.bundle, classifier=classifier), estimate)
+
+
+def score_on_test(
+    store: FeatureStore, kept: Estimated, other: Estimated | None, test: Labelled | None, plan: Plan
+) -> Tested:
+    """Measure both models. Test labels are read here alone, after every choice."""
+    scores, answers = _score(store, kept, test, plan.test_kept, "the saved model")
+    other_scores, other_answers = None, None
+    if other:
+        other_scores, other_answers = _score(
+            store, other, test, plan.test_other, "the other encoder"
+        )
+    notes = []
+    if test and answers:
+        labels = dict(zip(answers.paths, answers.labels, strict=True))
+        if len(labels) < (readable := len(test.images.keys() - store.skipped.keys())):
+            notes.append(
+                f"The budget covers an even sample of {len(labels):,} of the {readable:,} test "
+                "images. `fewlabel predict` labels them all."
+            )
+        if other_answers and len(other_answers.paths) < len(labels):
+            names = [name for name in other_answers.paths if name in labels]
+            accuracy = measure([labels[name] for name in names], test.of(names)).accuracy
+            notes.append(
+                f"The other encoder had time for only {len(names):,} test images. To compare "
+                f"the two: on those same images, the saved model scores {accuracy:.1%}."
+            )
+    return Tested(scores, other_scores, answers, notes)
+
+
+def _score(
+    store: FeatureStore, model: Estimated, test: Labelled | None, slot: Slot, title: str
+) -> tuple[Scores, Predictions | None]:
+    bundle = model.bundle
+    if not (test and bundle.classifier):
+        return Scores(bundle.image_size, model.estimate, None), None
+    say(f"Testing {title} at {bundle.image_size} px.")
+    features = store.read(bundle, test.images, deadline=slot.deadline())
+    predictions = predict_from_features(bundle.classifier, features, {})
+    pairs = predictions.labels, test.of(predictions.paths)
+    return Scores(bundle.image_size, model.estimate, measure(*pairs), recall(*pairs)), predictions

@@ -1,0 +1,79 @@
+"""The encoder that a run starts from, and the image sizes that suit it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.survey import Survey, survey
+from fewlabel.models.architectures import named_spec
+from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.models.encoder import Architecture
+from fewlabel.pipeline.inputs import Inputs
+from fewlabel.pipeline.record import RunRecord, read_record
+from fewlabel.recipes.build import random_start
+from fewlabel.recipes.settings import RunSettings
+from fewlabel.recipes.sizes import scratch_ladder, size_ladder
+from fewlabel.runtime.progress import say
+
+
+@dataclass(frozen=True)
+class Start:
+    pretrained: Bundle | None  # None for random weights
+    architecture: str  # of the random weights
+    seed: int
+    bands: Bands
+    survey: Survey  # of the images, as it reads them
+    ladder: list[int]  # the sizes that suit it and the images, smallest first
+    stated_size: int | None
+    record: RunRecord | None  # if it is an earlier run
+
+    def at(self, image_size: int) -> Bundle:
+        start = self.pretrained or random_start(
+            self.architecture, image_size=image_size, seed=self.seed, bands=self.bands
+        )
+        return start.at_size(image_size)
+
+    def spec_at(self, image_size: int) -> Architecture:
+        if self.pretrained:
+            return self.pretrained.spec
+        return named_spec(self.architecture, image_size=image_size, channels=self.bands.channels)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The sizes to learn at: the user's, or else the ladder."""
+        return [self.stated_size] if self.stated_size else self.ladder
+
+    def frozen_sizes(self, *, trains: bool) -> list[int]:
+        """The sizes that it may be scored at as it is."""
+        if self.stated_size and not (trains and self.pretrained):
+            return [self.stated_size]
+        if not self.pretrained:
+            return self.ladder[:1]
+        return self.ladder[-1:] if self.pretrained.size_is_settled else self.ladder
+
+    def learnt_size(self, trained_size: int) -> int:
+        """The size to use a learnt model at. Pretrained weights gain from one step up."""
+        if self.stated_size or not self.pretrained:
+            return trained_size
+        return next((size for size in self.ladder if size > trained_size), trained_size)
+
+
+def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
+    recipe, pretrained, record = settings.recipe, None, None
+    if settings.init:
+        unused = ", in place of the architecture in the recipe"
+        say(f"Loading {settings.init}{unused if 'architecture' in settings.stated else ''}.")
+        pretrained = load_bundle(settings.init).for_bands(inputs.bands, inputs.images)
+        record = read_record(Path(settings.init).expanduser())
+    bands = pretrained.bands if pretrained else inputs.bands
+    found = survey(inputs.images, bands)
+    encoder = (pretrained or random_start(recipe.architecture, image_size=1, seed=0)).encoder
+    if recipe.image_size:
+        encoder.require_size(recipe.image_size)
+    if pretrained:
+        ladder = size_ladder(pretrained, found.short_edge)
+    else:
+        ladder = scratch_ladder(encoder.patch_size, found.short_edge)
+    return Start(
+        pretrained, recipe.architecture, seed, bands, found, ladder, recipe.image_size, record
+    )

@@ -1,0 +1,95 @@
+"""What the two ways to learn share: taking steps in a run's folder, and doing so only once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewlabel.data.images.origins import Images
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.options.shared import RuntimeOptions
+from fewlabel.pipeline.head_examples import head_examples
+from fewlabel.pipeline.record import RunFolder, Training
+from fewlabel.recipes.recipe import Recipe
+from fewlabel.runtime.process_group import current_group, on_first
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import CHECKPOINT, STORED_VIEWS
+from fewlabel.train.checkpoint import Position, load_checkpoint
+from fewlabel.train.loggers import LoggedRun
+from fewlabel.train.loop import Monitor, describe_collapse, train
+from fewlabel.train.run_log import open_run_log
+from fewlabel.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Learnt:
+    bundle: Bundle
+    training: Training
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    folder: RunFolder
+    destination: Path  # for the learnt encoder
+    store: FeatureStore
+    options: RuntimeOptions
+
+    def once(self, learn: Callable[[], Training]) -> Learnt:
+        """The encoder that `learn` saves, which is not called if an earlier command finished it."""
+        if not (training := self.folder.record.training):
+            self.folder.save_stage(training=(training := learn()))
+        for name in (CHECKPOINT, STORED_VIEWS):
+            on_first((self.folder.path / name).unlink)(missing_ok=True)
+        self.store.skipped.update(training.skipped)
+        return Learnt(load_bundle(self.destination), training)
+
+    def take_steps(
+        self,
+        trainer: Trainer,
+        recipe: Recipe,
+        steps: int,
+        *,
+        title: str,
+        images: Images,
+        skipped: dict[str, str],
+        save: Callable[[], None],
+        remarks: Sequence[str] = (),
+        deadline: float | None = None,
+        monitor: Monitor | None = None,
+    ) -> Training:
+        """Train from the folder's checkpoint, if it has one, and `save` the encoder."""
+        checkpoint, batch_size = self.folder.path / CHECKPOINT, trainer.batch_size
+        resumes = current_group().from_first(checkpoint.exists())
+        position = load_checkpoint(checkpoint, trainer) if resumes else Position(steps)
+        resumed_from, options = position.step, self.options
+        say(
+            f"Training {title}batch {batch_size}, {trainer.method.describe()}, "
+            f"{position.steps:,} steps, on {trainer.hardware}."
+        )
+        for remark in remarks:
+            say(remark)
+        if resumed_from:
+            say(f"Resuming after step {resumed_from:,}.")
+        logged = LoggedRun(self.folder.path, resumed_from, recipe.flat())
+        with open_run_log(logged, loggers=options.logger, save_every=options.save_every) as log:
+            train(
+                trainer,
+                position,
+                log,
+                deadline=None if resumed_from else deadline,
+                max_steps=recipe.max_epochs * (len(trainer.images) // batch_size),
+                monitor=monitor,
+                finish_collapsed=options.finish_collapsed,
+            )
+            save()
+        seen = position.step * batch_size
+        return Training(
+            steps=position.step,
+            images_seen=seen,
+            images_per_second=seen / position.seconds,
+            loss=position.loss,
+            resumed_from_step=resumed_from,
+            skipped=skipped | position.skipped,
+            collapse=describe_collapse(trainer, position) if position.health.symptom else None,
+            examples=head_examples(trainer, [name for name in images if name not in skipped], seen),
+        )

@@ -1,0 +1,97 @@
+"""What a run's options come to: its start, its length and the recipes that it may learn with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fewlabel.errors import InputError
+from fewlabel.options.learning import DEFAULT_START, FitOptions, TrainingOptions
+from fewlabel.recipes.presets import preset_keys
+from fewlabel.recipes.recipe import (
+    BUILT_IN,
+    Flat,
+    Recipe,
+    complete_recipe,
+    flatten,
+    last_block_recipe,
+    stated_settings,
+)
+from fewlabel.runtime.budget import Length
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    fits: bool  # whether the run ends with a classifier, so that labels may make choices
+    report: bool
+    init: str | None  # None: from scratch
+    length: Length
+    recipe: Recipe
+    stated: Flat  # the recipe keys that the user wrote
+    last_block: Recipe | None  # the planner may choose it instead of `recipe`
+    tunes_because: str | None  # the option that leaves it no such choice, if that is not plain
+    chooses_augmentations: bool
+    recorded: dict[str, Any]  # the recipe's name and keys, as run.json keeps them
+
+
+def resolve_settings(options: TrainingOptions) -> RunSettings:
+    """Refuses settings that no data could make right."""
+    fits, keys = isinstance(options, FitOptions), flatten(options.set or {})
+    if options.image_size is not None:
+        keys["image_size"] = options.image_size
+    overrides = preset_keys(options.augment) | keys
+    stated = stated_settings(options.recipe, overrides)
+    init = _starting_weights(options.init, stated, keys)
+    recipe = complete_recipe(stated, method=options.method, from_scratch=init is None)
+    length = options.length
+    if recipe.epochs and not length.stated:
+        length = Length.of(None, None, recipe.epochs)
+    if recipe.method_settings.uses_labels:
+        _require_labels_to_train_on(options)
+    if recipe.learns == "last-block" and not fits:
+        raise InputError("Labels choose where a last block reads. Use `fit`, or another recipe.")
+
+    # --steps and --set describe the tuning of the encoder, unless --recipe says otherwise.
+    last_block = tunes_because = None
+    if fits and not options.recipe and last_block_recipe(options.method, {}):
+        if options.steps is not None:
+            tunes_because = "--steps"
+        elif keys.keys() - {"image_size"}:
+            tunes_because = "--set"
+        else:
+            last_block = last_block_recipe(options.method, overrides)
+    # A built-in recipe goes by its name, so that a run outlives a change to its values.
+    built_in = options.recipe if options.recipe in BUILT_IN else None
+    own = ("method", *(overrides if built_in else stated))
+    has_augment_keys = any(key.startswith("augment.") for key in keys)
+    return RunSettings(
+        fits=fits,
+        report=isinstance(options, FitOptions) and options.report,
+        init=init,
+        length=length,
+        recipe=recipe,
+        stated=stated,
+        last_block=last_block,
+        tunes_because=tunes_because,
+        chooses_augmentations=not (options.augment or options.recipe or has_augment_keys),
+        recorded={"--recipe": built_in} | {k: v for k, v in recipe.flat().items() if k in own},
+    )
+
+
+def _starting_weights(init: str | None, stated: Flat, keys: Flat) -> str | None:
+    if init == "auto":
+        return None if "architecture" in stated else DEFAULT_START
+    if init and "architecture" in keys:
+        raise InputError(
+            "An architecture is set, but starting weights bring their own. "
+            "Use --init none, or remove that key."
+        )
+    return init
+
+
+def _require_labels_to_train_on(options: TrainingOptions) -> None:
+    if isinstance(options, FitOptions):
+        raise InputError(
+            "The oracle neighbour trains on the labels, so `fit` could not estimate accuracy from "
+            "them. Use `pretrain --labels`, then `evaluate`."
+        )
+    if not options.labels:
+        raise InputError("nnclr.positive=oracle picks neighbours by their class. Add --labels.")
