@@ -23,6 +23,7 @@ from fewlabel.train.health import feature_spread
 from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
 
 FEWEST_FOR_BATCH_NORM = 4  # in a micro-batch, so that even an uneven part has two images
+_ENOUGH_TIMED_STEPS = 20
 
 
 class Trainer:
@@ -110,16 +111,17 @@ class Trainer:
         return {name: value.detach() for name, value in metrics.items()}
 
     def seconds_per_step(self, *, patience: float) -> float:
-        """Time steps for about `patience` seconds, after one to warm up. This alters weights."""
+        """Time steps for up to `patience` seconds, after one to warm up. This alters weights."""
         with deferring_signals() as signals:  # no process may leave while others are in a step
             self.processes.gather(None)
             self.step(0, 0.0)
             self.hardware.synchronize()
-            began, steps = time.monotonic(), 0
-            while self.processes.from_first(not steps or time.monotonic() - began < patience):
+            began, steps, goes_on = time.monotonic(), 0, True
+            while goes_on and steps < _ENOUGH_TIMED_STEPS:
                 steps += 1
                 self.step(steps, 0.0)
                 self.hardware.synchronize()
+                goes_on = self.processes.from_first(time.monotonic() - began < patience)
         if signals:
             raise KeyboardInterrupt
         return (time.monotonic() - began) / steps
