@@ -23,7 +23,7 @@ def test_scanning(tmp_path):
     (tmp_path / "png").touch()
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "deep" / "er")
-    assert list(scan(tmp_path)) == ["a.JPG", "deep/er/é b.png", "link/é b.png"]
+    assert list(scan(tmp_path)) == ["a.JPG", "deep/er/é b.png"]
 
 
 def test_any_first_part_of_a_spread_is_even():

@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from fewlabel.data.cache.folder import cache_folder, filling, make_room
-from fewlabel.data.images.kinds import MOST_FILE_BYTES, is_hidden, is_image
+from fewlabel.data.images.kinds import MOST_FILE_BYTES, is_hidden, is_image, mention_unsupported
 from fewlabel.data.images.origins import Member, stamp
 from fewlabel.errors import InputError, first_line, require_extra, some_of
 from fewlabel.runtime.files import atomic
@@ -39,13 +39,15 @@ class Packed(Member):
 
 
 def members(archive: Path) -> dict[str, Packed]:
+    if not archive.is_file():
+        raise InputError(f"{archive} is a pipe, socket or device, not an archive. Move it away.")
     try:
         if _in_place(archive):
             with tarfile.open(archive, "r:") as tar:
                 return _tar_members(tar, archive, None)
         index = json.loads(_random_access(archive).with_suffix(".json").read_bytes())
         return {name: Packed(archive, **place) for name, place in index.items()}
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, EOFError, RecursionError) as error:  # tarfile recurses on headers
         raise _damaged(archive, error) from error
 
 
@@ -94,10 +96,14 @@ def _tar_members(tar: tarfile.TarFile, archive: Path, copy: IO[bytes] | None) ->
     """An image's label is in the `.cls` file that shares the most of its name, up to a dot."""
 
     def label_of(name: str) -> str | None:
-        stem = name.rpartition(".")[0]
-        return labels.get(stem) or (label_of(stem) if "." in stem.rpartition("/")[2] else None)
+        end, start = len(name), name.rfind("/") + 1
+        while (end := name.rfind(".", start, end)) >= 0:
+            # Most stems are ruled out by length, so a name of many dots takes linear time.
+            if end in stem_lengths and (label := labels.get(name[:end])):
+                return label
+        return None
 
-    places, labels = {}, dict[str, str]()
+    places, labels, others = {}, dict[str, str](), []
     for entry in tar:
         _require_bounded(archive, entry.offset_data + entry.size, entry.size)
         path = PurePosixPath(entry.name.lstrip("/"))
@@ -111,6 +117,10 @@ def _tar_members(tar: tarfile.TarFile, archive: Path, copy: IO[bytes] | None) ->
                 copy.write(file.read())
         elif name.lower().endswith(".cls"):
             labels[name[:-4]] = file.read(_LONGEST_LABEL).decode(errors="replace").strip()
+        else:
+            others.append(name)
+    mention_unsupported(others)
+    stem_lengths = set(map(len, labels))
     return {n: Packed(archive, *place, label_of(n)) for n, place in places.items()}
 
 

@@ -1,17 +1,31 @@
 """Which files count as images, and how large they may be."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from fewlabel.data.images.origins import Collection
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, some_of
+from fewlabel.runtime.progress import say
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),
     *(".pgm", ".ppm", ".heic", ".heif", ".npy"),
 )
 ARCHIVE_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".parquet")
+_UNSUPPORTED = (
+    *(".dcm", ".dicom", ".nii", ".nii.gz", ".nrrd", ".mha", ".mrc", ".fits", ".svs", ".ndpi"),
+    *(".czi", ".nd2", ".lif", ".lsm", ".jp2", ".j2k", ".jxl", ".exr", ".psd", ".svg", ".tga"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pbm", ".pnm", ".pcx"),
+)
+# Thumbnails, deleted files and snapshots, as operating systems and network drives keep them.
+_SYSTEM_FOLDERS = {
+    *("__macosx", "__pycache__", "$recycle.bin", "system volume information", "lost+found"),
+    *("@eadir", "#recycle", "#snapshot", "@sharesnap", "@tmp", "@recycle", "@recently-snapshot"),
+    *("@__thumb", "@transcode", "~snapshot", "network trash folder", "temporary items"),
+}
 
 MOST_PIXELS = 300_000_000
+MOST_SIDE = 1_000_000  # decoding and resizing take memory for each row and column, however thin
 MOST_BANDS = 1024
 MOST_FILE_BYTES = 2 << 30  # of one image's values, and of one file in an archive
 
@@ -25,7 +39,16 @@ def is_archive(name: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def mention_unsupported(names: Iterable[str]) -> None:
+    """Say which of these files are images of a type that cannot be read, if any."""
+    if unsupported := sorted(name for name in names if name.lower().endswith(_UNSUPPORTED)):
+        say(
+            f"Leaving out {some_of(unsupported, limit=3)}: images of such a type cannot be read. "
+            "Convert them to PNG or TIFF."
+        )
 
 
 def require_images(source: Collection) -> None:
@@ -33,6 +56,8 @@ def require_images(source: Collection) -> None:
         return
     if not source.exists():
         raise InputError(f"{source} does not exist. Give the folder that holds the images.")
+    if not source.is_file():
+        raise InputError(f"{source} is a pipe, socket or device. Give a folder or a file.")
     if not is_image(source.name) and not is_archive(source.name):
         raise InputError(
             f"{source} is not a folder, an image, or a .tar or .parquet file. "
@@ -48,6 +73,11 @@ def require_within_limits(height: int, width: int, bands: int, value_bytes: int)
         raise ValueError(
             f"it is {width:,} by {height:,} pixels, and the limit is {MOST_PIXELS // 10**6} "
             f"megapixels and {MOST_FILE_BYTES >> 30} GiB decoded: cut it into tiles"
+        )
+    if max(height, width) > MOST_SIDE:
+        raise ValueError(
+            f"it is {width:,} by {height:,} pixels, and the limit for a side is {MOST_SIDE:,}: "
+            "cut it into tiles"
         )
     if not height * width * bands:
         raise ValueError("it has no pixels")

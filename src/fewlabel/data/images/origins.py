@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import stat
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -56,7 +57,11 @@ Images = Mapping[str, Origin]
 
 
 def open_file(origin: Path | Member) -> IO[bytes]:
-    return io.BytesIO(origin.read()) if isinstance(origin, Member) else origin.open("rb")
+    if isinstance(origin, Member):
+        return io.BytesIO(origin.read())
+    if not stat.S_ISREG(origin.stat().st_mode):  # opening a pipe would wait for ever
+        raise OSError("it is a pipe, socket, device or folder, not a file")
+    return origin.open("rb")
 
 
 def size_of(origin: Origin) -> int | None:

@@ -7,8 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
-from fewlabel.data.images.kinds import is_archive, is_hidden, is_image, require_images
+from fewlabel.data.images.kinds import is_archive, is_image, mention_unsupported, require_images
 from fewlabel.data.images.origins import (
     Collection,
     Images,
@@ -18,15 +19,22 @@ from fewlabel.data.images.origins import (
     content,
     size_of,
 )
+from fewlabel.data.images.walk import files_below
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.runtime.progress import say
 
 
-def scan(source: Collection) -> dict[str, Origin]:
-    """Every image, by name. Files are sorted, with symbolic links resolved."""
+def scan(source: Collection, *, path_column: str | None = None) -> dict[str, Origin]:
+    """Every image, by name. Files are sorted, with symbolic links resolved.
+
+    `path_column` is for a data frame.
+    """
     require_images(source)
     if not isinstance(source, Path):
-        return _from_items(source.items)
+        items = source.items
+        if is_frame(items) or is_series(items):
+            items = images_in(items, path_column)
+        return _from_items(items)
     if source.is_dir():
         found = _from_folder(source)
     elif is_archive(source.name):
@@ -44,26 +52,10 @@ def scan(source: Collection) -> dict[str, Origin]:
 
 
 def _from_folder(folder: Path) -> dict[str, Origin]:
-    found: dict[str, Origin] = {}
-    archives: dict[str, Path] = {}
-
-    def visit(here: Path, prefix: str, above: frozenset[Path]) -> None:
-        if not os.access(here, os.R_OK | os.X_OK):
-            say(f"Leaving out {here}: no permission to read it.")
-            return
-        for entry in list(os.scandir(here)):
-            if is_hidden(entry.name):
-                continue
-            path = Path(os.path.realpath(entry.path)) if entry.is_symlink() else here / entry.name
-            if entry.is_dir():
-                if path not in above | {here}:  # a link to an ancestor would never end
-                    visit(path, f"{prefix}{entry.name}/", above | {here})
-            elif is_image(entry.name):
-                found[prefix + entry.name] = path
-            elif is_archive(entry.name):
-                archives[prefix + entry.name] = path
-
-    visit(folder.resolve(), "", frozenset())
+    files = files_below(folder)
+    mention_unsupported(files)
+    found: dict[str, Origin] = {name: path for name, path in files.items() if is_image(name)}
+    archives = {name: path for name, path in files.items() if is_archive(name)}
     if found and archives:  # often the very archive that the images came from
         say(
             f"Leaving out {some_of(sorted(archives), limit=3)}: archives are read only from a "
@@ -105,7 +97,8 @@ def _from_items(items: object) -> dict[str, Origin]:
         paths: dict[str, Origin] = {}
         for index, path in enumerate(map(Path, listed)):
             name = path.as_posix()
-            paths[f"{name} ({index})" if name in paths else name] = path.expanduser().resolve()
+            real = Path(os.path.realpath(path.expanduser()))  # `resolve` fails on a looping link
+            paths[f"{name} ({index})" if name in paths else name] = real
         return paths
     held = InMemory(items)
     return {str(index): Item(held, index) for index in range(len(items))}

@@ -1,6 +1,16 @@
 """Which columns of a label file to read."""
 
+import re
 from dataclasses import dataclass
+
+# In order of preference, as `plain` spells them.
+PATH_NAMES = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile"),
+    *("imagefilename", "imagename", "image", "img", "photo"),
+)
+VAGUE_NAMES = ("imageid", "id", "name", "")  # may hold a row's number; pandas leaves that blank
+LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
+UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # of a folder or column that is no class
 
 
 @dataclass(frozen=True)
@@ -12,3 +22,8 @@ class Columns:
 
 
 USUAL_COLUMNS = Columns()
+
+
+def plain(name: str) -> str:
+    """A column's name without its case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_-]", "", name).casefold()
