@@ -82,11 +82,14 @@ class Bundle:
         )
 
     def as_picked(self, found: Bands, images: Images) -> Bands:
-        """`found` for the bands that this model was given, unless others were picked."""
+        """`found` for the bands and projection that this model has, unless others were picked."""
         own = self.bands
+        if own.stack != "first" and found.stack == "first":
+            say(f"Keeping to the model's --stack {own.stack}.")
+            found = measure_bands(images, found.picked or (), stack=own.stack, quiet=True)
         if own.picked and not found.picked and (found.count or 3) == own.count:
             say(f"Keeping to the model's --bands {' '.join(map(str, own.picked))}.")
-            return measure_bands(images, own.picked)
+            return measure_bands(images, own.picked, stack=found.stack, quiet=True)
         return found
 
     def with_encoder(self, encoder: Encoder, spec: Architecture | None = None) -> "Bundle":

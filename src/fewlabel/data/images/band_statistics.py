@@ -5,17 +5,20 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewlabel.data.images.bands import Bands, Depth, Range
+from fewlabel.data.images.bands import Bands, Depth, Range, Stack
 from fewlabel.data.images.decode import Decoded, decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
-from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.origins import Images, Item, Origin
 from fewlabel.data.images.raster import Raster, Values
 from fewlabel.errors import InputError
+from fewlabel.runtime.progress import say
 
 _SAMPLE = 256  # images
 _LEAST_SAMPLE, _ENOUGH_VALUES = 16, 300_000_000  # with large files, both end the sample early
@@ -33,18 +36,27 @@ class _Seen:
     extremes: NDArray[np.float64] | None = None  # [2, C]; infinite where a band has no data
 
 
-def measure_bands(images: Images, picked: Sequence[int] = ()) -> Bands:
-    """The bands that most of the images have. It depends on the images alone, not their order."""
+def measure_bands(
+    images: Images, picked: Sequence[int] = (), *, stack: Stack = "first", quiet: bool = False
+) -> Bands:
+    """The bands that most of the images have. It depends on the images alone, not their order.
+
+    Unless `quiet`, it says so if slices go unread, or if there are none to project.
+    """
+    if stack not in get_args(Stack):
+        raise InputError(f"--stack cannot be {stack!r}. Give first, max or mean.")
+    if not quiet:
+        _mention_stacks(images, stack)
     seen, values = dict[Origin, _Seen](), 0
-    for origin in _sample(images):
-        if isinstance(one := decoded_or_reason(_look, origin), _Seen):
+    for origin in map(images.__getitem__, _sample(images)):
+        if isinstance(one := decoded_or_reason(partial(_look, stack=stack), origin), _Seen):
             seen[origin] = one
-            values += math.prod(one.raster.shape) if one.raster else 0
+            values += math.prod(one.raster.shape) * one.raster.slices if one.raster else 0
         if len(seen) >= _LEAST_SAMPLE and values > _ENOUGH_VALUES:
             break
     if not seen:
-        return Bands()  # whoever decodes them says why
-    bands = _layout(list(seen.values()), picked)
+        return Bands(stack=stack)  # whoever decodes them says why
+    bands = _layout(list(seen.values()), picked).model_copy(update={"stack": stack})
     usable = {o: one for o, one in seen.items() if not one.raster or one.raster.can_give(bands)}
     deep = [one for one in usable.values() if one.raster and one.raster.depth]
     wide = 2 * len(deep) > len(usable)
@@ -54,19 +66,33 @@ def measure_bands(images: Images, picked: Sequence[int] = ()) -> Bands:
     return bands.model_copy(update=_moments(usable, bands))
 
 
-def _sample(images: Images) -> Iterator[Origin]:
-    """Evenly through the sorted names, however early it is cut short."""
+def _mention_stacks(images: Images, stack: Stack) -> None:
+    def is_stack(origin: Origin) -> bool:
+        with opened(origin, stack="max") as image:  # which reads no pixels yet
+            return isinstance(image, Raster) and image.slices > 1
+
+    files = (name for name in _sample(images) if not isinstance(images[name], Item))
+    example = next((n for n in files if decoded_or_reason(is_stack, images[n]) is True), None)
+    if example and stack == "first":
+        say(
+            f"Only the first slice or frame is read of stacks such as {example!r}. "
+            "To use them all, project them with --stack max or --stack mean."
+        )
+    elif not example and stack != "first":
+        say(f"Found no stacks for --stack {stack}. An array's third axis is read as bands.")
+
+
+def _sample(images: Images) -> Iterator[str]:
+    """Names spread evenly through the sorted ones, however early it is cut short."""
     names, golden_ratio = sorted(images), (5**0.5 - 1) / 2
     count, chance = min(_SAMPLE, len(names)), random.Random(0)
     for turn in sorted(range(count), key=lambda turn: turn * golden_ratio % 1):
         # Anywhere in its stretch, since kinds of file may alternate.
-        yield images[
-            names[chance.randrange(turn * len(names) // count, (turn + 1) * len(names) // count)]
-        ]
+        yield names[chance.randrange(turn * len(names) // count, (turn + 1) * len(names) // count)]
 
 
-def _look(origin: Origin) -> _Seen:
-    with opened(origin) as image:
+def _look(origin: Origin, stack: Stack) -> _Seen:
+    with opened(origin, stack=stack) as image:
         if not isinstance(image, Raster):
             return _Seen(None, 3 + (isinstance(image, Image.Image) and image.has_transparency_data))
         values = image.upright()

@@ -1,12 +1,13 @@
 """How a collection's stored values become an encoder's channels. It is saved with the model."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
 from fewlabel.runtime.config import Settings
 
 Depth = Literal["integer", "float"]  # of values that are not bytes, which always span 0..255
+Stack = Literal["first", "max", "mean"]  # what is read of an image that has several slices
 
 
 class Range(Settings):
@@ -35,6 +36,15 @@ class Bands(Settings):
     # Of each channel in 0..1. None where the encoder's own statistics apply.
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    stack: Stack = "first"
+
+    @model_serializer(mode="wrap")
+    def _without_default_stack(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Saved models and cache keys mention the stack only if it is projected."""
+        fields = dump(self)
+        if self.stack == "first":
+            fields.pop("stack", None)
+        return fields
 
     @property
     def channels(self) -> int:
@@ -54,6 +64,8 @@ class Bands(Settings):
     def suit(self, found: "Bands") -> bool:
         """Whether a model with these bands can read the collection that has `found` as it is."""
         if (self.count, self.picked, self.wide) != (found.count, found.picked, found.wide):
+            return False
+        if self.stack != found.stack:
             return False
         return not self.wide or all(
             depth in self.ranges and self.ranges[depth].overlaps(span)
@@ -87,7 +99,8 @@ class Bands(Settings):
             f"{depth} values from {min(span.low):g} to {max(span.high):g}"
             for depth, span in self.ranges.items()
         ]
-        return ", ".join([which, *([] if self.wide else ["8-bit"]), *spans])
+        projection = [] if self.stack == "first" else [f"the {self.stack} of each stack"]
+        return ", ".join([which, *([] if self.wide else ["8-bit"]), *spans, *projection])
 
 
 PICTURES = Bands()

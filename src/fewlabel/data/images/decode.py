@@ -107,7 +107,7 @@ def _decode(
         box = (left, top, left + edge, top + edge)
         return image.resize((side, side), Image.Resampling.BICUBIC, box)
 
-    with opened(origin) as image:
+    with opened(origin, stack=bands.stack) as image:
         if isinstance(image, Raster):
             with _room_for(math.prod(image.shape)):
                 return _from_raster(image, resized, bands)

@@ -10,9 +10,11 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from fewlabel.data.images.array_files import array_raster, npy_raster, tiff_raster
+from fewlabel.data.images.bands import Stack
 from fewlabel.data.images.kinds import MOST_PIXELS, require_within_limits
 from fewlabel.data.images.origins import Item, Member, Origin, open_file
 from fewlabel.data.images.raster import Raster, Values
+from fewlabel.data.images.stacks import projected_frames
 from fewlabel.errors import require_extra
 
 Opened = Image.Image | Values | Raster  # an 8-bit picture; a small one's RGB pixels; anything else
@@ -30,13 +32,13 @@ Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 
 
 
 @contextmanager
-def opened(origin: Origin) -> Iterator[Opened]:
+def opened(origin: Origin, *, stack: Stack = "first") -> Iterator[Opened]:
     image = origin.image() if isinstance(origin, Item) else origin
     if isinstance(image, str):  # a path, in a list of other kinds of image too
         image = Path(image)
     if isinstance(image, Path | Member):
         with open_file(image) as file:
-            yield _from_file(file)
+            yield _from_file(file, stack)
     elif isinstance(image, Image.Image):
         yield _from_pillow(image.copy())  # the caller's own must stay as it is
     else:
@@ -44,7 +46,7 @@ def opened(origin: Origin) -> Iterator[Opened]:
         yield array_raster(array.shape, array.dtype, lambda: array)
 
 
-def _from_file(file: IO[bytes]) -> Opened:
+def _from_file(file: IO[bytes], stack: Stack) -> Opened:
     start = file.read(_TILE_BYTES)
     if _is_plain_tile(start):
         from imagecodecs import jpeg8_decode
@@ -53,7 +55,7 @@ def _from_file(file: IO[bytes]) -> Opened:
     file.seek(0)
     if start.startswith(b"\x93NUMPY"):
         return npy_raster(file)
-    if start.startswith(_TIFF_STARTS) and (raster := tiff_raster(file)):
+    if start.startswith(_TIFF_STARTS) and (raster := tiff_raster(file, stack=stack)):
         return raster
     is_heic = start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[:40]
     try:
@@ -64,7 +66,10 @@ def _from_file(file: IO[bytes]) -> Opened:
         ) from error
     if image.format == "PNG" and start[24] == 16:
         return _deep_png(image, file, colour_type=start[25])
-    return _from_pillow(image)
+    found = _from_pillow(image)
+    if stack != "first" and isinstance(found, Image.Image):
+        return projected_frames(found, stack)
+    return found
 
 
 def _is_plain_tile(content: bytes) -> bool:

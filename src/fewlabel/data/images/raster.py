@@ -27,6 +27,7 @@ class Raster:
     extra: Extra = "band"
     no_data: float | None = None
     orientation: int = 1  # as EXIF numbers it
+    slices: int = 1  # that `read` projects into one
 
     def __post_init__(self) -> None:
         if self.value_type.kind not in "buif":
