@@ -8,10 +8,12 @@ from pathlib import Path
 
 from fewlabel.data.images.origins import Images, stamp
 from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.header import Header
 from fewlabel.data.labels.labelled import Labelled, read_labels, spelling
 from fewlabel.data.labels.matching import Matcher, composed
-from fewlabel.data.labels.sheets import EXCEL_ERRORS, Header, text_layout
+from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, text_layout
 from fewlabel.data.labels.tables import protect, write_table
+from fewlabel.data.labels.values import MISSING, joined_labels, one_label, restored
 from fewlabel.errors import InputError
 from fewlabel.runtime.files import atomic
 
@@ -50,7 +52,7 @@ class LabelFile:
     def __init__(self, path: Path, images: Images, folder: Path, columns: Columns) -> None:
         self.path, self._images, self._folder, self._columns = path, images, folder, columns
         self._given: dict[str, _Answer] = {}
-        if not path.exists() or not path.stat().st_size:
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
             delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
             names = (columns.path or "path", columns.label or "label")
             write_table(path, names, [], delimiter=delimiter)
@@ -122,7 +124,13 @@ class LabelFile:
     def _read(self) -> None:
         began = stamp(self.path)
         labelled = read_labels(self.path, self._images, self._folder, self._columns)
-        self._delimiter, line, self._header = text_layout(self.path, self._columns)
+        try:
+            self._delimiter, line, self._header = text_layout(self.path, self._columns)
+        except NoHeader as error:
+            raise InputError(
+                f"{self.path} has a column for each class, and answers are written to one column. "
+                "Give a new file, or one with the columns path,label."
+            ) from error
         text = self.path.read_bytes().decode()
         self._mark = _BYTE_ORDER_MARK * text.startswith(_BYTE_ORDER_MARK)
         self._ending = "\r\n" if "\r\n" in text else "\n"
@@ -170,7 +178,9 @@ def class_name(typed: str, known: Sequence[str]) -> str:
             f"A class needs a name of 1 to {_LONGEST_CLASS} characters that is not a "
             "spreadsheet's error. Type another."
         )
-    return name
+    if name in MISSING or joined_labels([*known, name]) or one_label(name, "This name") != name:
+        raise InputError(f"{name!r} would be read as no class, or as a list of them. Type another.")
+    return restored([*known, name]).get(name, name)
 
 
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, _Record]]:

@@ -14,8 +14,12 @@ from fewlabel.data.images.kinds import is_archive
 from fewlabel.data.images.origins import Collection, Images, InMemory, Origin
 from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
 from fewlabel.data.labels.columns import USUAL_COLUMNS, Columns
-from fewlabel.data.labels.matching import Matcher, composed
-from fewlabel.data.labels.sheets import NoHeader, Row, read_rows
+from fewlabel.data.labels.folders import Split, classes_by_folder
+from fewlabel.data.labels.in_memory import label_text as label_text
+from fewlabel.data.labels.in_memory import rows_in_memory
+from fewlabel.data.labels.matching import Matcher, composed, tidy
+from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
+from fewlabel.data.labels.values import require_single_labels, restored
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -76,36 +80,43 @@ class Labelled:
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-def read_class_folders(source: Path, columns: Columns = USUAL_COLUMNS) -> Labelled:
-    """Images that bring their labels: in a metadata file, in their shards, or as top folders."""
-    images = scan(source)
+def read_class_folders(
+    source: Path, columns: Columns = USUAL_COLUMNS, *, split: Split | None = None
+) -> Labelled:
+    """Images that bring their labels: in a metadata file, in their shards, or as class folders.
+
+    A data set that is divided into train, val and test is refused, unless `split` says which.
+    """
+    return _own_labels(source, scan(source), columns, split)
+
+
+def _own_labels(source: Path, images: Images, columns: Columns, split: Split | None) -> Labelled:
+    # Beside class folders, columns of 0 and 1 are more likely notes on the images than classes.
+    is_flat = len({name.rpartition("/")[0] for name in images}) == 1
     for table in filter(Path.is_file, (source / name for name in _METADATA)):
         try:
-            return _from_table(table, images, source, columns)
+            rows = list(read_rows(table, columns, one_hot=is_flat))
+            return _from_rows(rows, images, source, table)
         except NoHeader:  # it holds captions, say
             if columns != USUAL_COLUMNS:
                 raise
     for table in (each for name in _METADATA for each in sorted(source.glob(f"*/{name}"))):
         with suppress(NoHeader):
-            if next(read_rows(table, columns), None):
+            if next(read_rows(table, columns, one_hot=False), None):
                 raise InputError(
                     f"{table} has labels, so its folder is no class. Give that file or its folder."
                 )
     packed = {name: origin for name, origin in images.items() if isinstance(origin, Packed)}
     if labels := labels_of(packed, columns.label):
-        return _labelled(images, {n: (f"{n!r}", label) for n, label in labels.items()}, source)
+        rows = _restored([Row(0, name, label) for name, label in labels.items()], source)
+        return _labelled(images, {row.path: (repr(row.path), row.label) for row in rows}, source)
     # In a folder of shards, the classes are the top folders inside them.
     inner = {
         name: name.partition(f"{origin.archive.name}/")[2] or name
         for name, origin in packed.items()
     } or {name: name for name in images}
-    if loose := [name for name, path in inner.items() if "/" not in path]:
-        raise InputError(
-            f"{source} should hold one folder for each class, but {some_of(loose, limit=3)} "
-            "lie outside any. Move them into class folders."
-        )
-    folders = {name: ("its folder", path.partition("/")[0]) for name, path in inner.items()}
-    return _labelled(images, folders, source)
+    classes = classes_by_folder(inner, source, split)
+    return _labelled(images, {name: ("its folder", own) for name, own in classes.items()}, source)
 
 
 def read_labels(
@@ -113,7 +124,7 @@ def read_labels(
 ) -> Labelled:
     """Read `source`, for the `images` found in `folder`. Images there keep their names."""
     if isinstance(source, InMemory):
-        return _from_memory(source, images, folder)
+        return _from_rows(rows_in_memory(source, images, folder, columns), images, folder, source)
     if not source.exists():
         raise InputError(
             f"{source} does not exist. Give --labels a CSV file with the columns path,label, "
@@ -121,7 +132,7 @@ def read_labels(
         )
     if not source.is_dir() and not is_archive(source.name):
         return _from_table(source, images, folder, columns)
-    found = read_class_folders(source, columns)
+    found = _own_labels(source, images if source == folder else scan(source), columns, "train")
     outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
     paths, labels, groups = {}, dict[str, str](), {}
@@ -139,9 +150,9 @@ def read_test(
     source: Path, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
 ) -> Labelled:
     """Images that bring their labels; or a label file for some of `images`, such as an audit's."""
-    if source.is_file() and not is_archive(source.name):
+    if source.exists() and not source.is_dir() and not is_archive(source.name):
         return _from_table(source, images, folder, columns)
-    return read_class_folders(source, columns)
+    return read_class_folders(source, columns, split="test")
 
 
 def require_two_classes(labelled: Labelled, source: object) -> None:
@@ -154,14 +165,22 @@ def require_two_classes(labelled: Labelled, source: object) -> None:
 
 
 def unknown_class_notes(test: Labelled, train: Labelled, source: Path) -> list[str]:
-    """A note on test classes that have no label, if any; an error if none has one."""
+    """Notes on classes that only one of the two sets has; an error if they share none."""
     if not test.counts().keys() & train.counts().keys():
         raise InputError(
             f"The class folders of {source} ({some_of(test.counts())}) match none of the labels "
             f"({some_of(train.counts())}). Rename them, or give --test another folder."
         )
     unknown = sorted(test.counts().keys() - train.counts().keys())
-    return [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
+    notes = [f"Test classes with no label count as errors: {some_of(unknown)}."] if unknown else []
+    return notes + untested_class_notes(test, train)
+
+
+def untested_class_notes(test: Labelled, train: Labelled) -> list[str]:
+    """A note on labelled classes that have no test images, if there are any."""
+    if untested := sorted(train.counts().keys() - test.counts().keys()):
+        return [f"There are no test images of {some_of(untested)}, so no test score covers them."]
+    return []
 
 
 def spelling(label: str) -> str:
@@ -169,49 +188,42 @@ def spelling(label: str) -> str:
     return "".join(label.split()).casefold()
 
 
-def label_text(value: object) -> str:
-    """The class that a label in Python stands for. It is blank for an unlabelled image."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        raise InputError("Give one class for each image: a name or a number, not a vector.")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return "" if value is None or value != value or value == -1 else composed(str(value).strip())
-
-
 def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
-    if not source.is_file():
-        raise InputError(f"{source} is a stream, and labels are read twice. Save them to a file.")
     return _from_rows(list(read_rows(source, columns)), images, folder, source)
 
 
-def _from_memory(source: InMemory, images: Images, folder: Collection) -> Labelled:
-    if isinstance(source.items, Mapping):
-        pairs = [(str(name), label_text(label)) for name, label in source.items.items()]
-    elif isinstance(folder, Path) and folder.suffix.lower() != ".npy":
-        raise InputError("A folder's images have no order. Give labels as {path: label}.")
-    elif not isinstance(source.items, Iterable) or len(labels := [*source.items]) != len(images):
-        raise InputError(
-            f"Give one label for each of the {len(images):,} images, with None or -1 where "
-            "there is none."
-        )
-    else:
-        pairs = list(zip(images, map(label_text, labels), strict=True))
-    rows = [Row(number, *pair) for number, pair in enumerate(pairs) if pair[1]]
-    return _from_rows(rows, images, folder, source)
+def _restored(rows: Sequence[Row], source: object) -> list[Row]:
+    """The rows that have a label, with what pandas and spreadsheets did to their cells undone."""
+    labels = restored(dict.fromkeys(row.label.strip() for row in rows))
+    groups = restored(dict.fromkeys(row.group for row in rows if row.group))
+    for row in rows:
+        label = row.label.strip()
+        if label in labels and label in tidy(row.path).split("/")[:-1]:
+            del labels[label]  # a folder is named so, so it is meant
+    if labels:
+        shown = [f"{old!r} as {repr(new) if new else 'no label'}" for old, new in labels.items()]
+        say(f"{source}: reading {', '.join(shown[:3])}{', and so on' if shown[3:] else ''}.")
+    if labels or groups:
+        rows = [
+            Row(r.line, r.path, labels.get(r.label.strip(), r.label), groups.get(r.group, r.group))
+            for r in rows
+        ]
+    return [row for row in rows if row.label]
 
 
 def _from_rows(
     rows: Sequence[Row], images: Images, folder: Collection, source: Path | InMemory
 ) -> Labelled:
     table = source if isinstance(source, Path) else None
+    rows, unit = _restored(rows, source), row_unit(source)
+    require_single_labels({row.label: f"{source}, {unit} {row.line}" for row in rows})
     matcher = Matcher(
         images,
         [row.path for row in rows],
         folder=folder if isinstance(folder, Path) else None,
         beside=table.parent if table else Path(),
     )
-    unit, is_metadata = "line" if table else "item", table and table.name in _METADATA
+    is_metadata = table and table.name in _METADATA
     found: dict[str, Row] = {}
     missing = []
     for row in rows:
@@ -226,7 +238,7 @@ def _from_rows(
         if composed(earlier.label.strip()) != composed(row.label.strip()):
             raise InputError(
                 f"{place} is labelled {row.label!r} here and {earlier.label!r} above, in {unit} "
-                f"{earlier.line}. Keep one of the two."
+                f"{earlier.line}. An image cannot have several labels: keep one of the two."
             )
     if missing:
         more = f", nor are {len(missing) - 1:,} others" if missing[1:] else ""

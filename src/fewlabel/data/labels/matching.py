@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 from fewlabel.data.images.origins import Images
+from fewlabel.data.labels.urls import as_uploaded, path_in_url, uploaded_names
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z]:/")
 
@@ -34,25 +36,48 @@ class Matcher:
 
     def find(self, path: str) -> list[str]:
         """The names that `path` may mean, by the surest rule that gives any."""
+        if name := self._names.get(composed(path)):
+            return [name]
+        remote = path_in_url(path)
+        plain = remote or path
+        return (
+            self._find(plain, is_remote=bool(remote))
+            or self._find(unquote(plain), is_remote=bool(remote))
+            or self._uploaded_as(plain)
+        )
+
+    def beside(self, path: str) -> list[str]:
+        """The image at `path` from the label file's own folder, or at an absolute `path`."""
+        return self._file_at(self._beside, path)
+
+    def _find(self, path: str, *, is_remote: bool) -> list[str]:
         if name := self._names.get(composed(path)) or self._names.get(tidy(path)):
             return [name]
-        if found := self.beside(path):
+        if found := self._through_link(path) or self.beside(path):
             return found
         path = tidy(path)
         if "/" in path and self._beside and os.path.isfile(self._beside / path):  # noqa: PTH113
             return []  # a real file, and none of ours: test/1.jpg, say, beside our train/1.jpg
         if moved := self._moved(path):
             root, name = moved
-            return [name] if self._is_our_root(root) else []
+            return [name] if self._is_our_root(f"/{root}" if is_remote else root) else []
         return self._ending_in(path)
 
-    def beside(self, path: str) -> list[str]:
-        """The image at `path` from the label file's own folder, or at an absolute `path`."""
-        if self._beside is None or "\0" in path:
+    def _through_link(self, path: str) -> list[str]:
+        """The image at `path` in IMAGES, where a second link leads to its folder."""
+        return self._file_at(self._folder, path) if ".." not in tidy(path).split("/") else []
+
+    def _file_at(self, folder: Path | None, path: str) -> list[str]:
+        if folder is None or "\0" in path:
             return []
         whole = os.path.expanduser(tidy(path))  # noqa: PTH111 (never raises)
-        name = self._by_file.get(Path(os.path.realpath(self._beside / whole)))
+        name = self._by_file.get(Path(os.path.realpath(folder / whole)))
         return [name] if name else []
+
+    def _uploaded_as(self, path: str) -> list[str]:
+        """The images that Label Studio may have stored at `path`. An upload loses its folder."""
+        matches = (self._by_upload.get(composed(name)) for name in uploaded_names(path))
+        return next(filter(None, matches), [])
 
     def _moved(self, path: str) -> tuple[str, str] | None:
         """The folders above, and the longest ending that is an image's whole name."""
@@ -89,8 +114,17 @@ class Matcher:
 
     @cached_property
     def _roots(self) -> set[str]:
-        unknown = (path for path in map(tidy, self._paths) if path not in self._names)
-        return {moved[0] for path in unknown if (moved := self._moved(path))}
+        paths = (tidy(path_in_url(path) or path) for path in self._paths)
+        unknown = (path for path in paths if path not in self._names)
+        moves = (self._moved(path) or self._moved(tidy(unquote(path))) for path in unknown)
+        return {unquote(moved[0]) for moved in moves if moved}
+
+    @cached_property
+    def _by_upload(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for spelt, name in self._names.items():
+            index[as_uploaded(posixpath.basename(spelt))].append(name)
+        return index
 
     @cached_property
     def _by_file(self) -> dict[object, str]:

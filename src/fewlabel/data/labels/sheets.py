@@ -1,19 +1,24 @@
-"""The rows of a label file: CSV, TSV, Excel or JSON lines. Every cell stays text."""
+"""The rows of a label file: CSV, TSV, Excel, JSON or CVAT's XML. Every cell stays text."""
 
 import csv
 import json
 import re
 import zipfile
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from fewlabel.data.images.kinds import EXTENSIONS, is_image
 from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.exports import MOST_EXPORT_BYTES, Record, cvat_records, json_records
+from fewlabel.data.labels.header import Header, Line, cell_at, find_columns
+from fewlabel.data.labels.one_hot import with_label_column
 from fewlabel.data.labels.tables import unprotect
+from fewlabel.data.labels.values import one_label
 from fewlabel.errors import InputError, first_line, some_of
 
 MOST_BYTES = 500_000_000  # of the file, unzipped
@@ -22,18 +27,13 @@ _DELIMITERS = ",;\t"
 _LONGEST_LINE = 1_000_000
 _HEADER_ROWS = 100_000  # a sheet that was sorted with its header may have it far down
 _MOST_EXCEL_COLUMNS = 256
+_TITLE_ROWS = 20  # above a header that names classes
+_EXPORTS = {".json": json_records, ".xml": cvat_records}
 
-# In order of preference. The vague ones may hold a row's number; pandas leaves that name blank.
-_VAGUE_NAMES = ("imageid", "id", "name", "")
-_PATH_NAMES = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile"),
-    *("imagefilename", "imagename", "image", "img", "photo", *_VAGUE_NAMES),
-)
 EXCEL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 _SWALLOWED_ROW = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})[,;\t]", re.IGNORECASE)
-_LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 
-_Line = tuple[int, list[str]]  # its number, and its cells
+_Readings = Callable[[], Iterable[Iterator[Line]]]  # gives each way to see a source as a table
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,23 +42,6 @@ class Row:
     path: str
     label: str
     group: str = ""
-
-
-@dataclass(frozen=True)
-class Header:
-    width: int
-    path: int
-    label: int
-    group: int | None
-    is_vague: bool  # about the paths
-
-    def path_column(self, cells: Sequence[str]) -> int:
-        if self.is_vague and not is_image(_cell(cells, self.path).strip()):
-            return next((at for at, cell in enumerate(cells) if is_image(cell.strip())), self.path)
-        return self.path
-
-    def path_in(self, cells: Sequence[str]) -> str:
-        return unprotect(_cell(cells, self.path_column(cells)))
 
 
 class NoHeader(InputError):
@@ -70,15 +53,13 @@ class _Table:
     reading: int  # which of the file's readings has it
     line: int  # of the header
     header: Header
-    rows: Iterator[_Line]
+    rows: Iterator[Line]
 
 
-def read_rows(source: Path, columns: Columns) -> Iterator[Row]:
-    """The rows that have a label."""
+def read_rows(source: Path, columns: Columns, *, one_hot: bool = True) -> Iterator[Row]:
+    """The rows that have a label. With `one_hot`, a column for each class will do."""
     try:
-        with closing(_tables(source, columns)) as tables:
-            table = next(tables)
-            yield from _labelled(source, table.rows, table.header)
+        yield from rows_of_table(partial(_readings, source), source, columns, one_hot=one_hot)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(
             f"{source} is not a UTF-8 CSV file ({first_line(error)}). "
@@ -86,27 +67,46 @@ def read_rows(source: Path, columns: Columns) -> Iterator[Row]:
         ) from error
 
 
+def rows_of_table(
+    readings: _Readings, source: object, columns: Columns, *, one_hot: bool = True
+) -> Iterator[Row]:
+    """The rows that have a label, in the first of the `readings` that has the columns."""
+    with closing(_tables(readings, source, columns, one_hot=one_hot)) as tables:
+        table = next(tables)
+        yield from _labelled(source, table.rows, table.header)
+
+
 def text_layout(source: Path, columns: Columns) -> tuple[str, int, Header]:
     """The delimiter of a text file that `read_rows` accepts, its header's line, and that header."""
-    table = next(_tables(source, columns))
+    table = next(_tables(partial(_readings, source), source, columns, one_hot=False))
     return _DELIMITERS[table.reading], table.line, table.header
 
 
-def _tables(source: Path, columns: Columns) -> Generator[_Table, None, None]:
+def row_unit(source: object) -> str:
+    """What the numbers of this source's rows count."""
+    return "line" if isinstance(source, Path) and source.suffix.lower() != ".json" else "item"
+
+
+def _tables(
+    readings: _Readings, source: object, columns: Columns, *, one_hot: bool
+) -> Generator[_Table, None, None]:
     """The best first. A workbook stays open only as long as this generator does."""
     first_rows = []
     # A blank name is a last resort: a title that says "Labels" may follow a blank cell too.
     for blank_will_do in (False, True):
-        for reading, lines in enumerate(_readings(source)):
-            above: list[_Line] = []
+        for reading, lines in enumerate(readings()):
+            above: list[Line] = []
             for line, cells in islice(lines, _HEADER_ROWS):
-                header = _find_columns(cells, columns, f"{source}, line {line}")
+                place = f"{source}, line {line}" if line > 0 else str(source)
+                header = find_columns(cells, columns, place)
                 if header and (blank_will_do or cells[header.path].strip()):
                     # Above it there may be a title; or rows, if it was sorted with them.
-                    rows = [e for e in above if is_image(_cell(e[1], header.path).strip())]
+                    rows = [e for e in above if is_image(cell_at(e[1], header.path).strip())]
                     yield _Table(reading, line, header, chain(rows, lines))
                 above.append((line, cells))
             first_rows += [cells for _, cells in above[:5]]
+    if one_hot and not columns.label:
+        yield from _one_hot_tables(readings, source, columns)
     widest = [cell[:40] for cell in max(first_rows, key=len, default=[])]
     raise NoHeader(
         f"{source} has no header row with the columns {columns.path or 'path'!r} and "
@@ -115,74 +115,65 @@ def _tables(source: Path, columns: Columns) -> Generator[_Table, None, None]:
     )
 
 
-def _readings(source: Path) -> Iterator[Iterator[_Line]]:
+def _one_hot_tables(readings: _Readings, source: object, columns: Columns) -> Iterator[_Table]:
+    """Tables with a column for each class, as if they began with a column of labels."""
+    for reading, lines in enumerate(readings()):
+        for line, names in islice(lines, _TITLE_ROWS):
+            # With "label" in front, a blank first name would not be taken for pandas's index.
+            named = ["label", *(name or "id" for name in names[:1]), *names[1:]]
+            header = find_columns(named, replace(columns, label="label"), str(source))
+            if header and sum(map(bool, names)) > 1 + bool(names[0]):
+                rows = list(islice(lines, MOST_ROWS + 1))
+                if labelled := with_label_column(
+                    names, rows, header, f"{source}, {row_unit(source)}"
+                ):
+                    yield _Table(reading, line, header, iter(labelled))
+
+
+def _readings(source: Path) -> Iterator[Iterator[Line]]:
     """Each way to see the file as a table: its sheets, or the usual delimiters."""
-    _require_small(source, source.stat().st_size)
-    if source.suffix.lower() in (".xlsx", ".xlsm"):
+    if not source.is_file():
+        raise InputError(f"{source} is a stream, and labels are read twice. Save them to a file.")
+    suffix = source.suffix.lower()
+    most = min(MOST_BYTES, MOST_EXPORT_BYTES) if suffix in _EXPORTS else MOST_BYTES
+    _require_small(source, source.stat().st_size, most)
+    if suffix in (".xlsx", ".xlsm"):
         yield from _sheets(source)
-    elif source.suffix.lower() == ".jsonl":
-        yield _json_lines(source)
+    elif suffix == ".jsonl":
+        yield _record_lines(partial(_json_lines, source))
+    elif suffix in _EXPORTS:
+        yield _record_lines(_EXPORTS[suffix](source).copy)
     else:
         for delimiter in _DELIMITERS:
             reader = csv.reader(_text_lines(source), delimiter=delimiter, skipinitialspace=True)
             yield ((reader.line_num, cells) for cells in reader)
 
 
-def _find_columns(cells: Sequence[str], columns: Columns, place: str) -> Header | None:
-    def plain(name: str) -> str:
-        return re.sub(r"[\s_-]", "", name).casefold()
-
-    names = [plain(cell) for cell in cells]
-    wanted: Sequence[str] = (plain(columns.label),) if columns.label else _LABEL_NAMES
-    labels = [at for at, name in enumerate(names) if name in wanted]
-    labels = [at for at in labels if names[at] == wanted[0]] or labels
-    others = [name if at not in labels else None for at, name in enumerate(names)]
-    wanted = (plain(columns.path),) if columns.path else _PATH_NAMES
-    path = next((others.index(name) for name in wanted if name in others), None)
-    # Of the blank names, only the first column's can be pandas's index.
-    if not labels or path is None or (path and not names[path]):
-        return None
-    if len(labels) > 1:
-        raise InputError(
-            f"{place}: the columns {some_of(cells[at] for at in labels)} could each be the label. "
-            "Name one with --label-column, or rename the others."
-        )
-    group = others.index("group") if "group" in others else None
-    is_vague = not columns.path and names[path] in _VAGUE_NAMES
-    return Header(len(cells), path, labels[0], group, is_vague)
-
-
-def _labelled(source: Path, lines: Iterable[_Line], header: Header) -> Iterator[Row]:
+def _labelled(source: object, lines: Iterable[Line], header: Header) -> Iterator[Row]:
+    start = f"{source}, {row_unit(source)}"
     for line, cells in lines:
         if line > MOST_ROWS:
             raise InputError(f"{source} has over {MOST_ROWS:,} rows. Keep the labelled ones.")
-        path, label = header.path_in(cells), unprotect(_cell(cells, header.label))
+        place, path = f"{start} {line}", header.path_in(cells)
+        label = one_label(unprotect(cell_at(cells, header.label)), place)
         if label in EXCEL_ERRORS:
             raise InputError(
-                f"{source}, line {line}: the label is a spreadsheet's error, {label}. "
+                f"{place}: the label is a spreadsheet's error, {label}. "
                 "Correct it, or leave it blank."
             )
         if any(cells[header.width :]):
             raise InputError(
-                f"{source}, line {line} has more cells than the header. Name every column, and "
+                f"{place} has more cells than the header. Name every column, and "
                 "put quotes around a path or label that holds the delimiter."
             )
         if "\n" in path.strip() + label.strip() or _SWALLOWED_ROW.search("\0".join(cells)):
             raise InputError(
-                f"{source}, line {line}: a cell in the row for {path[:60]!r} runs over several "
+                f"{place}: a cell in the row for {path[:60]!r} runs over several "
                 "lines. Close the quote, or remove the line break."
             )
         if label.strip():
-            yield Row(
-                line,
-                path,
-                label,
-                "" if header.group is None else _cell(cells, header.group).strip(),
-            )
-
-
-def _cell(cells: Sequence[str], at: int) -> str:
-    return cells[at] if at < len(cells) else ""
+            group = "" if header.group is None else cell_at(cells, header.group).strip()
+            yield Row(line, path, label, group)
 
 
 def _text_lines(source: Path) -> Iterator[str]:
@@ -196,21 +187,26 @@ def _text_lines(source: Path) -> Iterator[str]:
             yield line
 
 
-def _json_lines(source: Path) -> Iterator[_Line]:
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for line, text in enumerate(islice(_text_lines(source), MOST_ROWS + 1), start=1):
-            try:
-                if text.strip():
-                    yield line, {**json.loads(text, parse_int=str, parse_float=str)}
-            except (ValueError, TypeError, RecursionError) as error:
-                raise InputError(
-                    f"{source}, line {line} is not a JSON object. Write each line as "
-                    '{"file_name": "a.jpg", "label": "cat"}.'
-                ) from error
+def _json_lines(source: Path) -> Iterator[Record]:
+    for line, text in enumerate(islice(_text_lines(source), MOST_ROWS + 1), start=1):
+        try:
+            if text.strip():
+                yield line, {**json.loads(text, parse_int=str, parse_float=str)}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"{source}, line {line} is not a JSON object. Write each line as "
+                '{"file_name": "a.jpg", "label": "cat"}.'
+            ) from error
+
+
+def _record_lines(records: Callable[[], Iterable[Record]]) -> Iterator[Line]:
+    """A header of the records' keys, and then their values."""
 
     def text(value: Any) -> str:
+        if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list):
+            value = value[0]
         if isinstance(value, list | dict):
-            return "\n".join(map(str, value))  # several labels are refused as several lines are
+            return json.dumps(value)
         return "" if value is None or value != value else str(value)  # pandas may write NaN
 
     keys = list(islice(dict.fromkeys(key for _, record in records() for key in record), 256))
@@ -218,10 +214,10 @@ def _json_lines(source: Path) -> Iterator[_Line]:
     yield from ((line, [text(record.get(key)) for key in keys]) for line, record in records())
 
 
-def _sheets(source: Path) -> Iterator[Iterator[_Line]]:
+def _sheets(source: Path) -> Iterator[Iterator[Line]]:
     from openpyxl import load_workbook
 
-    def lines(values: Any, formulas: Any) -> Iterator[_Line]:
+    def lines(values: Any, formulas: Any) -> Iterator[Line]:
         def rows(sheet: Any) -> Any:
             sheet.reset_dimensions()  # some programs state them wrongly
             return islice(sheet.iter_rows(), MOST_ROWS + 1)
@@ -237,7 +233,7 @@ def _sheets(source: Path) -> Iterator[Iterator[_Line]]:
 
     try:
         with zipfile.ZipFile(source) as archive:
-            _require_small(source, sum(entry.file_size for entry in archive.infolist()))
+            _require_small(source, sum(entry.file_size for entry in archive.infolist()), MOST_BYTES)
         books = [load_workbook(source, read_only=True, data_only=only) for only in (True, False)]
     except InputError:
         raise
@@ -260,10 +256,10 @@ def _shown(cell: Any, written: Any) -> str:
     return "" if value is None else str(value).removesuffix(" 00:00:00")
 
 
-def _require_small(source: Path, size: int) -> None:
-    if size > MOST_BYTES:
+def _require_small(source: Path, size: int, most: int) -> None:
+    if size > most:
         raise InputError(
-            f"{source} holds {size // 10**6:,} MB, and the limit is {MOST_BYTES // 10**6} MB. "
+            f"{source} holds {size // 10**6:,} MB, and the limit is {most // 10**6} MB. "
             "Keep only the labelled rows, and the columns of paths and labels."
         )
 

@@ -1,0 +1,103 @@
+"""The rows of labels that a caller holds: in a list, a mapping, a series or a data frame."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_missing, is_series
+from fewlabel.data.images.origins import Collection, Images, InMemory, Item
+from fewlabel.data.labels.columns import PATH_NAMES, VAGUE_NAMES, Columns, plain
+from fewlabel.data.labels.matching import composed, tidy
+from fewlabel.data.labels.sheets import NoHeader, Row, rows_of_table
+from fewlabel.errors import InputError, some_of
+
+
+def label_text(value: object) -> str:
+    """The class that a label in Python stands for. It is blank for an unlabelled image."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        raise InputError("Give one class for each image: a name or a number, not a vector.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if is_missing(value) or value != value or value == -1:
+        return ""
+    return composed(str(value).strip())
+
+
+def rows_in_memory(
+    source: InMemory, images: Images, folder: Collection, columns: Columns
+) -> list[Row]:
+    """The rows that have a label, numbered from 0."""
+    items = source.items
+    has_order = not isinstance(folder, Path) or folder.suffix.lower() == ".npy"
+    if is_frame(items):
+        return _from_frame(source, images, columns, has_order=has_order)
+    if isinstance(items, Mapping):
+        pairs = list(items.items())
+    elif is_series(items) and _is_indexed_by_path(items, images, has_order=has_order):
+        pairs = list(zip(items.index, items, strict=True))
+    else:
+        labels = [*items] if isinstance(items, Iterable) else []
+        pairs = list(zip(_names(images, len(labels), has_order=has_order), labels, strict=True))
+    rows = (Row(n, str(name), label_text(label)) for n, (name, label) in enumerate(pairs))
+    return [row for row in rows if row.label]
+
+
+def _names(images: Images, count: int, *, has_order: bool) -> list[str]:
+    """The images' names, for `count` labels that are given in their order."""
+    if not has_order:
+        raise InputError(
+            "A folder's images have no order. Give labels as {path: label}, or as a frame with "
+            "the columns path and label."
+        )
+    if count != len(images):
+        raise InputError(
+            f"Give one label for each of the {len(images):,} images, with None or -1 where "
+            "there is none."
+        )
+    return list(images)
+
+
+def _is_indexed_by_path(series: Any, images: Images, *, has_order: bool) -> bool:
+    _, *index = columns_of(series).values()
+    if not index or not has_order:
+        return bool(index)
+    paths = {tidy(str(path)) for path in index[0]}
+    return _are_files(images) and len(paths) == len(series) and paths <= set(map(tidy, images))
+
+
+def _from_frame(
+    source: InMemory, images: Images, columns: Columns, *, has_order: bool
+) -> list[Row]:
+    table = columns_of(source.items)
+    given = list(table)
+    path = find_path_column(table, columns.path)
+    if path is None and not has_order:  # names without their extension, perhaps
+        names = {plain(name): name for name in table}
+        path = next((names[n] for n in (*PATH_NAMES, *VAGUE_NAMES) if n in names), None)
+    paths = table.pop(path) if path is not None else []
+    if path is None or (has_order and not _are_files(images)):
+        paths = _names(images, len(source.items), has_order=has_order)
+    if len(source.items.columns) == 1 and table and not columns.label:
+        columns = replace(columns, label=next(iter(table)))
+    cells = zip(paths, *table.values(), strict=True)
+    lines = [(-1, ["path", *table]), *((n, [*map(_cell, row)]) for n, row in enumerate(cells))]
+    try:
+        return list(rows_of_table(lambda: [iter(lines)], source, replace(columns, path="path")))
+    except NoHeader as error:
+        raise InputError(
+            f"The frame has no column {columns.label or 'label'!r}; it has "
+            f"{some_of(given, limit=9)}. Name the one with the classes as label_column."
+        ) from error
+
+
+def _are_files(images: Images) -> bool:
+    return not isinstance(next(iter(images.values())), Item)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
+        return json.dumps([str(each) for each in value])
+    return "" if getattr(value, "ndim", 0) else label_text(value)  # it may be an image

@@ -1,0 +1,115 @@
+"""The class that a label stands for, after a labelling tool, pandas or a spreadsheet wrote it."""
+
+import ast
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from fewlabel.errors import InputError, some_of
+from fewlabel.runtime.progress import say
+
+MISSING = ("nan", "NaN", "<NA>", "NaT")  # pandas's words for a blank. NA and None may be classes.
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:\.0)?")
+_STRUCTURE = re.compile(r"""\[\s*[]{"']|\{\s*["']""")  # how a list of names or an object starts
+_LONGEST_LITERAL = 10_000
+
+
+def one_label(cell: str, place: str) -> str:
+    """The cell itself; or the only name in it, if it is a list or Label Studio's answer."""
+    if not _STRUCTURE.match(cell):
+        return cell
+    names = _names_in(_parsed(cell))
+    if names is None:
+        raise InputError(
+            f"{place}: the label {cell[:50]!r} is not a class; it may be a box or a mask. "
+            "Export one class for each whole image, or name another column with --label-column."
+        )
+    if len(names := list(dict.fromkeys(names))) > 1:
+        raise _several(names, place)
+    return names[0] if names else ""
+
+
+def restored(labels: Collection[str]) -> dict[str, str]:
+    """What each of a column's labels was before pandas or a spreadsheet changed it, if they did.
+
+    Whole numbers lose their .0 only if the column has nothing else, or has them both ways.
+    """
+    changes = {label: "" for label in labels if label in MISSING}
+    numbers = {label: match[1] for label in labels if (match := _WHOLE_NUMBER.fullmatch(label))}
+    only_numbers = len(numbers) + len(changes) == len(labels)
+    changes |= {label: n for label, n in numbers.items() if only_numbers or n in numbers}
+    first_spelling: dict[str, str] = {}
+    for label in labels:
+        if label.lower() in ("true", "false"):
+            changes[label] = first_spelling.setdefault(label.lower(), label)
+    return {label: original for label, original in changes.items() if label != original}
+
+
+def joined_labels(labels: Collection[str]) -> dict[str, list[str]]:
+    """The labels that are several classes in one cell, with those classes.
+
+    With ; or |, some name comes first in one label and later in another, which a rank of a taxonomy
+    such as animal;bird;crow never does. With commas, every name is a class by itself.
+    """
+    parts = {label: _parts(label, "[;|]") for label in labels}
+    firsts = {names[0] for names in parts.values() if names}
+    joined = {label: n for label, n in parts.items() if firsts.intersection(n[1:]) - set(n[:1])}
+    for label in labels:
+        names = _parts(label, r"(?<!\d),|,(?!\d)")  # not the decimal comma of 1,5
+        if len(names) > 1 and all(name in labels for name in names):
+            joined[label] = names
+    return joined
+
+
+def require_single_labels(places: Mapping[str, str]) -> None:
+    """Refuse a column that lists several classes in a cell, and mention one that may.
+
+    `places` says where each label is.
+    """
+    if joined := joined_labels(places.keys()):
+        label = next(iter(joined))
+        raise _several(joined[label], places[label])
+    for label, place in places.items():
+        listed, words = _parts(label, "[;|]"), label.split()
+        if len(listed) > 1 or (len(words) > 1 and all(word in places for word in words)):
+            say(f"{place}: {label!r} is read as one class, not as several labels.")
+            return
+
+
+def _parts(label: str, separator: str) -> list[str]:
+    return [part.strip() for part in re.split(separator, label) if part.strip()]
+
+
+def _several(names: Iterable[str], place: str) -> InputError:
+    return InputError(
+        f"{place}: the image has several labels ({some_of(names)}), and fewlabel learns one class "
+        "for each image. Keep one, or give the combination a name of its own."
+    )
+
+
+def _parsed(cell: str) -> Any:
+    """The value of JSON, or of a list as Python prints it; or else the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    if len(cell) < _LONGEST_LITERAL:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell.replace("' '", "', '"))  # NumPy prints no commas
+    return cell
+
+
+def _names_in(value: Any) -> list[str] | None:
+    """None if the value is anything but class names."""
+    names = []
+    for item in value if isinstance(value, list) else [value]:
+        match item:
+            case str():
+                names.append(item)
+            case {"choices": [*choices]} if "x" not in item:
+                names += map(str, choices)
+            case {"taxonomy": [*branches]} if all(isinstance(b, list) for b in branches):
+                names += ["/".join(map(str, branch)) for branch in branches]
+            case _:
+                return None
+    return names
