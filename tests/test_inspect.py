@@ -97,3 +97,14 @@ def test_fit_warns_of_copies_in_the_test_set(clean, spoilt, dinov2, tmp_path):
 def test_a_flat_test_folder_is_searched_too(spoilt):
     found = fewlabel.inspect(spoilt / "train", test=spoilt / "test" / "water")
     assert [leak.training for leak in found.test_in_training] == ["water/02.png", "water/03.png"]
+
+
+def test_a_crowd_of_copies_is_counted_whole_and_searched_in_part(monkeypatch):
+    random = np.random.default_rng(0)
+    images = [scene(TINTS["leaf"], random)] * 250 + [scene(TINTS["water"], random)]
+    searched = []
+    monkeypatch.setattr(
+        "fewlabel.classify.audit.outliers", lambda vectors: searched.append(len(vectors)) or []
+    )
+    found = fewlabel.inspect(images, labels=["leaf"] * 250 + ["water"])
+    assert found.counts == {"leaf": 250, "water": 1} and searched[0] <= 101

@@ -16,6 +16,8 @@ THUMBNAIL = 32
 _FREQUENCIES = 16
 _SAME_DETAIL = 0.95  # the correlation that resizing and JPEG leave, and other scenes do not reach
 _FLAT = 1e-3
+_BLOCK = 256  # rows that are searched for at once
+_CROWD = 16  # near copies of one picture, after which more add nothing to a search
 _NEIGHBOURS = 10
 _OUTLIER_DEVIATIONS = 4.0
 _CLEAR_MAJORITY, _LONELY = 0.75, 0.1  # shares of the neighbours: in another class, and in its own
@@ -42,11 +44,32 @@ def appearance(thumbnails: Tensor) -> Tensor:
 
 
 def near_copies(details: Tensor) -> list[list[int]]:
-    """Groups of rows that show the same picture."""
-    similarities, rows = nearest(details, k=4)
-    own, rank = (similarities > _SAME_DETAIL).nonzero().T
-    edges = (own.numpy(), rows[own, rank].numpy())
-    graph = coo_array((torch.ones(len(own)).numpy(), edges), shape=(len(details),) * 2)
+    """Groups of rows that show the same picture.
+
+    Each block of rows is looked for in itself and among the earlier ones. A row that joins a crowd
+    is left out of later searches, so thousands of copies of a picture take linear time.
+    """
+    pairs = [torch.empty(2, 0, dtype=torch.int64)]
+
+    def link(rows: Tensor, others: Tensor, their_details: Tensor) -> Tensor:
+        """How many near copies each of `rows` has among `others`, up to a crowd."""
+        if not len(rows) or not len(others):
+            return torch.zeros(len(rows))
+        similarities, places = nearest(their_details, details[rows], k=_CROWD)
+        alike = similarities > _SAME_DETAIL
+        own, rank = alike.nonzero().T
+        pairs.append(torch.stack([rows[own], others[places[own, rank]]]))
+        return alike.sum(dim=1)
+
+    earlier, earlier_details = torch.empty(0, dtype=torch.int64), torch.empty_like(details)
+    for rows in details.any(dim=1).nonzero()[:, 0].split(_BLOCK):  # flat images match nothing
+        link(rows, rows, details[rows])
+        count = len(earlier)
+        kept = rows[link(rows, earlier, earlier_details[:count]) < _CROWD]
+        earlier = torch.cat([earlier, kept])
+        earlier_details[count : len(earlier)] = details[kept]
+    edges = torch.cat(pairs, dim=1).numpy()
+    graph = coo_array((torch.ones(edges.shape[1]).numpy(), tuple(edges)), shape=(len(details),) * 2)
     groups = defaultdict(list)
     for row, group in enumerate(connected_components(graph, directed=False)[1].tolist()):
         groups[group].append(row)

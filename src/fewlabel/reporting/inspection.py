@@ -1,5 +1,6 @@
 """Inspecting a collection for copies, leaks, outliers and wrong labels."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from fewlabel.data.images.origins import Collection, Images, Origin
 from fewlabel.data.images.raster import Raster
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import Columns
-from fewlabel.data.labels.labelled import Labelled, read_labels, read_test
+from fewlabel.data.labels.labelled import Labelled, read_labels, read_test, untested_class_notes
 from fewlabel.errors import counted, some_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
@@ -34,6 +35,7 @@ from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import track
 
 _UNEVEN = 10  # the ratio of the commonest class to the rarest that is worth a note
+_MOST_COPIES = 100  # of one picture, in a search for neighbours
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def inspect(options: InspectOptions) -> InspectResult:
     source, labels, test, columns = options.images, options.labels, options.test, options.columns
     store = FeatureStore(select_hardware(options.device, options.precision))
     model = load_bundle(options.model) if options.model else None
-    images, skipped = scan(source), store.skipped
+    images, skipped = scan(source, path_column=columns.path), store.skipped
     labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
     held_out = _test_set(test, images, source, columns) if test else Labelled({}, {})
     # As in `fit`, a test folder inside IMAGES is not learnt from.
@@ -74,9 +76,13 @@ def inspect(options: InspectOptions) -> InspectResult:
         names, vectors = embedded.names, unit(embedded.features - embedded.features.mean(dim=0))
     else:
         vectors = audit.on_a_sphere(seen.appearances[rows])
+    labelled = labelled.only(name for name in names if name in labelled.labels)
+    spare = _spare_copies(_among([*exact, *near], training))
+    searched = [row for row, name in enumerate(names) if name not in spare]
+    names, vectors = [names[row] for row in searched], vectors[searched]
     known = [row for row, name in enumerate(names) if name in labelled.labels]
-    labelled = labelled.only(names[row] for row in known)
-    doubts = audit.doubtful_labels(vectors[known], labelled.of(labelled.images)) if known else []
+    classes = labelled.of(names[row] for row in known)
+    doubts = audit.doubtful_labels(vectors[known], classes) if known else []
     suspects = [
         Suspect(names[known[row]], labelled.labels[names[known[row]]], other, "its neighbours")
         for row, other in doubts or ()
@@ -154,6 +160,16 @@ def _among(groups: list[list[str]], images: Images) -> list[list[str]]:
     return sorted(sorted(group) for group in inside if len(group) > 1)
 
 
+def _spare_copies(groups: list[list[str]]) -> set[str]:
+    """The names left over when each large group is thinned evenly."""
+    spare = set[str]()
+    for group in sorted(groups, key=len):  # exact copies before the near ones that include them
+        left = [name for name in group if name not in spare]
+        stride = math.ceil(len(left) / _MOST_COPIES)
+        spare.update(name for place, name in enumerate(left) if place % stride)
+    return spare
+
+
 def _leaks(exact: list[list[str]], near: list[list[str]], training: Images) -> list[Leak]:
     leaks: dict[str, Leak] = {}
     for groups in (near, exact):
@@ -188,6 +204,8 @@ def _notes(labelled: Labelled, test: Labelled, *, judged: bool, by_model: bool) 
         yield f"No accuracy can be estimated for {some_of(single)}, with one label each."
     if counts and (unknown := sorted(test.counts().keys() - {"", *counts})):
         yield f"The test classes {some_of(unknown)} have no label."
+    if any(test.labels.values()):
+        yield from untested_class_notes(test, labelled)
     if not judged:
         yield (
             "Labels were not checked against their neighbours: that takes four labels a class, "
