@@ -84,7 +84,7 @@ def test_cvat_tags(read):
     [
         f"filename, rust, scab, Unlabeled\n{A}, 1, 0, 0\n{B}, 0, 1, 0\n{C}, 0, 0, 1\n",
         f",image,label_rust,label_scab\n0,{A},True,False\n1,{B},False,True\n",
-        f"Survey\n;rust;scab;age\n{A};1.0;;0\n{B};0.0;1.0;31\n{C};0;0;5\n",
+        f"Survey\n;rust;scab;age\n{A};1,00;;0\n{B};0.0;1.0e+00;31\n{C};0;0;5\n",
     ],
 )
 def test_a_column_for_each_class(content, read, folder):
@@ -126,6 +126,7 @@ def test_what_pandas_and_spreadsheets_did_is_undone(written, meant, read):
         (column("a", "b", "a, b"), "csv", "line 4.*several labels"),
         (f"file,x,y\n{A},0,1\n{C},1,1", "csv", r"line 3.*several labels \('x', 'y'\)"),
         (f"file,x,y,z\n{A},1,0,0\n{B},0,1,0\n{C},0,0,l", "csv", "line 4: 'z' is 'l'"),
+        (f"file,x,y\n{A},1,0\n{C},0,1\nTotal,9,9", "csv", "line 4: 'x' is '9'"),
         ("path,label\n20240101-a.jpg,x", "csv", "is not an image"),
         ([task(A, "x"), task(C, "x", "y")], "json", "item 2.*several labels"),
         ([{"image": A, "choice": {"choices": ["x", "y"]}}], "json", "several labels"),

@@ -68,10 +68,13 @@ class Matcher:
         return self._file_at(self._folder, path) if ".." not in tidy(path).split("/") else []
 
     def _file_at(self, folder: Path | None, path: str) -> list[str]:
-        if folder is None or "\0" in path:
+        if folder is None:
             return []
-        whole = os.path.expanduser(tidy(path))  # noqa: PTH111 (never raises)
-        name = self._by_file.get(Path(os.path.realpath(folder / whole)))
+        try:
+            whole = os.path.expanduser(tidy(path))  # noqa: PTH111 (accepts an unknown ~user)
+            name = self._by_file.get(Path(os.path.realpath(folder / whole)))
+        except ValueError:  # no file can have this name: it has a NUL, say
+            return []
         return [name] if name else []
 
     def _uploaded_as(self, path: str) -> list[str]:

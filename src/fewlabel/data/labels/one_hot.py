@@ -1,6 +1,7 @@
 """Tables with a column of 0 and 1 for each class."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from fewlabel.data.labels.columns import LABEL_NAMES, UNLABELLED_NAMES, VAGUE_NAMES, plain
@@ -9,9 +10,8 @@ from fewlabel.data.labels.values import MISSING
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
-_YES = {"1", "1.0", "true"}
-_NO = {"0", "0.0", "false"}
-_BLANK = {"", *map(str.lower, MISSING)}
+_NUMBER = re.compile(r"([01])(?:[.,]0+)?(?:e\+?0+)?")  # as spreadsheets and numpy.savetxt write it
+_WORDS = {"true": "1", "false": "0"} | dict.fromkeys(map(str.lower, MISSING), "")
 _NO_CLASSES = (*VAGUE_NAMES, "index", "unnamed:0", "group")
 
 
@@ -23,23 +23,29 @@ def with_label_column(
     `header` is that of the result, and `place` names the table up to a line's number.
     """
     columns = {
-        at: [cell_at(cells, at).strip().lower() for _, cells in lines]
+        at: [_mark(cell_at(cells, at)) for _, cells in lines]
         for at, name in enumerate(names)
         if at + 1 != header.path and plain(name) not in _NO_CLASSES
     }
-    marks = {at: set(cells) - _BLANK for at, cells in columns.items()}
-    classes = [at for at in columns if marks[at] and marks[at] <= _YES | _NO]
-    if not classes:
+    odd_rows = {
+        at: [row for row, mark in enumerate(marks) if mark not in ("0", "1", "")]
+        for at, marks in columns.items()
+        if "0" in marks or "1" in marks
+    }
+    classes = [at for at in odd_rows if not odd_rows[at]]
+    if not classes and sum(len(rows) == 1 for rows in odd_rows.values()) < 2:
         return None
-    chosen = [[at for at in classes if columns[at][row] in _YES] for row in range(len(lines))]
-    for at in (at for at in columns if at not in classes and marks[at] & _NO):
+    chosen = [[at for at in classes if columns[at][row] == "1"] for row in range(len(lines))]
+    for at, rows in odd_rows.items():
         # A column that is set only where no class is, is a class with a mistyped cell.
-        rows = [row for row, cell in enumerate(columns[at]) if cell not in _NO | _BLANK]
-        if not any(chosen[row] for row in rows):
-            row = next(row for row in rows if columns[at][row] not in _YES)
+        beside = (
+            own for own, mark in zip(chosen, columns[at], strict=True) if mark not in ("0", "")
+        )
+        if rows and not any(beside):
+            line, cells = lines[rows[0]]
             raise InputError(
-                f"{place} {lines[row][0]}: {names[at]!r} is {columns[at][row][:40]!r}. With a "
-                "column for each class, write 0 or 1."
+                f"{place} {line}: {names[at]!r} is {cells[at][:40]!r}. With a column for each "
+                "class, write 0 or 1. Or name the column of labels with --label-column."
             )
     if len(classes) < 2:
         return None
@@ -49,6 +55,13 @@ def with_label_column(
         (line, [json.dumps([labels[at] for at in own if at in labels]), *cells])
         for (line, cells), own in zip(lines, chosen, strict=True)
     ]
+
+
+def _mark(cell: str) -> str:
+    """1, 0 or a blank, however the cell spells it; or else the cell's text."""
+    text = cell.strip().lower()
+    number = _NUMBER.fullmatch(text)
+    return number[1] if number else _WORDS.get(text, text)
 
 
 def _class_names(names: dict[int, str]) -> dict[int, str]:
