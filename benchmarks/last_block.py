@@ -25,7 +25,7 @@ from fewlabel.data.images.scan import in_sample_order
 from fewlabel.data.images.source import StoredViews
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.evaluation.subsets import draw_shots
-from fewlabel.features.extract import centre_crops
+from fewlabel.features.extract import encoder_inputs
 from fewlabel.losses.numerics import cosine_logits
 from fewlabel.methods.base import Loss, Setup
 from fewlabel.methods.nnclr import NNCLR
@@ -123,7 +123,7 @@ def main() -> None:
     scored = chosen.only(islice(chosen.images, _SCORED))
     names, truth, classes = [*scored.images], scored.of(scored.images), scored.numbers()
     with torch.no_grad():
-        batches = centre_crops(start.at_size(args.image_size + 28), scored.images, _CPU, {})
+        batches = encoder_inputs(start.at_size(args.image_size + 28), scored.images, _CPU, {})
         whole = torch.cat([start.encoder.pooled_tokens(x, args.depth) for _, x in batches])
     guided = ["nnclr, labels in the support set", "nnclr, labels as prototypes"]
     variants = {"photo": ["nnclr"], args.augment: ["nnclr", "msn", "msn-nn", *guided]}

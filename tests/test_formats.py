@@ -95,3 +95,19 @@ def test_a_run_stopped_in_any_stage_ends_as_it_would_have(run, resumed_from, run
     assert (training["resumed_from_step"], training["steps"]) == (resumed_from, 6)
     expected = json.loads(Path("losses.json").read_text())[run]
     assert training["loss"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_version_3_keeps_the_whole_image_and_a_classifier_of_embeddings(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats" / "v3", tmp_path / "v3"))
+    for run, given in (("whole", "images"), ("embeddings", "embeddings.npz")):
+        expected = list(csv.DictReader(Path(f"{run}.csv").read_text().splitlines()))
+        predictions = fewlabel.predict(run, given, precision="float32")
+        assert predictions.labels == [row["label"] for row in expected]
+        confidences = [float(row["confidence"]) for row in expected]
+        assert predictions.confidences == pytest.approx(confidences, abs=1e-3)
+    Path("sorted").mkdir()
+    Path("sorted.json").rename("sorted/.fewlabel-sorted")
+    Path("sorted/a").mkdir()
+    Path("sorted/a/listed.png").symlink_to("/images/listed.png")
+    fewlabel.predict("whole", "images", sort_into="sorted", overwrite=True)
+    assert not Path("sorted/a/listed.png").is_symlink()

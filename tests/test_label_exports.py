@@ -122,8 +122,6 @@ def test_what_pandas_and_spreadsheets_did_is_undone(written, meant, read):
     [
         (column("['a', 'b']"), "csv", "line 2.*several labels"),
         (column("['a' 'b']"), "csv", "several labels"),
-        (column("a;b", "b"), "csv", "several labels"),
-        (column("a", "b", "a, b"), "csv", "line 4.*several labels"),
         (f"file,x,y\n{A},0,1\n{C},1,1", "csv", r"line 3.*several labels \('x', 'y'\)"),
         (f"file,x,y,z\n{A},1,0,0\n{B},0,1,0\n{C},0,0,l", "csv", "line 4: 'z' is 'l'"),
         (f"file,x,y\n{A},1,0\n{C},0,1\nTotal,9,9", "csv", "line 4: 'x' is '9'"),
@@ -144,7 +142,7 @@ def test_unclear_exports_are_refused(content, suffix, message, read):
         read(content, suffix)
 
 
-@pytest.mark.parametrize("typed", ["nan", "cat;dog", "['cat']"])
+@pytest.mark.parametrize("typed", ["nan", "['cat']"])
 def test_a_typed_class_must_read_back(typed):
     with pytest.raises(InputError, match="Type another"):
         class_name(typed, ["cat", "dog"])
@@ -185,3 +183,9 @@ def test_an_index_of_pandas_counts_only_if_it_holds_the_paths(folder):
     shuffled = pd.Series([np.full((2, 2), n) for n in range(3)], index=[2, 0, 1])
     assert [item.image()[0, 0] for item in scan(InMemory(shuffled)).values()] == [0, 1, 2]
     assert given(InMemory(shuffled), labels) == {"0": "1", "2": "2"}
+
+
+@pytest.mark.parametrize("labels", [("a", "b", "a;b"), ("a", "b", "a, b"), ("a", "b", "a b")])
+def test_classes_joined_in_a_cell_are_one_class_with_a_warning(labels, read, capsys):
+    assert read(column(*labels))[C] == labels[2]
+    assert f"line 4: {labels[2]!r} is read as one class" in capsys.readouterr().err

@@ -152,11 +152,11 @@ def test_more_time_buys_a_last_block_better_features_and_then_more_views(time, s
     ("images", "seconds", "speed", "expected"),
     [
         (21_600, 600, 100, LAST_BLOCK),
-        (99, 600, 100, LAST_BLOCK),
+        (100, 600, 100, LAST_BLOCK),
         (300, 600, 50_000, LAST_BLOCK),  # too few images to tune on, on any machine
         (21_600, 600, 50_000, TUNING),
         (21_600, 4 * 3600, 100, TUNING),
-        (8, 600, 100, TUNING),
+        (99, 600, 100, TUNING),
     ],
 )
 def test_the_time_goes_to_tuning_only_if_it_can_see_enough(images, seconds, speed, expected):

@@ -3,13 +3,43 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+EMBEDDING_SIZE = 1  # the image size of a model that takes embeddings in place of images
+
+
+class _Table(ABC):
+    """A result with a row for each image or score."""
+
+    def to_pandas(self) -> Any:
+        return _library("pandas").DataFrame(self._columns())
+
+    def to_polars(self) -> Any:
+        return _library("polars").DataFrame(self._columns())
+
+    @abstractmethod
+    def _columns(self) -> dict[str, list[Any]]: ...
+
+
+def _library(name: str) -> Any:
+    if not find_spec(name):
+        raise ModuleNotFoundError(f"This frame needs {name}. Run: pip install {name}", name=name)
+    return import_module(name)
+
+
+def _columns_of(rows: Sequence[Any]) -> dict[str, list[Any]]:
+    """Those fields of the rows that hold one value."""
+    names = [name for name, value in vars(rows[0]).items() if not isinstance(value, list | dict)]
+    return {name: [getattr(row, name) for row in rows] for name in names}
 
 
 @dataclass(frozen=True)
@@ -148,13 +178,16 @@ class ProtocolScore:
 
 
 @dataclass(frozen=True)
-class EvaluateResult:
+class EvaluateResult(_Table):
     protocol: str
     results: list[ProtocolScore]
     test_images: int
     image_size: int
     skipped: list[Skipped]
     uses_labels: bool
+
+    def _columns(self) -> dict[str, list[Any]]:
+        return _columns_of(self.results)
 
 
 @dataclass(frozen=True)
@@ -179,7 +212,7 @@ class VariantScore:
 
 
 @dataclass(frozen=True)
-class AblateResult:
+class AblateResult(_Table):
     title: str
     finding: str
     measure: str
@@ -189,36 +222,56 @@ class AblateResult:
     plot: str
     skipped: list[Skipped]
 
+    def _columns(self) -> dict[str, list[Any]]:
+        return _columns_of(self.variants)
+
 
 @dataclass(frozen=True)
-class Predictions:
+class Predictions(_Table):
     paths: list[str]
     labels: list[str]
     confidences: list[float]
     skipped: list[Skipped]
     unfamiliar: list[bool] = field(default_factory=list)
 
+    def _columns(self) -> dict[str, list[Any]]:
+        return {
+            "path": self.paths,
+            "label": [label or None for label in self.labels],
+            "confidence": self.confidences,
+            "unfamiliar": self.unfamiliar,
+        }
+
 
 @dataclass(frozen=True)
-class Suggestions:
+class Suggestions(_Table):
     paths: list[str]
     considered: int
     skipped: list[Skipped]
 
+    def _columns(self) -> dict[str, list[Any]]:
+        return {"path": self.paths, "label": [""] * len(self.paths)}
+
 
 @dataclass(frozen=True)
-class Embeddings:
+class Embeddings(_Table):
     paths: list[str]
     embeddings: NDArray[np.float32]
     skipped: list[Skipped]
 
+    def _columns(self) -> dict[str, list[Any]]:
+        return {"path": self.paths, "embedding": list(self.embeddings)}
+
 
 @dataclass(frozen=True)
-class SearchResult:
+class SearchResult(_Table):
     paths: list[str]
     similarities: list[float]
     considered: int
     skipped: list[Skipped]
+
+    def _columns(self) -> dict[str, list[Any]]:
+        return {"path": self.paths, "similarity": self.similarities}
 
 
 @dataclass(frozen=True)

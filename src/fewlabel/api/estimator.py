@@ -14,6 +14,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from fewlabel.api.functions import COMMANDS
 from fewlabel.api.model import Model
+from fewlabel.data.frames import images_in, is_frame
+from fewlabel.data.images.embeddings import holds_embeddings, read_embeddings
+from fewlabel.data.images.origins import InMemory
 from fewlabel.data.labels.labelled import label_text
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import load_bundle
@@ -22,7 +25,7 @@ from fewlabel.runtime.hardware import select_hardware
 
 
 class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """`X` holds paths, PIL images or arrays. In `y`, -1 or None marks an unlabelled image.
+    """`X` holds paths, images or embeddings. In `y`, -1 or None marks an unlabelled image.
 
     The parameters are those of `fewlabel.fit`. Without `out`, no run folder is left behind.
     """
@@ -36,6 +39,7 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
         method: str | None = None,
         image_size: int | None = None,
         bands: Sequence[int] | None = None,
+        stack: str | None = None,
         augment: str | Sequence[str] | None = None,
         class_weights: ClassWeights = None,
         seed: int = 0,
@@ -45,7 +49,7 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
     ) -> None:
         self.budget, self.steps, self.init, self.method = budget, steps, init, method
         self.image_size, self.bands, self.augment = image_size, bands, augment
-        self.class_weights, self.seed = class_weights, seed
+        self.stack, self.class_weights, self.seed = stack, class_weights, seed
         self.device, self.precision, self.out = device, precision, out
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -63,6 +67,8 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
     def transform(self, X: Any) -> NDArray[np.float32]:
         """The images' features [N, D]."""
         check_is_fitted(self)
+        if holds_embeddings(InMemory(X)) and not self.bundle_.encoder.takes_embeddings:
+            raise InputError("X is a table of numbers. Reshape it to images, as [N, H, W].")
         embedded = Model(self.bundle_, select_hardware(self.device, self.precision)).embed(
             _images(X)
         )
@@ -103,9 +109,11 @@ def _images(X: Any) -> list[Any]:
     """A list, since an array of three grey images could be taken for one in colour."""
     if isinstance(X, str | Path):
         raise InputError("X holds one image for each label. Give a list of paths, not a folder.")
+    if holds_embeddings(InMemory(X)):
+        return [each.image() for each in read_embeddings(InMemory(X), None).values()]
+    if is_frame(X):
+        return images_in(X, None)
     if len(getattr(X, "shape", ())) == 2:
-        if X.shape[1] != 1:
-            raise InputError("X is a table of numbers. Reshape it to images, as [N, H, W].")
         X = np.asarray(X)[:, 0]  # a column of paths
     return list(X)
 

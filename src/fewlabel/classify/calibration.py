@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fewlabel.losses.numerics import eigenpairs
 from fewlabel.models.bundle import Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 4000, 5
@@ -43,7 +44,7 @@ def with_novelty_detector(classifier: Classifier, features: Tensor) -> Classifie
 
 
 def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(features.T.cov())
+    values, vectors = eigenpairs(torch.atleast_2d(features.T.cov()))
     return features.mean(dim=0), vectors / (
         values.clamp(min=0) + _RIDGE * values.mean() + 1e-12
     ).sqrt()

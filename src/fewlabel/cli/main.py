@@ -1,5 +1,6 @@
 """The `fewlabel` command."""
 
+import io
 import logging
 import sys
 import warnings
@@ -44,6 +45,8 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a code page lacks most of the world's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Decoders remark on odd files without naming them. Those that cannot be read are reported.
     warnings.filterwarnings("ignore", module="PIL|openpyxl")
     for name in ("tifffile", "imagecodecs", "PIL"):

@@ -23,8 +23,9 @@ def run(options: EmbedOptions) -> Embeddings:
 
 
 def embed(bundle: Bundle, hardware: Hardware, options: ModelEmbedOptions) -> Embeddings:
-    images, skipped = scan(options.images), dict[str, str]()
-    bundle = ready_for(bundle, images, options.bands).at_size(options.image_size)
+    images = scan(options.images, or_embeddings=bundle.encoder.takes_embeddings)
+    skipped: dict[str, str] = {}
+    bundle = ready_for(bundle, images, options.bands, options.stack).at_size(options.image_size)
     found = embed_images(bundle, images, hardware, skipped)
     result = Embeddings(found.names, found.features.numpy(), skipped_list(skipped))
     if options.out:

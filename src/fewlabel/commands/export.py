@@ -1,6 +1,7 @@
 """`export`: a model for other libraries."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from fewlabel.exporting.export import export, require_new_folder
 from fewlabel.models.bundle import load_bundle
@@ -10,7 +11,7 @@ from fewlabel.results import ExportResult
 
 def run(options: ExportOptions) -> ExportResult:
     if options.format != "onnx":
-        require_new_folder(options.out, overwrite=options.overwrite)
+        require_new_folder(options.out, Path(options.run).expanduser(), overwrite=options.overwrite)
     bundle = load_bundle(options.run)
     return export(bundle, options.format, options.out, image_size=options.image_size)
 

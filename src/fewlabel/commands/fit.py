@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fewlabel.commands.summaries import comparison, recall_summary, skipped_summary
+from fewlabel.data.images.origins import are_embeddings
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.options.learning import FitOptions
 from fewlabel.pipeline.fit import fit
 from fewlabel.pipeline.planner import report_seconds
 from fewlabel.pipeline.run import Run, open_run, working_in
 from fewlabel.reporting.page import write_report
-from fewlabel.results import CurvePoint, FitResult, more_labels_pay
+from fewlabel.results import EMBEDDING_SIZE, CurvePoint, FitResult, more_labels_pay
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT
@@ -48,7 +49,7 @@ def _report(opened: Run, *, wanted: bool) -> str | None:
     folder, inputs = opened.folder, opened.inputs
     page, seconds = folder.path / REPORT, report_seconds(opened.settings.length.budget)
     if wanted and inputs.labelled and not page.exists():
-        images = inputs.images | inputs.labelled.images
+        images = None if are_embeddings(inputs.images) else inputs.images | inputs.labelled.images
         try:
             write_report(folder.path, folder.record, page, images, opened.store, seconds)
         except Exception as error:  # whatever it is, it must not hide a finished run's result
@@ -65,7 +66,9 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     classes = ", ".join(f"{name} ({count:,})" for name, count in result.counts.items())
     yield f"{result.images:,} images, {result.labelled:,} labelled. Classes: {classes}"
     yield from comparison(result.start, result.learnt)
-    if result.learnt is None and result.unlabelled_used:
+    if result.start.image_size == EMBEDDING_SIZE:
+        yield "The model has no encoder: give `predict` embeddings from the same one as these."
+    elif result.learnt is None and result.unlabelled_used:
         yield "The encoder is the frozen start."
     elif result.learnt is None:
         yield "Nothing was learnt from the unlabelled images: the model is the frozen start."

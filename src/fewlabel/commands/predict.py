@@ -1,12 +1,13 @@
 """`predict`: a label for every image."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from fewlabel.commands.summaries import rows_fields, rows_summary
 from fewlabel.data.images.scan import scan
 from fewlabel.errors import InputError
-from fewlabel.exporting.sorting import require_sortable, sort_into
+from fewlabel.exporting.sorting import require_sortable, sorted_into
 from fewlabel.features.extract import embed_images
 from fewlabel.features.predict import predict_from_features, write_predictions
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
@@ -26,17 +27,24 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
             "This model has no classifier. Give it one with: "
             "fewlabel fit IMAGES --labels LABELS --init MODEL --steps 0 --out RUN"
         )
-    images, skipped = scan(options.images), dict[str, str]()
+    images = scan(options.images, or_embeddings=bundle.encoder.takes_embeddings)
+    skipped: dict[str, str] = {}
     if options.sort_into:
-        require_sortable(options.sort_into, options.images, images, overwrite=options.overwrite)
+        require_sortable(
+            options.sort_into,
+            options.images,
+            images,
+            table=options.out,
+            overwrite=options.overwrite,
+        )
     features = embed_images(ready_for(bundle, images), images, hardware, skipped)
     predictions = predict_from_features(
         bundle.classifier, features, skipped, options.min_confidence
     )
-    if options.out:
-        write_predictions(options.out, predictions)
-    if options.sort_into:
-        sort_into(options.sort_into, images, predictions)
+    folder = options.sort_into
+    with sorted_into(folder, images, predictions) if folder else nullcontext():
+        if options.out:
+            write_predictions(options.out, predictions)
     return predictions
 
 

@@ -7,6 +7,7 @@ from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
 from fewlabel.options.applying import ReportOptions
+from fewlabel.options.overwriting import require_not_among
 from fewlabel.pipeline.record import read_record
 from fewlabel.reporting.page import write_report
 from fewlabel.results import ReportResult
@@ -38,6 +39,7 @@ def run(options: ReportOptions) -> ReportResult:
     if source is None:
         say("The run's images were not found, so the report has no pictures. Give --images.")
     images = None if source is None else in_sample_order(scan(source), record.seed)
+    require_not_among(out, images or {})
     store = FeatureStore(select_hardware(options.device, options.precision))
     write_report(folder, record, out, images, store)
     return ReportResult(str(out), out.stat().st_size)

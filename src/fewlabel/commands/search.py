@@ -29,7 +29,7 @@ def run(options: SearchOptions) -> SearchResult:
     query = {f"query\n{name}": origin for name, origin in scan(options.query).items()}
     if len(query) > 1:
         raise InputError(f"{options.query} holds {len(query):,} images. Give one as QUERY_IMAGE.")
-    bundle = ready_for(bundle, images, options.bands)
+    bundle = ready_for(bundle, images, options.bands, options.stack)
     wanted = store.read(bundle, query, may_be_empty=True).features
     for reason in store.skipped.values():
         raise InputError(f"{options.query} cannot be read: {reason}. Give another image.")
@@ -58,7 +58,7 @@ def _write(out: Path, result: SearchResult, query: Images, images: Images, viewe
         with atomic(out) as scratch:
             contact_sheet(captioned, viewer).save(scratch)
     else:
-        write_table(out, ("path", "similarity"), [(path, f"{value:.4f}") for path, value in found])
+        write_table(out, ("path", "similarity"), found)
 
 
 def summary(result: SearchResult, options: SearchOptions) -> Iterator[str]:

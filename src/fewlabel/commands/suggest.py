@@ -12,13 +12,13 @@ from fewlabel.classify.suggest import rows_to_label
 from fewlabel.commands.summaries import skipped_summary
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Images, are_embeddings
 from fewlabel.data.images.scan import first, in_sample_order, scan
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import Bundle, load_bundle, ready_for
+from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle, ready_for
 from fewlabel.options.labelling import SuggestOptions
 from fewlabel.results import Suggestions, skipped_list
 from fewlabel.runtime.hardware import select_hardware
@@ -31,7 +31,8 @@ _USUAL_SECONDS = 300.0
 
 
 def run(options: SuggestOptions) -> Suggestions:
-    source, images, labelled = options.images, scan(options.images), Labelled({}, {})
+    source, labelled = options.images, Labelled({}, {})
+    images = scan(source, path_column=options.path_column, or_embeddings=True)
     if options.labels:
         labelled = read_labels(options.labels, images, source, options.columns)
     free = {name: origin for name, origin in images.items() if name not in labelled.images}
@@ -41,8 +42,7 @@ def run(options: SuggestOptions) -> Suggestions:
     if options.random:
         names, considered = _at_random(free, options, store.skipped), len(free)
     else:
-        bundle = ready_for(load_bundle(options.model), images, options.bands)
-        names, considered = _chosen(store, bundle, labelled, free, options)
+        names, considered = _chosen(store, _model(images, options), labelled, free, options)
     if len(names) < options.n:
         say(f"Only {len(names):,} readable images have no label.")
     if options.out:
@@ -50,6 +50,14 @@ def run(options: SuggestOptions) -> Suggestions:
         rows = [(name, *[""] * len(blank)) for name in names]
         on_first(write_table)(options.out, ("path", *blank), rows)
     return Suggestions(names, considered, skipped_list(store.skipped))
+
+
+def _model(images: Images, options: SuggestOptions) -> Bundle:
+    if are_embeddings(images):
+        return for_embeddings(images)
+    if options.model.lower() == "none":
+        raise InputError("Only embeddings need no MODEL. Name one, such as facebook/dinov2-small.")
+    return ready_for(load_bundle(options.model), images, options.bands, options.stack)
 
 
 def _chosen(
@@ -81,7 +89,9 @@ def _chosen(
 
 def _at_random(free: Images, options: SuggestOptions, skipped: dict[str, str]) -> list[str]:
     order = {name: free[name] for name in random.Random(options.seed).sample([*free], len(free))}
-    bands = measure_bands(free, options.bands)
+    if are_embeddings(free):
+        return list(first(order, options.n))
+    bands = measure_bands(free, options.bands, stack=options.stack)
     readable = decode_each(order, lambda origin: decode_whole(origin, side=8, bands=bands), skipped)
     if names := [name for name, _ in islice(readable, options.n)]:
         return names

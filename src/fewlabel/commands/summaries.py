@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.errors import counted
-from fewlabel.results import Embeddings, Estimate, Predictions, Scores, Skipped, wilson
+from fewlabel.results import (
+    EMBEDDING_SIZE,
+    Embeddings,
+    Estimate,
+    Predictions,
+    Scores,
+    Skipped,
+    wilson,
+)
 
 _MOST_SKIPPED = _MOST_CLASSES = 10
 USED_LABELS = "This encoder trained on labels: it is an upper bound, not a method."
@@ -25,7 +33,8 @@ def comparison(start: Scores, learnt: Scores | None, *, used_labels: bool = Fals
     for name, scores in (("After learning", learnt), ("Starting encoder", start)):
         if scores is None:
             continue
-        yield f"{name}, at {scores.image_size} px:"
+        size = scores.image_size
+        yield "Your embeddings:" if size == EMBEDDING_SIZE else f"{name}, at {size} px:"
         if scores.estimate:
             yield f"  estimated from the labels: {interval(scores.estimate)}"
         elif used_labels and scores is learnt:

@@ -4,20 +4,25 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
 from fewlabel.results import ExportResult
-from fewlabel.runtime.files import SCRATCH, atomic, require_writable
+from fewlabel.runtime.files import atomic, require_writable, scratch_folder
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
 
 _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
-def require_new_folder(out: Path, *, overwrite: bool) -> None:
+def require_new_folder(out: Path, model: Path, *, overwrite: bool) -> None:
+    read = (
+        [model / name for name in _FILES] if model.is_dir() else [model, model.parent / _FILES[0]]
+    )
+    replaced = [file for name in _FILES if (file := out / name).exists()]
+    if model.exists() and any(a.exists() and a.samefile(b) for a in read for b in replaced):
+        raise InputError(f"--out would replace the model, {model}. Choose another folder.")
     if any((out / name).exists() for name in (RUN_RECORD, MODEL_DESCRIPTION)):
         raise InputError(
             f"{out} holds a fewlabel model, which would be lost. Choose another --out."
@@ -29,6 +34,10 @@ def require_new_folder(out: Path, *, overwrite: bool) -> None:
 
 @torch.no_grad()
 def export(original: Bundle, format: str, out: Path, *, image_size: int | None) -> ExportResult:
+    if original.encoder.takes_embeddings:
+        raise InputError(
+            "This model was fitted on embeddings, so it has no encoder to export. Fit on images."
+        )
     bundle, write = (
         original.at_size(image_size),
         import_module(f"fewlabel.exporting.to_{format}").write,
@@ -48,11 +57,11 @@ def _into_folder(write: Callable[[Path], float], out: Path) -> float:
     is_new = not out.exists()
     out.mkdir(parents=True, exist_ok=True)
     try:
-        with TemporaryDirectory(prefix=SCRATCH, dir=out) as folder:
-            gap = write(Path(folder))
+        with scratch_folder(out) as folder:
+            gap = write(folder)
             for name in _FILES:
                 (out / name).unlink(missing_ok=True)
-            for file in Path(folder).iterdir():
+            for file in folder.iterdir():
                 file.replace(out / file.name)
     finally:
         if is_new and not any(out.iterdir()):
@@ -66,6 +75,8 @@ def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
             f"It reads {bundle.bands}. Pick and scale them as its metadata say under `bands`: "
             "the usual transforms for pictures would give wrong answers."
         )
+    if bundle.preprocessing.whole:
+        yield "It sees the whole image, squeezed into a square: resize each, and do not crop it."
     if not bundle.classifier:
         yield "The model has no classifier, so the export gives embeddings only."
         return

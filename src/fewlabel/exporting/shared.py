@@ -16,16 +16,20 @@ def description(bundle: Bundle) -> dict[str, Any]:
     """All that is needed to prepare an image and to read the answer."""
     preprocessing, classifier = bundle.preprocessing, bundle.classifier
     mean, std = preprocessing.statistics
+    part = "the central square that spans crop_fraction of its shorter edge"
+    if preprocessing.whole:
+        part = "the whole of it, squeezed into a square"
     return {
         "classes": list(classifier.classes) if classifier else None,
         "image_size": bundle.image_size,
-        "crop_fraction": preprocessing.crop_fraction,
-        "resize": "Turn the image upright. Take the central square that spans crop_fraction of its "
-        "shorter edge, and resize that to image_size, bicubically with antialiasing.",
+        "crop_fraction": preprocessing.crop or 1.0,
+        "whole": preprocessing.whole,
+        "resize": f"Turn the image upright. Take {part}, and resize that to image_size, "
+        "bicubically with antialiasing.",
         "values": "8-bit pictures are RGB, divided by 255. Deeper values are clipped to low..high "
         "of bands.ranges, by channel, and scaled to 0..1. bands.picked counts from 1. "
         "Transparent pixels are laid on white, and no-data pixels take the mean.",
-        "bands": bundle.bands.model_dump(include={"count", "picked", "ranges"}),
+        "bands": bundle.bands.model_dump(include={"count", "picked", "ranges", "stack"}),
         "mean": mean,
         "std": std,
     }

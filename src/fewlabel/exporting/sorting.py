@@ -2,23 +2,40 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
-from fewlabel.runtime.files import require_writable
+from fewlabel.runtime.files import read_json, require_writable, scratch_folder, write_json
 from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
 
+FORMAT_VERSION = 1
 _UNSURE = "_unsure"
-_MARK = ".fewlabel-sorted"  # which tells these links from a user's own
+_MARK = ".fewlabel-sorted"
+_TABLES = (".csv", ".tsv", ".xlsx")
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$')  # on any of the usual systems
+_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\.|$)", re.IGNORECASE)
 _LONGEST_BYTES = 240
 
 
-def require_sortable(folder: Path, source: Collection, images: Images, *, overwrite: bool) -> None:
+@dataclass(frozen=True)
+class _Mark:
+    """The folder's hidden file, which tells our links from the user's own."""
+
+    links: dict[str, str]  # each link's target, by its path in the folder
+    finished: bool
+
+
+@on_first
+def require_sortable(
+    folder: Path, source: Collection, images: Images, *, table: Path | None, overwrite: bool
+) -> None:
     if not all(isinstance(origin, Path) for origin in images.values()):
         raise InputError("--sort-into links to files, and these images are none. Use --out.")
     if isinstance(source, Path):
@@ -26,47 +43,102 @@ def require_sortable(folder: Path, source: Collection, images: Images, *, overwr
         if here.is_relative_to(there) or there.is_relative_to(here):
             raise InputError(f"--sort-into {folder} overlaps {source}. Choose a folder beside it.")
     require_writable(folder / _MARK)
-    if not (held := _contents(folder)):
-        return
-    if not (folder / _MARK).exists() or not all(p.is_symlink() or p.is_dir() for p in held):
+    _require_links(next(each for each in (folder, *folder.absolute().parents) if each.exists()))
+    written = os.path.realpath(table) if table else None
+    held = [each for each in _contents(folder) if os.path.realpath(each) != written]
+    mark = _read_mark(folder, images)
+    files = [p for p in held if not (p.is_symlink() or p.is_dir() or p.suffix.lower() in _TABLES)]
+    if files or (held and not mark):
         raise InputError(f"{folder} holds files of your own. Give --sort-into a new folder.")
-    if not overwrite:
+    if held and mark and mark.finished and not overwrite:
         raise InputError(f"{folder} already has links. Add --overwrite, or choose another folder.")
 
 
+@contextmanager
+def sorted_into(folder: Path, images: Images, predictions: Predictions) -> Iterator[None]:
+    """Make the links. Until the block ends too, the same command may be run again."""
+    links = _link(folder, images, predictions)
+    yield
+    on_first(_write_mark)(folder, _Mark(links, finished=True))
+
+
 @on_first
-def sort_into(folder: Path, images: Images, predictions: Predictions) -> None:
-    for earlier in reversed(_contents(folder)):
-        if earlier.is_symlink():
-            earlier.unlink()
-        elif earlier.is_dir() and not any(earlier.iterdir()):
-            earlier.rmdir()
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARK).touch()
-    classes = _file_names(sorted(set(predictions.labels) - {""}), taken=[_UNSURE]) | {"": _UNSURE}
-    names = _file_names(predictions.paths)
-    for path, label in zip(predictions.paths, predictions.labels, strict=True):
-        origin = images[path]
-        assert isinstance(origin, Path)
-        (folder / classes[label]).mkdir(exist_ok=True)
-        (folder / classes[label] / names[path]).symlink_to(origin)
+def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, str]:
+    _remove_earlier(folder, images)
+    kept = [each for each in _contents(folder) if each.is_symlink()]
+    if kept:
+        shown = some_of((each.relative_to(folder) for each in kept), limit=3)
+        say(f"Keeping the links {shown} in {folder}, which fewlabel did not put there.")
+    at_top = [each.name for each in _contents(folder) if each.parent == folder]
+    taken = [name for name in at_top if (folder / name).is_symlink() or (folder / name).is_file()]
+    classes = _file_names(sorted(set(predictions.labels) - {""}), [_UNSURE, *taken]) | {"": _UNSURE}
+    names = _file_names(predictions.paths, [each.name for each in kept])
+    links = {
+        f"{classes[label]}/{names[path]}": str(images[path])
+        for path, label in zip(predictions.paths, predictions.labels, strict=True)
+    }
+    _write_mark(folder, _Mark(links, finished=False))
+    for name, target in links.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).symlink_to(target)
+    return links
+
+
+def _remove_earlier(folder: Path, images: Images) -> None:
+    if not (mark := _read_mark(folder, images)):
+        return
+    _write_mark(folder, _Mark(mark.links, finished=False))
+    for each in _contents(folder):
+        target = mark.links.get(each.relative_to(folder).as_posix())
+        if target and each.is_symlink() and os.path.realpath(each) == os.path.realpath(target):
+            each.unlink()
+    for name in {Path(link).parent.name for link in mark.links}:
+        with suppress(OSError):  # it holds something of the user's
+            (folder / name).rmdir()
+
+
+def _read_mark(folder: Path, images: Images) -> _Mark | None:
+    if not (file := folder / _MARK).exists():
+        return None
+    if file.stat().st_size:
+        return _Mark(**read_json(file, version=FORMAT_VERSION))
+    # An empty mark lists nothing. Ours are then the links with the names that we give these images.
+    targets = {name: str(images[path]) for path, name in _file_names(images).items()}
+    ours = (each for each in _contents(folder) if each.name in targets)
+    return _Mark({p.relative_to(folder).as_posix(): targets[p.name] for p in ours}, finished=True)
+
+
+def _write_mark(folder: Path, mark: _Mark) -> None:
+    write_json(folder / _MARK, asdict(mark), version=FORMAT_VERSION)
+
+
+def _require_links(folder: Path) -> None:
+    with scratch_folder(folder) as scratch:
+        try:
+            (scratch / "link").symlink_to("nothing")
+        except OSError as error:
+            raise InputError(
+                f"Links cannot be made in {folder} ({error.strerror or first_line(error)}). Use "
+                "--out, or another drive; on Windows, turn on Developer Mode."
+            ) from error
 
 
 def _contents(folder: Path) -> list[Path]:
-    """Each folder before what it holds. Links are not followed."""
-    return [
-        Path(parent, name)
-        for parent, folders, files in os.walk(folder)
-        for name in (*folders, *files)
-        if not is_hidden(name)
-    ]
+    """All that is not hidden, at any depth. Links are not followed."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        found += [Path(parent, name) for name in (*folders, *files) if not is_hidden(name)]
+    return found
 
 
 def _file_names(texts: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
-    """For each, a name without slashes that no other has, even in another case."""
-    names, used = {}, set(taken)
+    """For each, a name that any system accepts and that no other has, even in another case."""
+    names, used = {}, {name.casefold() for name in taken}
     for text in texts:
-        safe = _UNSAFE.sub("_", os.fsencode(text)[-_LONGEST_BYTES:].decode(errors="ignore")) or "_"
+        safe = _UNSAFE.sub("_", os.fsencode(text)[-_LONGEST_BYTES:].decode(errors="ignore"))
+        if not safe or _DEVICE.match(safe) or is_hidden(safe):
+            safe = f"_{safe}"
         name, number = safe, 1
         while name.casefold() in used:
             number += 1

@@ -90,10 +90,11 @@ def _renamed(vit: ViT) -> dict[str, Tensor]:
 
 def _processor(bundle: Bundle) -> dict[str, Any]:
     size, (mean, std) = bundle.image_size, bundle.preprocessing.statistics
+    crop, square = bundle.preprocessing.crop, {"height": size, "width": size}
     return {
         "image_processor_type": "BitImageProcessor",
-        "size": {"shortest_edge": round(size / bundle.preprocessing.crop_fraction)},
-        "crop_size": {"height": size, "width": size},
+        "size": {"shortest_edge": round(size / crop)} if crop else square,
+        "crop_size": square,
         "resample": _BICUBIC,
         "image_mean": mean,
         "image_std": std,

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fewlabel.data.cache.folder import cache_folder, make_room
+from fewlabel.data.cache.folder import cache_folder, make_room, mark_used
 from fewlabel.data.images.origins import Images, Item, stamp
 from fewlabel.errors import InputError, first_line
 from fewlabel.models.encoder import Layer
@@ -42,7 +42,7 @@ def load(key: str, images: Images, layer: Layer | None) -> dict[str, Tensor]:
     found = {}
     with _optional(key):
         if _file(key).exists():
-            _file(key).touch()  # the least recently used files are dropped first
+            mark_used(_file(key))
             with closing(_connect(key)) as connection, connection:
                 connection.execute("BEGIN")  # one lock for all the look-ups
                 for name, image in image_keys(images).items():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.data.images import decode
-from fewlabel.data.images.origins import Images, Origin
+from fewlabel.data.images.origins import Embedding, Images, Origin
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder, Layer
@@ -92,7 +92,7 @@ def _encode(
 ) -> Iterator[tuple[list[str], dict[Layer | None, Tensor]]]:
     encoder, began, done = _prepared(bundle, hardware), time.monotonic(), 0
     with track("Embedding") as update:
-        for names, pixels in centre_crops(bundle, images, hardware, skipped):
+        for names, pixels in encoder_inputs(bundle, images, hardware, skipped):
             with hardware.autocast():
                 output, layers = (
                     encoder.forward_intermediates(pixels) if with_layers else (encoder(pixels), {})
@@ -117,12 +117,20 @@ def _require_unreadable_here_too(
             )
 
 
-def centre_crops(
+def encoder_inputs(
     bundle: Bundle, images: Images, hardware: Hardware, skipped: dict[str, str]
 ) -> Iterator[tuple[list[str], Tensor]]:
-    """Batches of the readable images' names and their central squares, normalised."""
+    """Batches of the readable images' names and the squares that the encoder takes."""
+    count = inference_batch_size(bundle.image_size, hardware)
+    if bundle.encoder.takes_embeddings:
+        rows = (
+            (name, each.image()) for name, each in images.items() if isinstance(each, Embedding)
+        )
+        while vectors := dict(islice(rows, count)):
+            yield list(vectors), torch.from_numpy(np.stack([*vectors.values()]))[..., None, None]
+        return
     stream = decode.decode_each(images, _decoder(bundle), skipped)
-    while batch := dict(islice(stream, inference_batch_size(bundle.image_size, hardware))):
+    while batch := dict(islice(stream, count)):
         pixels = torch.from_numpy(np.stack([decoded.pixels for decoded in batch.values()]))
         yield list(batch), bundle.preprocessing.normalise(to_unit_range(pixels, hardware.device))
 
@@ -133,7 +141,7 @@ def _prepared(bundle: Bundle, hardware: Hardware) -> Encoder:
 
 
 def _decoder(bundle: Bundle) -> Callable[[Origin], decode.Decoded]:
-    fraction = bundle.preprocessing.crop_fraction
+    fraction = bundle.preprocessing.crop
     return partial(
         decode.decode_centre, side=bundle.image_size, crop_fraction=fraction, bands=bundle.bands
     )

@@ -1,4 +1,4 @@
-"""Predictions from features, and the CSV file of them."""
+"""Predictions from features, and the table of them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,7 +30,6 @@ def predict_from_features(
 
 @on_first
 def write_predictions(path: Path, predictions: Predictions) -> None:
-    confidences = (f"{confidence:.4f}" for confidence in predictions.confidences)
-    flags = (str(int(flag)) for flag in predictions.unfamiliar)
-    rows = zip(predictions.paths, predictions.labels, confidences, flags, strict=True)
+    flags = map(int, predictions.unfamiliar)
+    rows = zip(predictions.paths, predictions.labels, predictions.confidences, flags, strict=True)
     write_table(path, ("path", "label", "confidence", "unfamiliar"), sorted(rows))

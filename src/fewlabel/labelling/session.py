@@ -160,7 +160,7 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     images = in_sample_order({name: every[name] for name in every if can_name(name)}, seed)
     if options.random:
         images = {name: images[name] for name in random.Random(seed).sample([*images], len(images))}
-    bundle = ready_for(load_bundle(options.model), every, options.bands)
+    bundle = ready_for(load_bundle(options.model), every, options.bands, options.stack)
     store = FeatureStore(select_hardware(options.device, options.precision))
     viewer = Viewer(bundle.bands, options.show_bands)
     with _locked(path):

@@ -44,3 +44,16 @@ def prototype_use(log_p: Tensor) -> dict[str, Tensor]:
     p = log_p.exp()
     of_each, of_mean = -(p * log_p).sum(dim=1).mean(), torch.special.entr(p.mean(dim=0)).sum()
     return {"prototypes_used": of_mean.exp(), "prototype_information": of_mean - of_each}
+
+
+def eigenpairs(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """The eigenvalues [D], smallest first, and their vectors as columns [D, D]."""
+    try:
+        values, vectors = torch.linalg.eigh(covariance)
+    except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+        # With many constant features, LAPACK's values underflow and it does not converge. Adding
+        # a multiple of the identity lifts them all alike, and leaves the vectors.
+        lift = covariance.diagonal().mean() + 1e-12
+        values, vectors = torch.linalg.eigh(covariance + torch.diag(lift.expand(len(covariance))))
+        values = values - lift
+    return values, vectors

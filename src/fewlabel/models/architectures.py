@@ -10,6 +10,7 @@ from torch import Tensor
 from fewlabel.errors import InputError, some_of
 from fewlabel.models.convnet import ConvNetSpec, named_convnet
 from fewlabel.models.encoder import Architecture, Encoder, Weights
+from fewlabel.models.identity import IdentitySpec
 from fewlabel.models.pretrained import Pretrained
 from fewlabel.models.timm_backbone import TimmSpec, named_timm, read_timm
 from fewlabel.models.vit import VIT_SIZES, ViTSpec, named_vit
@@ -18,7 +19,9 @@ from fewlabel.models.vit_weights import read_vit
 Reader = Callable[[Weights, dict[str, Any], str], Pretrained]  # from weights, config and name
 
 # What model.json may hold.
-SavedArchitecture = Annotated[ViTSpec | ConvNetSpec | TimmSpec, Field(discriminator="kind")]
+SavedArchitecture = Annotated[
+    ViTSpec | ConvNetSpec | TimmSpec | IdentitySpec, Field(discriminator="kind")
+]
 # Public weights, by the model_type in their config.json.
 READERS: dict[str, Reader] = {
     "dinov2": read_vit,

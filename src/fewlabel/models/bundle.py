@@ -11,21 +11,23 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fewlabel.data.images.band_statistics import measure_bands
-from fewlabel.data.images.bands import Bands
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.bands import Bands, Stack
+from fewlabel.data.images.origins import Embedding, Images
 from fewlabel.errors import InputError
 from fewlabel.losses.numerics import unit
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
 from fewlabel.models.encoder import Architecture, Encoder
+from fewlabel.models.identity import IdentitySpec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
+from fewlabel.results import EMBEDDING_SIZE
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.files import read_json, write_json, write_tensors
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Bundle:
 
     def for_bands(self, found: Bands, images: Images) -> "Bundle":
         """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
+        self.require_takes(images)
         found = self.as_picked(found, images)
         if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
             return self
@@ -80,6 +83,17 @@ class Bundle:
         return replace(
             self, spec=spec, encoder=encoder, preprocessing=preprocessing, classifier=None
         )
+
+    def require_takes(self, images: Images) -> None:
+        """Refuse images for a model of embeddings, and embeddings of another length."""
+        origin, width = next(iter(images.values()), None), self.encoder.width
+        given = len(origin.image()) if isinstance(origin, Embedding) else None
+        if self.encoder.takes_embeddings and given != width:
+            raise InputError(
+                f"The model was fitted on embeddings of {width:,} numbers, and these "
+                f"{f'have {given:,}' if given else 'are images'}. Give `predict` embeddings "
+                "from the same encoder."
+            )
 
     def as_picked(self, found: Bands, images: Images) -> Bands:
         """`found` for the bands and projection that this model has, unless others were picked."""
@@ -95,6 +109,10 @@ class Bundle:
     def with_encoder(self, encoder: Encoder, spec: Architecture | None = None) -> "Bundle":
         """The same preprocessing for other weights, which the classifier no longer fits."""
         return replace(self, spec=spec or self.spec, encoder=encoder, classifier=None, folder=None)
+
+    def framed(self, *, whole: bool) -> "Bundle":
+        """The same weights, for the whole of each image or for its central square."""
+        return replace(self, preprocessing=self.preprocessing.model_copy(update={"whole": whole}))
 
     def at_size(self, image_size: int | None) -> "Bundle":
         """The same weights for another image size, if one is given."""
@@ -146,10 +164,23 @@ def load_bundle(model: str | Path) -> Bundle:
     )
 
 
-def ready_for(bundle: Bundle, images: Images, picked: Sequence[int] = ()) -> Bundle:
+def for_embeddings(embeddings: Images) -> Bundle:
+    """A model with no encoder, whose features are these embeddings themselves."""
+    origin = next(iter(embeddings.values()))
+    assert isinstance(origin, Embedding)
+    spec = IdentitySpec(width=len(origin.image()))
+    return Bundle(spec, spec.build(), Preprocessing(image_size=EMBEDDING_SIZE))
+
+
+def ready_for(
+    bundle: Bundle, images: Images, picked: Sequence[int] = (), stack: Stack | None = None
+) -> Bundle:
     """The model set up for these images' bands. A run's model keeps its own scale."""
-    found = measure_bands(images, picked)
-    if picked or not bundle.size_is_settled:
+    bundle.require_takes(images)
+    if bundle.encoder.takes_embeddings:
+        return bundle
+    found = measure_bands(images, picked, stack=stack or bundle.bands.stack)
+    if picked or stack or not bundle.size_is_settled:
         return bundle.for_bands(found, images)
     if not bundle.bands.can_scale(found := bundle.as_picked(found, images)):
         say(
@@ -177,6 +208,8 @@ def _load_saved(folder: Path) -> Bundle:
     except ValidationError as error:
         raise damaged from error
     tensors = read_tensors(folder / MODEL_WEIGHTS)
+    # Copies, since Windows cannot replace or remove a file that is still mapped.
+    tensors |= {n: t.clone() for n, t in tensors.items() if n.startswith("classifier.")}
     classifier = None
     if description.classes:
         mean, weight = (tensors.pop(f"classifier.{n}", torch.empty(0)) for n in ("mean", "weight"))

@@ -62,6 +62,7 @@ class Encoder(nn.Module, ABC):
     channels: int
     patch_size: int  # image sizes are multiples of this; 1 for a convnet
     finetuning_rate, finetuning_layer_decay = 1e-3, 1.0  # the defaults for tuning on labels
+    takes_embeddings = False  # in place of images
     _recomputes = _compiles = False
 
     @abstractmethod

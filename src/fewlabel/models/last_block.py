@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fewlabel.losses.numerics import eigenpairs
 from fewlabel.models.encoder import Encoder, Layer
 from fewlabel.models.vit import Block, ViT, ViTSpec
 
@@ -81,11 +82,11 @@ def _whitening(views: Tensor) -> Tensor:
         (views - views.mean(dim=0)).flatten(0, 1).double(),
     )
     between_views, overall = deviations.T @ deviations / (N * (V - 1)), every.T @ every / (N * V)
-    values, vectors = torch.linalg.eigh(between_views)
+    values, vectors = eigenpairs(between_views)
     # With hardly more views than directions, most of these variances are not known to be small.
     ridge = max(_RIDGE, (len(values) / (N * (V - 1))) ** 2) * values.mean() + 1e-6
     evened = vectors / (values.clamp(min=0) + ridge).sqrt()
-    directions = torch.linalg.eigh(evened.T @ overall @ evened).eigenvectors
+    _, directions = eigenpairs(evened.T @ overall @ evened)
     return (evened @ directions[:, -_KEPT_DIRECTIONS:]).float()
 
 

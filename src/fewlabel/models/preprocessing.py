@@ -1,7 +1,11 @@
 """How pixels are prepared for an encoder."""
 
+from typing import Any
+
+import numpy as np
 import torch
-from pydantic import PositiveInt
+from numpy.typing import NDArray
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
 from fewlabel.data.images.bands import PICTURES, Bands
@@ -14,14 +18,30 @@ class Preprocessing(Settings):
 
     image_size: PositiveInt = 224
     crop_fraction: float = 224 / 256  # of the shorter edge, when not training
+    # Whether the whole image is squeezed into the square instead. Files and cache keys mention
+    # it only if so.
+    whole: bool = False
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     bands: Bands = PICTURES
+
+    @model_serializer(mode="wrap")
+    def _without_default_framing(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if name != "whole" or value}
+
+    @property
+    def crop(self) -> float | None:
+        """The share of the shorter edge that the encoder sees, or None for the whole image."""
+        return None if self.whole else self.crop_fraction
 
     @property
     def statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation of each channel."""
         return self.bands.mean or self.mean, self.bands.std or self.std
+
+    def as_seen(self, shapes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The heights and widths [B, 2] to draw crops by: square, if the encoder sees images so."""
+        return shapes.max(axis=1, keepdims=True).repeat(2, axis=1) if self.whole else shapes
 
     def normalise(self, images: Tensor) -> Tensor:
         """Standardise `images` [B, C, H, W] in 0..1."""

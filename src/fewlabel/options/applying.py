@@ -13,7 +13,7 @@ _MOST_ON_A_SHEET = 1000
 
 class ModelPredictOptions(shared.OverwriteOption, shared.ImagesArgument):
     out: values.OptionalPath = option(
-        "FILE.csv", "Gets path, label, confidence and unfamiliar.", default=None
+        "FILE.csv", "Gets path, label, confidence and unfamiliar; or .xlsx.", default=None
     )
     _: KW_ONLY
     sort_into: values.OptionalPath = option(
@@ -48,7 +48,7 @@ class SearchOptions(shared.BandOptions, shared.OverwriteOption, shared.ModelAndI
 
     query: values.Source = option("QUERY_IMAGE", "The image to find others like.", argument=True)
     out: values.OptionalPath = option(
-        "FILE", "A table (.csv) or a contact sheet (.png, .jpg).", default=None
+        "FILE", "A table (.csv, .xlsx) or a contact sheet (.png, .jpg).", default=None
     )
     _: KW_ONLY
     n: int = option("N", "How many images.", default=20, count=True)
@@ -61,9 +61,11 @@ class SearchOptions(shared.BandOptions, shared.OverwriteOption, shared.ModelAndI
         query, out = self.query, self.out
         if query is None or (isinstance(query, Path) and not query.is_file()):
             raise InputError(f"{query} is not a file. Give one image as QUERY_IMAGE.")
-        if out and out.suffix.lower() != ".csv":
+        if out and out.suffix.lower() not in (".csv", ".xlsx"):
             if out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-                raise InputError("End --out in .csv for a table, or in .png or .jpg for a sheet.")
+                raise InputError(
+                    "End --out in .csv or .xlsx for a table, or in .png or .jpg for a sheet."
+                )
             if self.n > _MOST_ON_A_SHEET:
                 raise InputError(
                     f"A sheet holds {_MOST_ON_A_SHEET:,} images. Lower -n, or write .csv."

@@ -26,7 +26,7 @@ class SuggestOptions(
     """Pick the images most worth labelling, and write a CSV file to fill in."""
 
     out: values.OptionalPath = option(
-        "FILE.csv", "Gets path, and a blank label.", default=None, required=True
+        "FILE.csv", "Gets path, and a blank label; or .xlsx.", default=None, required=True
     )
     _: KW_ONLY
     n: int = option("N", "How many images.", default=50, count=True)

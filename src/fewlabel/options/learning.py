@@ -5,11 +5,22 @@ from functools import cached_property
 
 from fewlabel.errors import InputError
 from fewlabel.options import shared, values
-from fewlabel.options.declaration import option
+from fewlabel.options.declaration import flag, option
 from fewlabel.runtime.budget import Length
 
 DEFAULT_START = "facebook/dinov2-small"
 _RUN_HELP = "Folder for the run. The same command again resumes it."
+_OF_AN_ENCODER = (
+    "init",
+    "steps",
+    "method",
+    "recipe",
+    "set",
+    "augment",
+    "image_size",
+    "bands",
+    "stack",
+)
 
 
 class TrainingOptions(
@@ -50,14 +61,19 @@ class TrainingOptions(
 
     @cached_property
     def length(self) -> Length:
-        return Length.of(self.budget, self.steps, None)
+        return Length.of(self.budget, 0 if self.has_embeddings else self.steps, None)
+
+    @cached_property
+    def has_embeddings(self) -> bool:
+        """Whether `images` holds embeddings. Only `fit` has a use for them."""
+        return False
 
 
 class FitOptions(TrainingOptions):
     """Learn from all the images, fit a classifier on the labelled ones, estimate its accuracy."""
 
     labels: values.Source = option("LABELS", shared.LABELS_HELP)
-    out: values.APath = option("RUN", _RUN_HELP)
+    out: values.RunOrTemporary = option("RUN", _RUN_HELP, default=None, required=True)
     _: KW_ONLY
     class_weights: values.Weights = option(
         "balanced|CLASS=WEIGHT ...",
@@ -73,6 +89,22 @@ class FitOptions(TrainingOptions):
         super().__post_init__()
         if self.labels is None:
             raise InputError("`fit` needs labels. To learn without any, use `pretrain`.")
+        if self.has_embeddings:
+            given = [
+                name
+                for name in _OF_AN_ENCODER
+                if getattr(self, name) not in (None, 0, [], {}, "auto")
+            ]
+            if given:
+                raise InputError(
+                    f"IMAGES holds embeddings, so no encoder runs. Drop {flag(given[0])}."
+                )
+
+    @cached_property
+    def has_embeddings(self) -> bool:
+        from fewlabel.data.images.embeddings import holds_embeddings
+
+        return holds_embeddings(self.images)
 
 
 class DryRunOptions(shared.EpochsOption, TrainingOptions, kw_only=True):

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.data.labels.columns import Columns
-from fewlabel.errors import InputError
 from fewlabel.options import values
 from fewlabel.options.declaration import Options, option
+from fewlabel.options.overwriting import require_replaceable
 from fewlabel.runtime.files import require_new_file
 
 LABELS_HELP = "A CSV or Excel file with path,label, or a folder of class folders."
@@ -38,6 +38,9 @@ class BandOptions(Options, kw_only=True):
         parse=values.parse_bands,
         recorded=True,
     )
+    stack: values.Projection = option(
+        "first|max|mean", "What is read of a stack: first by default.", default=None, recorded=True
+    )
 
 
 class LabelledImages(BandOptions, ImagesArgument, kw_only=True):
@@ -65,9 +68,8 @@ class OverwriteOption(Options, kw_only=True):
         if not (out := self.out_file):
             return
         require_new_file(out, overwrite=self.overwrite)
-        for name, given in vars(self).items():
-            if name != "out" and isinstance(given, Path) and given.resolve() == out.resolve():
-                raise InputError(f"--out would replace the {name}, {given}. Choose another file.")
+        if out.exists():
+            require_replaceable(out, {name: v for name, v in vars(self).items() if name != "out"})
 
     @property
     def out_file(self) -> Path | None:

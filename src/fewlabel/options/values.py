@@ -6,13 +6,16 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from tempfile import mkdtemp
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
+from fewlabel.data.images.bands import Stack
 from fewlabel.data.images.kinds import require_images
 from fewlabel.data.images.origins import Collection, InMemory
 from fewlabel.errors import InputError, some_of
 from fewlabel.options.declaration import Converted
 from fewlabel.runtime.budget import Budget, parse_duration
+from fewlabel.runtime.launch import launch
 
 LOGGERS = ("tensorboard", "wandb")
 
@@ -40,6 +43,14 @@ def as_run(run: str | Path) -> Path:
     if not (folder := as_path(run)).exists():
         raise InputError(f"{run} does not exist. Give the folder that `fit` wrote.")
     return folder
+
+
+def as_run_or_temporary(out: str | Path | None) -> Path:
+    if out is not None:
+        return as_path(out)
+    if launch().size > 1:
+        raise InputError("Several processes need a folder that all of them can reach. Give out.")
+    return Path(mkdtemp(prefix="fewlabel-run-"))
 
 
 def as_start(init: str | Path | None) -> str | None:
@@ -81,6 +92,15 @@ def as_loggers(loggers: list[str]) -> list[str]:
     return loggers
 
 
+def as_projection(stack: str | None) -> Stack | None:
+    """None for the first slice, which is the default."""
+    if stack in (None, "first"):
+        return None
+    if stack not in get_args(Stack):
+        raise InputError(f"--stack cannot be {stack!r}. Give first, max or mean.")
+    return cast(Stack, stack)
+
+
 def as_class_weights(weights: ClassWeights) -> ClassWeights:
     if isinstance(weights, Mapping) and all(0 < each < float("inf") for each in weights.values()):
         return dict(weights)
@@ -98,7 +118,8 @@ Paths = Annotated[
     lambda paths: [as_path(path) for path in as_list(paths)],
 ]
 RunFolder = Annotated[Converted[str | Path, Path], as_run]
-Name = Annotated[Converted[str | Path, str], str]  # of a model or a built-in, or else a path
+RunOrTemporary = Annotated[Converted[str | Path | None, Path], as_run_or_temporary]
+Name = Annotated[Converted[str | Path | None, str], str]  # of a model or a built-in, or else a path
 OptionalName = Annotated[Converted[str | Path | None, str | None], lambda n: str(n) if n else None]
 Start = Annotated[Converted[str | Path | None, str | None], as_start]
 Several = Annotated[Converted[Item | Sequence[Item] | None, list[Item]], as_list]
@@ -108,6 +129,7 @@ Source = Annotated[Converted[Any, Collection | None], as_source]
 Presets = Annotated[Several[str], lambda kinds: [kind for kind in kinds if kind != "auto"]]
 Loggers = Annotated[Several[str], as_loggers]
 Weights = Annotated[Converted[ClassWeights, ClassWeights], as_class_weights]
+Projection = Annotated[Converted[str | None, Stack | None], as_projection]
 Seed = Annotated[Converted[int, int], as_seed]
 Interval = Annotated[Converted[str | float | None, float | None], as_interval]
 TimeLimit = Annotated[Converted[str | float | None, Budget], as_budget]

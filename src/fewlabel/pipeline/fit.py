@@ -9,6 +9,7 @@ from fewlabel.errors import Collapsed
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.options.learning import FitOptions
+from fewlabel.pipeline.framing import choose_framing
 from fewlabel.pipeline.last_block import learn_last_block
 from fewlabel.pipeline.outputs import save_fit_result
 from fewlabel.pipeline.planning import plan_run
@@ -32,7 +33,7 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
     inputs, folder, store = run.inputs, run.folder, run.store
     weights, seed = options.class_weights, options.seed
 
-    start = load_start(run.settings, inputs, seed)
+    start = choose_framing(load_start(run.settings, inputs, seed), labels, store, folder)
     plan = plan_run(run, start, labels)
     frozen, labelled = start.at(plan.start_size), labels.first(plan.label_count)
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.copies import exact_copies
-from fewlabel.data.images.origins import Collection, Images, Origin
-from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
+from fewlabel.data.images.fingerprints import content_digest, fingerprint
+from fewlabel.data.images.origins import Collection, Images, Origin, are_embeddings
+from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.images.survey import decode_sample
 from fewlabel.data.labels.labelled import (
     Labelled,
@@ -18,6 +19,7 @@ from fewlabel.data.labels.labelled import (
 )
 from fewlabel.errors import InputError
 from fewlabel.options.learning import TrainingOptions
+from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 
 
@@ -40,14 +42,21 @@ class Inputs:
         return {name: origin for name, origin in self.images.items() if name not in labels}
 
     @property
+    def every_image(self) -> Images:
+        sets = (each.images for each in (self.labelled, self.test) if each)
+        return {name: origin for each in (self.images, *sets) for name, origin in each.items()}
+
+    @property
     def path(self) -> str | None:
-        """Where the images are, unless in memory."""
-        return str(self.source.resolve()) if isinstance(self.source, Path) else None
+        """Where the images are, if a later report can show them."""
+        if not isinstance(self.source, Path) or are_embeddings(self.images):
+            return None
+        return str(self.source.resolve())
 
 
 def read_inputs(options: TrainingOptions) -> Inputs:
     folder, labels, test, columns = options.images, options.labels, options.test, options.columns
-    images = scan(folder)
+    images = scan(folder, path_column=columns.path, or_embeddings=options.has_embeddings)
     labelled = held_out = None
     notes: list[str] = []
     if labels:
@@ -57,21 +66,33 @@ def read_inputs(options: TrainingOptions) -> Inputs:
         if not labelled:
             raise InputError("--test needs --labels, to fit the classifier that it measures.")
         found = read_test(test, images, folder, columns)
+        if are_embeddings(images) != are_embeddings(found.images):
+            raise InputError("With embeddings, give --test a label file for some of their rows.")
         held_out = _scorable(found, test, labelled, notes)
         images = _without_test(images, found, notes)
-    measured = measure_bands(images, options.bands)
+    has_pixels = not are_embeddings(images)
+    measured = measure_bands(images, options.bands, stack=options.stack) if has_pixels else PICTURES
     if measured != PICTURES:
         say(f"Reading {measured}.")
     prefix = f"{test.as_posix()}/" if test else ""
     if labelled and held_out:
-        # Refuse an unreadable set now, not at the end.
-        decode_sample(held_out.images, measured, side=8, count=1)
+        if has_pixels:  # refuse an unreadable set now, not at the end
+            decode_sample(held_out.images, measured, side=8, count=1)
         notes += _copy_notes(images | labelled.images, labelled, held_out.under(prefix).images)
     fingerprints = {
         "images": fingerprint(images),
         "labels": labelled.fingerprint() if labelled else None,
         "test images": held_out.fingerprint() if held_out else None,
     }
+    # Keys of their own, since a run that was started without them must still be recognised.
+    outside = labelled and {n: o for n, o in labelled.images.items() if n not in images}
+    for name, each in (
+        ("", images),
+        ("labelled ", outside),
+        ("test ", held_out and held_out.images),
+    ):
+        if each:
+            fingerprints[f"contents of the {name}images"] = on_first(content_digest)(each)
     return Inputs(
         folder,
         in_sample_order(images, options.seed),

@@ -9,6 +9,7 @@ from pathlib import Path
 from fewlabel.classify.estimate import tally
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.cache.stream import readable
+from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import some_of
 from fewlabel.features.predict import write_predictions
@@ -129,9 +130,14 @@ def _evidence(
 def _unreadable(inputs: Inputs, start: Start, seconds: float) -> dict[str, str]:
     """The broken images of a run that did not learn, and so read few. Only if that is quick."""
     images, earlier = inputs.images, start.record
-    if earlier and earlier.result and earlier.data.get("images") == inputs.fingerprints["images"]:
+    keys = ("images", "contents of the images")
+    if (
+        earlier
+        and earlier.result
+        and all(earlier.data.get(k) == inputs.fingerprints[k] for k in keys)
+    ):
         return {each.path: each.reason for each in earlier.result.skipped if each.path in images}
     skipped: dict[str, str] = {}
-    if start.survey.is_quick(len(images)):
+    if start.survey.is_quick(len(images)) and not are_embeddings(images):
         readable(images, start.bands, skipped, deadline=time.monotonic() + seconds)
     return skipped

@@ -33,6 +33,7 @@ _COMPILING_PAYS_SECONDS, _COMPILING_PAYS_STEPS = 1200, 10_000
 
 MOST_UNLABELLED = 20_000
 _LABELS_BEFORE_SHRINKING = 20  # a class; beyond this, short time drops labels rather than pixels
+LEAST_FOR_A_BLOCK = 100  # images; on fewer, tuning measured 5 to 8 points better
 _BLOCK_STEPS = 600
 _BLOCK_FEWEST_IMAGES = 1000  # that a size must leave time for, in two views each
 _BLOCK_ENOUGH_IMAGES = 8000  # beyond these, better features gain more than more images do
@@ -57,7 +58,7 @@ class Workload:
     classes: int = 0
     test_images: int = 0
     unlabelled: int = 0  # that the classifier may use; none in `pretrain`
-    earlier_unlabelled: int = 0  # that the start's own classifier used
+    earlier_unlabelled: int = 0  # with features at hand: an earlier fit's, or the user's own
     report: bool = False
     # What the labels have shown of the start.
     tuning_sizes: Sequence[int] = ()  # those of `sizes` at which it still tells the classes apart
@@ -135,9 +136,9 @@ def choose_recipe(work: Workload, tuning: Recipe, last_block: Recipe, timings: T
     """The stage that gets the time, where the user has left that open.
 
     A last block learns more than a short tuning does, so tuning needs the time and the images to
-    see `enough_images` at the full size.
+    see `enough_images` at the full size, unless the images are too few for a block.
     """
-    if not work.layers or work.images < SMALLEST_BATCH:  # too few to find neighbours among
+    if not work.layers or work.images < LEAST_FOR_A_BLOCK:
         return tuning
     seconds = _PASSES_IN_A_STEP * _at_size(timings.encode, work.sizes[-1])
     seen = min(work.length.budget.seconds / seconds, tuning.max_epochs * work.images)

@@ -8,7 +8,7 @@ from functools import partial
 from fewlabel.classify.estimate import retrieval_map
 from fewlabel.classify.folds import folds
 from fewlabel.classify.probe import fit_probe
-from fewlabel.data.images.scan import first
+from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
 from fewlabel.features.extract import OUTPUT, seconds_per_image
@@ -84,6 +84,7 @@ def describe_work(
 ) -> Workload:
     earlier = start.record.result if start.record else None
     unlabelled = min(len(inputs.unlabelled), planner.MOST_UNLABELLED)
+    refitted = earlier.unlabelled_used if isinstance(earlier, FitResult) else 0
     work = Workload(
         length=settings.length,
         survey=start.survey,
@@ -97,7 +98,7 @@ def describe_work(
         classes=len(labelled.counts()) if labelled else 0,
         test_images=len(inputs.test or ()),
         unlabelled=unlabelled if settings.fits else 0,
-        earlier_unlabelled=earlier.unlabelled_used if isinstance(earlier, FitResult) else 0,
+        earlier_unlabelled=unlabelled if are_embeddings(inputs.images) else refitted,
         report=settings.report,
     )
     # The facts are the first process's, but each keeps the start of its own clock.
@@ -122,6 +123,11 @@ def plan_with_timed_steps(
         if timed_batches.get(size, 0) >= batch_size:  # a larger batch would be more efficient
             break
     return plan, timings
+
+
+def trial_sample(labelled: Labelled) -> Labelled:
+    """Enough of the labels to make a choice by."""
+    return labelled.first(max(_TRIAL_LABELS, 3 * len(labelled.counts())))
 
 
 def _now(work: Workload, timings: Timings) -> Timings:
@@ -150,14 +156,18 @@ def _time_folds(store: FeatureStore, start: Start, size: int, labelled: Labelled
 def _choose_recipe(settings: RunSettings, work: Workload, timings: Timings) -> Recipe:
     if settings.recipe.learns == "last-block" and not work.layers:
         raise InputError(NEEDS_A_VIT)
+    recipe = settings.recipe
+    why = settings.tunes_because and f"{settings.tunes_because} is a setting of that"
     if settings.last_block:
-        return planner.choose_recipe(work, settings.recipe, settings.last_block, timings)
-    if settings.tunes_because and work.layers:
+        recipe = planner.choose_recipe(work, recipe, settings.last_block, timings)
+        is_small = work.images < planner.LEAST_FOR_A_BLOCK
+        why = "the images are so few" if is_small else "the budget and the images are enough for it"
+    if why and work.layers and recipe is settings.recipe:
         say(
-            f"Tuning the encoder itself, since {settings.tunes_because} is a setting of that. "
+            f"Tuning the encoder itself, since {why}. "
             "--recipe nnclr-last-block learns a last block instead."
         )
-    return settings.recipe
+    return recipe
 
 
 def _try_on_labels(
@@ -169,7 +179,7 @@ def _try_on_labels(
     store: FeatureStore,
 ) -> Workload:
     """Add how well the start tells the classes apart, at the sizes and layers to choose among."""
-    sample = first(labelled.images, max(_TRIAL_LABELS, 3 * len(labelled.counts())))
+    sample = trial_sample(labelled).images
 
     def score(size: int, layer: Layer | None = OUTPUT) -> float | None:
         found = store.read(start.at(size), sample, layer=layer)

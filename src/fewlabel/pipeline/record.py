@@ -62,6 +62,7 @@ class StudyOutcome(_Stored):
 class RunRecord(_Stored):
     data: dict[str, str | None]  # each input's fingerprint
     options: dict[str, Any]  # by flag or recipe key
+    whole: bool | None = None  # whether the encoder sees whole images, if labels chose that
     recipe: dict[str, Any] | None = None
     tuning: TuningPlan | None = None
     last_block: LastBlockPlan | None = None
@@ -137,7 +138,8 @@ def _prepare(path: Path, *, is_run: bool) -> None:
 
 
 def _require_same(path: Path, saved: RunRecord, asked: RunRecord) -> None:
-    other = [name for name in asked.data if saved.data.get(name) != asked.data[name]]
+    differing = [n for n in asked.data if n in saved.data and saved.data[n] != asked.data[n]]
+    other = [name for name in differing if not name.startswith("contents")] or differing
     if other and saved.command == asked.command:
         raise InputError(
             f"{path} belongs to a run on other data: the {' and the '.join(other)} "

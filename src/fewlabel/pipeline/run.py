@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewlabel.errors import InputError
+from fewlabel.data.images.fingerprints import SAMPLED, changed_since
+from fewlabel.errors import InputError, some_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import identify
 from fewlabel.options.learning import TrainingOptions
@@ -14,7 +15,8 @@ from fewlabel.pipeline.inputs import Inputs, read_inputs
 from fewlabel.pipeline.record import RunFolder, RunRecord, read_record
 from fewlabel.recipes.settings import RunSettings, resolve_settings
 from fewlabel.runtime.hardware import select_hardware
-from fewlabel.runtime.process_group import current_group
+from fewlabel.runtime.process_group import current_group, on_first
+from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import RUN_FILES, RUN_RECORD, locked
 
 
@@ -46,7 +48,22 @@ def open_run(
     if saved and saved.last_block and settings.last_block:  # the planner chose its method
         recorded["method"] = settings.last_block.method
     folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded))
+    if saved:
+        _warn_of_changes_unseen(out, saved, inputs)
     return Run(settings, inputs, folder, store)
+
+
+@on_first
+def _warn_of_changes_unseen(out: Path, saved: RunRecord, inputs: Inputs) -> None:
+    """Times alone refuse nothing, since staging a collection on a cluster changes them all."""
+    digests = (saved.data.get(name, SAMPLED) or "" for name in inputs.fingerprints)
+    if not any(digest.startswith(SAMPLED) for digest in digests):
+        return
+    if changed := changed_since(inputs.every_image, (out / RUN_RECORD).stat().st_mtime_ns):
+        say(
+            f"Warning: the files {some_of(changed, limit=3)} are newer than the run in {out}, "
+            "which knows the contents of only a sample. If you edited them, choose another --out."
+        )
 
 
 @contextmanager

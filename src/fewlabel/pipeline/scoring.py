@@ -162,7 +162,7 @@ def _score(
     bundle = model.bundle
     if not (test and bundle.classifier):
         return Scores(bundle.image_size, model.estimate, None), None
-    say(f"Testing {title} at {bundle.image_size} px.")
+    say(f"Testing {title}.")
     features = store.read(bundle, test.images, deadline=slot.deadline())
     predictions = predict_from_features(bundle.classifier, features, {})
     pairs = predictions.labels, test.of(predictions.paths)

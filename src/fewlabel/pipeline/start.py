@@ -4,16 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.images.survey import Survey, survey
 from fewlabel.models.architectures import named_spec
-from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle
 from fewlabel.models.encoder import Architecture
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.record import RunRecord, read_record
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.settings import RunSettings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
+from fewlabel.results import EMBEDDING_SIZE
 from fewlabel.runtime.progress import say
+
+_ROW_SECONDS = 1e-5  # to read one of the user's own embeddings
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,13 @@ class Start:
     ladder: list[int]  # the sizes that suit it and the images, smallest first
     stated_size: int | None
     record: RunRecord | None  # if it is an earlier run
+    whole: bool = False  # whether it sees the whole of each image, or the central square
 
     def at(self, image_size: int) -> Bundle:
         start = self.pretrained or random_start(
             self.architecture, image_size=image_size, seed=self.seed, bands=self.bands
         )
-        return start.at_size(image_size)
+        return start.at_size(image_size).framed(whole=self.whole)
 
     def spec_at(self, image_size: int) -> Architecture:
         if self.pretrained:
@@ -60,6 +65,9 @@ class Start:
 
 def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
     recipe, pretrained, record = settings.recipe, None, None
+    if are_embeddings(inputs.images):
+        given, found = for_embeddings(inputs.images), Survey(EMBEDDING_SIZE, _ROW_SECONDS)
+        return Start(given, "", seed, given.bands, found, [EMBEDDING_SIZE], None, None)
     if settings.init:
         unused = ", in place of the architecture in the recipe"
         say(f"Loading {settings.init}{unused if 'architecture' in settings.stated else ''}.")
@@ -74,6 +82,5 @@ def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
         ladder = size_ladder(pretrained, found.short_edge)
     else:
         ladder = scratch_ladder(encoder.patch_size, found.short_edge)
-    return Start(
-        pretrained, recipe.architecture, seed, bands, found, ladder, recipe.image_size, record
-    )
+    size, whole = recipe.image_size, bool(pretrained and pretrained.preprocessing.whole)
+    return Start(pretrained, recipe.architecture, seed, bands, found, ladder, size, record, whole)

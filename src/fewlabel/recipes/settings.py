@@ -39,7 +39,7 @@ def resolve_settings(options: TrainingOptions) -> RunSettings:
         keys["image_size"] = options.image_size
     overrides = preset_keys(options.augment) | keys
     stated = stated_settings(options.recipe, overrides)
-    init = _starting_weights(options.init, stated, keys)
+    init = None if options.has_embeddings else _starting_weights(options.init, stated, keys)
     recipe = complete_recipe(stated, method=options.method, from_scratch=init is None)
     length = options.length
     if recipe.epochs and not length.stated:

@@ -3,13 +3,12 @@
 import math
 
 import numpy as np
-import torch
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from fewlabel.losses.numerics import unit
+from fewlabel.losses.numerics import eigenpairs, unit
 
 _FEWEST_FOR_TSNE, _DIRECTIONS = 100, 32
 
@@ -21,8 +20,8 @@ def grid_places(features: Tensor) -> list[tuple[int, int]]:
     cells = np.array([(number % columns, number // columns) for number in range(count)])
     if count > 2:
         vectors = unit(features - features.mean(dim=0))
-        axes = torch.linalg.svd(vectors, full_matrices=False).Vh[:_DIRECTIONS]
-        points = (vectors @ axes.T).numpy()
+        _, axes = eigenpairs(vectors.T @ vectors)
+        points = (vectors @ axes.flip(1)[:, :_DIRECTIONS]).numpy()
         if count >= _FEWEST_FOR_TSNE and points.std(axis=0).max() > 1e-6:
             points = TSNE(perplexity=20, max_iter=400, random_state=0).fit_transform(points)
         # Ranks spread the points evenly, so the cells that they are then dealt are near.

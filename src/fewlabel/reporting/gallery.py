@@ -14,10 +14,10 @@ from torch import Tensor
 from fewlabel.augment.masks import kept_count, random_keep
 from fewlabel.classify.neighbours import nearest
 from fewlabel.data.images.decode import decode_each
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Images, Origin
 from fewlabel.data.images.preview import Viewer, as_jpeg
 from fewlabel.data.images.scan import first
-from fewlabel.features.extract import centre_crops
+from fewlabel.features.extract import encoder_inputs
 from fewlabel.features.predict import predict_from_features
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
@@ -79,7 +79,7 @@ class Gallery:
     def pictures(self, names: Iterable[str]) -> dict[str, Picture]:
         """Of those that can still be read."""
         found = {name: self.images[name] for name in names if name in self.images}
-        squares = decode_each(found, partial(self.viewer.square, side=SIDE), {})
+        squares = decode_each(found, partial(self._square, side=SIDE), {})
         return {name: Picture(address(square), name) for name, square in squares}
 
     def least_certain(self) -> list[Picture]:
@@ -132,7 +132,7 @@ class Gallery:
         rows = {name: row for row, name in enumerate(self.pool.names[:count])}
         wanted, squares = {name: self.images[name] for name in rows}, {}
         deadline = time.monotonic() + self._seconds / 4
-        for name, square in decode_each(wanted, partial(self.viewer.square, side=_TILE), {}):
+        for name, square in decode_each(wanted, partial(self._square, side=_TILE), {}):
             squares[name] = square
             if time.monotonic() > deadline and len(squares) >= 24:
                 break
@@ -151,6 +151,9 @@ class Gallery:
     def _encoder(self) -> Encoder:
         return self.bundle.encoder.to(self.hardware.device).eval()
 
+    def _square(self, origin: Origin, side: int) -> Image.Image:
+        return self.viewer.square(origin, side, None if self.bundle.preprocessing.whole else 1.0)
+
     def _name(self, row: int) -> str:
         return self.pool.names[row]
 
@@ -164,8 +167,8 @@ class Gallery:
         """What the encoder takes of each, and the same square for the eye."""
         numbers = {self._name(row): row for row in rows}
         images = {name: self.images[name] for name in numbers}
-        crop = self.bundle.preprocessing.crop_fraction
-        for names, batch in centre_crops(self.bundle, images, self.hardware, {}):
+        crop = self.bundle.preprocessing.crop
+        for names, batch in encoder_inputs(self.bundle, images, self.hardware, {}):
             for name, inputs in zip(names, batch, strict=True):
                 yield numbers[name], inputs, self.viewer.square(images[name], SIDE, crop)
 

@@ -60,7 +60,7 @@ def inspect(options: InspectOptions) -> InspectResult:
     in_test = set(held_out.images.values())
     images = {n: origin for n, origin in images.items() if origin not in in_test} or images
     training = images | labelled.images
-    measured = measure_bands(images, options.bands)
+    measured = measure_bands(images, options.bands, stack=options.stack)
     seen = _read_thumbnails(training | held_out.images, measured, skipped)
     rows = [row for row, name in enumerate(seen.names) if name in training]
     if not rows:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -51,7 +52,8 @@ def _views(
     bands = gallery.bundle.bands
     decoded = decode_whole(gallery.images[name], side=2 * specs[0].size, bands=bands)
     pixels = to_unit_range(torch.tensor(decoded.pixels[None]), torch.device("cpu"))
-    shapes, only = torch.tensor([decoded.shape]), torch.tensor([0])
+    shapes = torch.from_numpy(gallery.bundle.preprocessing.as_seen(np.array([decoded.shape])))
+    only = torch.tensor([0])
     for number, draw in enumerate(draw_views(specs, 1, generator)):
         for view in draw.render(pixels, shapes, only, are_colours=bands.are_colours):
             picture = gallery.viewer.picture(view.permute(1, 2, 0).numpy())

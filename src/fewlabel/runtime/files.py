@@ -3,13 +3,17 @@
 import json
 import os
 import shutil
+import socket
+import time
 import tomllib
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import psutil
 from filelock import FileLock
 
 from fewlabel.errors import FewlabelError, InputError, first_line
@@ -19,6 +23,27 @@ if TYPE_CHECKING:
 
 
 SCRATCH = ".fewlabel-partial-"
+_ABANDONED_SECONDS = 3600  # untouched, for a writer that cannot be asked whether it lives
+
+
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder for the block, named for its process. Killed writers' ones are removed."""
+    this_machine = f"{SCRATCH}{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
+    for other in parent.glob(f"{SCRATCH}*"):
+        with suppress(OSError):  # its writer may just have finished
+            if _is_abandoned(other, this_machine):
+                shutil.rmtree(other)
+    with TemporaryDirectory(prefix=f"{this_machine}{os.getpid()}-", dir=parent) as folder:
+        yield Path(folder)
+
+
+def _is_abandoned(folder: Path, this_machine: str) -> bool:
+    process = folder.name.removeprefix(this_machine).partition("-")[0]
+    if process.isdecimal():
+        return not psutil.pid_exists(int(process))
+    touched = max(each.stat().st_mtime for each in (folder, *folder.iterdir()))
+    return time.time() - touched > _ABANDONED_SECONDS
 
 
 @contextmanager
@@ -26,8 +51,8 @@ def atomic(path: Path, *, mode: int | None = None) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A folder, so that it also catches the temporary file that safetensors writes.
-    with TemporaryDirectory(prefix=SCRATCH, dir=path.parent) as folder:
-        scratch = Path(folder) / path.name
+    with scratch_folder(path.parent) as folder:
+        scratch = folder / path.name
         scratch.touch()
         mode = mode or scratch.stat().st_mode
         yield scratch

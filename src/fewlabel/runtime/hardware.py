@@ -127,7 +127,8 @@ def select_hardware(
     if precision not in ("auto", "float32", "bfloat16", "int8"):
         raise InputError(f"Unknown --precision {precision!r}. Use auto, float32, bfloat16 or int8.")
     chosen = torch.device(name)
-    if precision == "int8" and not (name == "cpu" and torch.cpu.get_capabilities().get("avx2")):
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if precision == "int8" and not (name == "cpu" and has_avx2):
         raise InputError("--precision int8 needs an x86 CPU with AVX2, as --device. Leave it out.")
     if chosen.type == "cpu":
         _reuse_freed_memory()
@@ -142,6 +143,8 @@ def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        if not hasattr(torch.cpu, "get_capabilities"):  # before 2.11; each CPU with AMX has this
+            return getattr(torch.cpu, "_is_avx512_bf16_supported")()  # noqa: B009
         capabilities = torch.cpu.get_capabilities()
         return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
     return False

@@ -63,6 +63,7 @@ class BatchMaker:
         @lru_cache(maxsize=1)  # with a single part, all the views share one copy
         def load(places: tuple[int, ...]) -> tuple[Tensor, Tensor]:
             pixels, shapes = self._read(rows[list(places)])
+            shapes = self.preprocessing.as_seen(shapes)
             return to_unit_range(pixels, self.device), torch.from_numpy(shapes)
 
         def render(draw: Draw, places: Tensor) -> Tensor:

@@ -4,13 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from fewlabel.data.cache.folder import cache_folder, drop, filling, make_room
+from fewlabel.data.cache.folder import cache_folder, drop, filling, make_room, mark_used
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images, Item, stamp
@@ -45,7 +44,7 @@ def decode_once(
         with filling(pixel_file):  # waits for a run that is decoding the same images
             if not is_there():
                 _fill(images, side, bands, pixel_file, index_file)
-    pixel_file.touch()
+    mark_used(pixel_file)
     index = json.loads(index_file.read_bytes())
     skipped.update(index["skipped"])
     kept = {name: path for name, path in images.items() if name not in index["skipped"]}
@@ -53,8 +52,7 @@ def decode_once(
     shape = (len(shapes), side, side, bands.channels)
     pixels = np.memmap(pixel_file, bands.pixel_type, "r", shape=shape)
     if isinstance(next(iter(images.values())), Item):  # no later run could recognise them
-        with suppress(OSError):  # Windows cannot remove an open file
-            drop(pixel_file)
+        drop(pixel_file)
     return DecodedImages(pixels, shapes, class_numbers(kept, numbers))
 
 

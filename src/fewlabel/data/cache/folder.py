@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from fewlabel.errors import InputError
 from fewlabel.runtime.files import SCRATCH, holding
+from fewlabel.runtime.progress import say_once
 
 _DEFAULT_LIMIT = "20GB"
 _KEY = "[0-9a-f]" * 32  # the folder may hold a user's files too
@@ -50,9 +51,12 @@ def collections() -> dict[Path, int]:
 def make_room(needed_bytes: int, *, growing: Path | None = None) -> bool:
     """Drop the least recently used files to fit a new one, or one that is `growing`.
 
-    False, and nothing is dropped, if it would never fit.
+    False, and nothing is dropped, if it would never fit or cannot be written.
     """
     folder, held = cache_folder(), collections()
+    if not os.access(folder, os.W_OK):
+        say_once(f"Nothing is added to the cache, since {folder} cannot be written.")
+        return False
     _remove_abandoned()
     room = min(limit_bytes(), (shutil.disk_usage(folder).free + sum(held.values())) // 2)
     needed_bytes += held.pop(growing, 0) if growing else 0
@@ -86,4 +90,11 @@ def _remove_abandoned() -> None:
 def drop(file: Path) -> None:
     """Delete a file of pixels with its index, or one of features with its journal."""
     for suffix in (".json", ".features-journal", file.suffix):
-        file.with_suffix(suffix).unlink(missing_ok=True)
+        with suppress(OSError):  # it is gone, or it is open and this is Windows
+            file.with_suffix(suffix).unlink()
+
+
+def mark_used(file: Path) -> None:
+    """The least recently used files are dropped first. A read-only cache still serves."""
+    with suppress(OSError):
+        os.utime(file)

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from fewlabel.data.cache.folder import cache_folder, filling, make_room
+from fewlabel.data.cache.folder import cache_folder, filling, make_room, mark_used
 from fewlabel.data.images.kinds import MOST_FILE_BYTES, is_hidden, is_image, mention_unsupported
 from fewlabel.data.images.origins import Member, stamp
 from fewlabel.errors import InputError, first_line, require_extra, some_of
@@ -66,7 +66,7 @@ def _random_access(archive: Path) -> Path:
         with filling(copy):
             if not (copy.exists() and index.exists()):
                 _unpack(archive, copy, index)
-    copy.touch()
+    mark_used(copy)
     return copy
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,14 +36,13 @@ class _Seen:
 
 
 def measure_bands(
-    images: Images, picked: Sequence[int] = (), *, stack: Stack = "first", quiet: bool = False
+    images: Images, picked: Sequence[int] = (), *, stack: Stack | None = None, quiet: bool = False
 ) -> Bands:
     """The bands that most of the images have. It depends on the images alone, not their order.
 
     Unless `quiet`, it says so if slices go unread, or if there are none to project.
     """
-    if stack not in get_args(Stack):
-        raise InputError(f"--stack cannot be {stack!r}. Give first, max or mean.")
+    stack = stack or "first"
     if not quiet:
         _mention_stacks(images, stack)
     seen, values = dict[Origin, _Seen](), 0

@@ -41,9 +41,9 @@ def decode_whole(origin: Origin, *, side: int, bands: Bands = PICTURES) -> Decod
 
 
 def decode_centre(
-    origin: Origin, *, side: int, crop_fraction: float, bands: Bands = PICTURES
+    origin: Origin, *, side: int, crop_fraction: float | None, bands: Bands = PICTURES
 ) -> Decoded:
-    """The central square that spans `crop_fraction` of the shorter edge."""
+    """The central square that spans `crop_fraction` of the shorter edge, or with None the whole."""
     return _decode(origin, side, crop_fraction, bands)
 
 

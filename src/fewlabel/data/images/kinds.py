@@ -58,7 +58,7 @@ def require_images(source: Collection) -> None:
         raise InputError(f"{source} does not exist. Give the folder that holds the images.")
     if not source.is_file():
         raise InputError(f"{source} is a pipe, socket or device. Give a folder or a file.")
-    if not is_image(source.name) and not is_archive(source.name):
+    if not (is_image(source.name) or is_archive(source.name) or source.suffix.lower() == ".npz"):
         raise InputError(
             f"{source} is not a folder, an image, or a .tar or .parquet file. "
             "Give the folder that holds the images."

@@ -51,9 +51,20 @@ class Item:
         return item[0] if isinstance(item, tuple | list) else item
 
 
+@dataclass(frozen=True)
+class Embedding(Item):
+    """A row of features that the caller already has, in place of an image."""
+
+    has_path: bool  # whether it is named by its image's path, or else by its place
+
+
 Origin = Path | Member | Item
 # The name that we show and write (relative, with forward slashes), and the image it stands for.
 Images = Mapping[str, Origin]
+
+
+def are_embeddings(images: Images) -> bool:
+    return isinstance(next(iter(images.values()), None), Embedding)
 
 
 def open_file(origin: Path | Member) -> IO[bytes]:
@@ -79,18 +90,26 @@ def content(origin: Origin, limit: int) -> bytes:
 
             return hashlib.sha256(np.asarray(origin.image()).tobytes()).digest()
         with open_file(origin) as file:
-            return file.read(limit)
+            return file.read(min(limit, size_of(origin) or 0))  # it sets aside what is asked
     except Exception:  # a Dataset may raise anything; decoding names the image and the reason
         return b""
 
 
+def file_of(origin: Origin) -> Path | None:
+    """The file that holds the image, unless it is in memory."""
+    if isinstance(origin, Item):
+        return None
+    return origin.archive if isinstance(origin, Member) else origin
+
+
 def stamp(origin: Origin) -> str:
     """Text that changes when the image does, found without reading it."""
-    if isinstance(origin, Item):
+    if (file := file_of(origin)) is None:
         return uuid4().hex  # nothing tells whether it did
-    file = origin.archive if isinstance(origin, Member) else origin
     try:
         status = file.stat()
     except OSError:  # a file that is gone is reported when it is decoded
         return str(origin)
-    return f"{origin}\0{status.st_size} {status.st_mtime_ns} {status.st_mode}"
+    # Copying and renaming may keep the size and mtime. They change the ctime or, on Windows,
+    # the file's number.
+    return f"{origin}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"

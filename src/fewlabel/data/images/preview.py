@@ -34,7 +34,7 @@ class Viewer:
     def whole(self, origin: Origin, longest: int) -> Image.Image:
         return self._of_pixels(decode_within(origin, side=longest, bands=self.bands).pixels)
 
-    def square(self, origin: Origin, side: int, crop_fraction: float = 1.0) -> Image.Image:
+    def square(self, origin: Origin, side: int, crop_fraction: float | None = 1.0) -> Image.Image:
         centre = decode_centre(origin, side=side, crop_fraction=crop_fraction, bands=self.bands)
         return self._of_pixels(centre.pixels)
 

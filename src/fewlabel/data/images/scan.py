@@ -1,14 +1,13 @@
-"""Finding a collection's images, and telling one collection from another."""
+"""Finding a collection's images."""
 
-import hashlib
 import os
 import random
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
+from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embeddings
 from fewlabel.data.images.kinds import is_archive, is_image, mention_unsupported, require_images
 from fewlabel.data.images.origins import (
     Collection,
@@ -16,20 +15,32 @@ from fewlabel.data.images.origins import (
     InMemory,
     Item,
     Origin,
-    content,
-    size_of,
 )
 from fewlabel.data.images.walk import files_below
-from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.errors import InputError, some_of
+from fewlabel.results import Embeddings
 from fewlabel.runtime.progress import say
 
 
-def scan(source: Collection, *, path_column: str | None = None) -> dict[str, Origin]:
+def scan(
+    source: Collection, *, path_column: str | None = None, or_embeddings: bool = False
+) -> dict[str, Origin]:
     """Every image, by name. Files are sorted, with symbolic links resolved.
 
-    `path_column` is for a data frame.
+    `path_column` is for a data frame. With `or_embeddings`, a table's rows stand for images.
     """
     require_images(source)
+    if or_embeddings and holds_embeddings(source):
+        return {**read_embeddings(source, path_column)}
+    if isinstance(source, Path):
+        is_table = source.is_file() and source.suffix.lower() == ".npz"
+    else:
+        is_table = isinstance(source.items, Embeddings)
+    if is_table:
+        raise InputError(
+            f"This takes images, and {source} holds embeddings. Those are for `fit`, `suggest`, "
+            "and `predict` with a run that was fitted on embeddings."
+        )
     if not isinstance(source, Path):
         items = source.items
         if is_frame(items) or is_series(items):
@@ -39,7 +50,7 @@ def scan(source: Collection, *, path_column: str | None = None) -> dict[str, Ori
         found = _from_folder(source)
     elif is_archive(source.name):
         found = {**members(source.resolve())}
-    elif source.suffix.lower() == ".npy" and (stack := _mapped(source)).ndim > 3:
+    elif source.suffix.lower() == ".npy" and (stack := mapped(source)).ndim > 3:
         return _from_items(stack)
     else:
         found = {source.name: source.resolve()}
@@ -66,17 +77,6 @@ def _from_folder(folder: Path) -> dict[str, Origin]:
         for name, path in archives.items()
         for inner, member in members(path).items()
     }
-
-
-def _mapped(file: Path) -> Any:
-    import numpy as np
-
-    try:
-        return np.load(file, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise InputError(
-            f"{file} is not an array of numbers ({first_line(error)}). Save it with numpy.save."
-        ) from error
 
 
 def _from_items(items: object) -> dict[str, Origin]:
@@ -114,16 +114,3 @@ def in_sample_order(images: Images, seed: int) -> dict[str, Origin]:
 
 def first(images: Images, count: int) -> dict[str, Origin]:
     return dict(islice(images.items(), count))
-
-
-def fingerprint(images: Images) -> str:
-    """Identify a collection by names, sizes and a sample of contents, wherever it is copied."""
-    digest = hashlib.sha256()
-    stride = max(1, len(images) // 32)
-    for index, (name, origin) in enumerate(images.items()):
-        digest.update(os.fsencode(name))
-        if (size := size_of(origin)) is not None:
-            digest.update(b"%d" % size)
-            if index % stride == 0:
-                digest.update(content(origin, 1 << 20))
-    return digest.hexdigest()[:16]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_missing, is_series
-from fewlabel.data.images.origins import Collection, Images, InMemory, Item
+from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, Item
 from fewlabel.data.labels.columns import PATH_NAMES, VAGUE_NAMES, Columns, plain
 from fewlabel.data.labels.matching import composed, tidy
 from fewlabel.data.labels.sheets import NoHeader, Row, rows_of_table
@@ -31,7 +31,7 @@ def rows_in_memory(
 ) -> list[Row]:
     """The rows that have a label, numbered from 0."""
     items = source.items
-    has_order = not isinstance(folder, Path) or folder.suffix.lower() == ".npy"
+    has_order = not isinstance(folder, Path) or folder.suffix.lower() in (".npy", ".npz")
     if is_frame(items):
         return _from_frame(source, images, columns, has_order=has_order)
     if isinstance(items, Mapping):
@@ -65,7 +65,7 @@ def _is_indexed_by_path(series: Any, images: Images, *, has_order: bool) -> bool
     if not index or not has_order:
         return bool(index)
     paths = {tidy(str(path)) for path in index[0]}
-    return _are_files(images) and len(paths) == len(series) and paths <= set(map(tidy, images))
+    return _have_paths(images) and len(paths) == len(series) and paths <= set(map(tidy, images))
 
 
 def _from_frame(
@@ -78,7 +78,7 @@ def _from_frame(
         names = {plain(name): name for name in table}
         path = next((names[n] for n in (*PATH_NAMES, *VAGUE_NAMES) if n in names), None)
     paths = table.pop(path) if path is not None else []
-    if path is None or (has_order and not _are_files(images)):
+    if path is None or (has_order and not _have_paths(images)):
         paths = _names(images, len(source.items), has_order=has_order)
     if len(source.items.columns) == 1 and table and not columns.label:
         columns = replace(columns, label=next(iter(table)))
@@ -93,8 +93,9 @@ def _from_frame(
         ) from error
 
 
-def _are_files(images: Images) -> bool:
-    return not isinstance(next(iter(images.values())), Item)
+def _have_paths(images: Images) -> bool:
+    origin = next(iter(images.values()))
+    return origin.has_path if isinstance(origin, Embedding) else not isinstance(origin, Item)
 
 
 def _cell(value: Any) -> str:

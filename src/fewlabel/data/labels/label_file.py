@@ -13,7 +13,7 @@ from fewlabel.data.labels.labelled import Labelled, read_labels, spelling
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, text_layout
 from fewlabel.data.labels.tables import protect, write_table
-from fewlabel.data.labels.values import MISSING, joined_labels, one_label, restored
+from fewlabel.data.labels.values import MISSING, one_label, restored
 from fewlabel.errors import InputError
 from fewlabel.runtime.files import atomic
 
@@ -178,7 +178,7 @@ def class_name(typed: str, known: Sequence[str]) -> str:
             f"A class needs a name of 1 to {_LONGEST_CLASS} characters that is not a "
             "spreadsheet's error. Type another."
         )
-    if name in MISSING or joined_labels([*known, name]) or one_label(name, "This name") != name:
+    if name in MISSING or one_label(name, "This name") != name:
         raise InputError(f"{name!r} would be read as no class, or as a list of them. Type another.")
     return restored([*known, name]).get(name, name)
 

@@ -10,20 +10,19 @@ from itertools import islice
 from pathlib import Path
 
 from fewlabel.data.images.archives import Packed, labels_of
+from fewlabel.data.images.fingerprints import fingerprint
 from fewlabel.data.images.kinds import is_archive
-from fewlabel.data.images.origins import Collection, Images, InMemory, Origin
-from fewlabel.data.images.scan import fingerprint, in_sample_order, scan
-from fewlabel.data.labels.columns import USUAL_COLUMNS, Columns
+from fewlabel.data.images.origins import Collection, Images, InMemory, Origin, are_embeddings
+from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.labels.columns import METADATA_FILES, USUAL_COLUMNS, Columns
 from fewlabel.data.labels.folders import Split, classes_by_folder
 from fewlabel.data.labels.in_memory import label_text as label_text
 from fewlabel.data.labels.in_memory import rows_in_memory
 from fewlabel.data.labels.matching import Matcher, composed, tidy
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
-from fewlabel.data.labels.values import require_single_labels, restored
+from fewlabel.data.labels.values import mention_joined_labels, restored
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
-
-_METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's names
 
 
 @dataclass(frozen=True)
@@ -93,14 +92,14 @@ def read_class_folders(
 def _own_labels(source: Path, images: Images, columns: Columns, split: Split | None) -> Labelled:
     # Beside class folders, columns of 0 and 1 are more likely notes on the images than classes.
     is_flat = len({name.rpartition("/")[0] for name in images}) == 1
-    for table in filter(Path.is_file, (source / name for name in _METADATA)):
+    for table in filter(Path.is_file, (source / name for name in METADATA_FILES)):
         try:
             rows = list(read_rows(table, columns, one_hot=is_flat))
             return _from_rows(rows, images, source, table)
         except NoHeader:  # it holds captions, say
             if columns != USUAL_COLUMNS:
                 raise
-    for table in (each for name in _METADATA for each in sorted(source.glob(f"*/{name}"))):
+    for table in (each for name in METADATA_FILES for each in sorted(source.glob(f"*/{name}"))):
         with suppress(NoHeader):
             if next(read_rows(table, columns, one_hot=False), None):
                 raise InputError(
@@ -133,6 +132,9 @@ def read_labels(
     if not source.is_dir() and not is_archive(source.name):
         return _from_table(source, images, folder, columns)
     found = _own_labels(source, images if source == folder else scan(source), columns, "train")
+    if are_embeddings(images):  # they are known by name alone
+        rows = [Row(n, name, label) for n, (name, label) in enumerate(found.labels.items(), 1)]
+        return _from_rows(rows, images, folder, source)
     outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
     paths, labels, groups = {}, dict[str, str](), {}
@@ -216,14 +218,14 @@ def _from_rows(
 ) -> Labelled:
     table = source if isinstance(source, Path) else None
     rows, unit = _restored(rows, source), row_unit(source)
-    require_single_labels({row.label: f"{source}, {unit} {row.line}" for row in rows})
+    mention_joined_labels({row.label: f"{source}, {unit} {row.line}" for row in rows})
     matcher = Matcher(
         images,
         [row.path for row in rows],
         folder=folder if isinstance(folder, Path) else None,
         beside=table.parent if table else Path(),
     )
-    is_metadata = table and table.name in _METADATA
+    is_metadata = table and table.name in METADATA_FILES
     found: dict[str, Row] = {}
     missing = []
     for row in rows:

@@ -47,34 +47,12 @@ def restored(labels: Collection[str]) -> dict[str, str]:
     return {label: original for label, original in changes.items() if label != original}
 
 
-def joined_labels(labels: Collection[str]) -> dict[str, list[str]]:
-    """The labels that are several classes in one cell, with those classes.
-
-    With ; or |, some name comes first in one label and later in another, which a rank of a taxonomy
-    such as animal;bird;crow never does. With commas, every name is a class by itself.
-    """
-    parts = {label: _parts(label, "[;|]") for label in labels}
-    firsts = {names[0] for names in parts.values() if names}
-    joined = {label: n for label, n in parts.items() if firsts.intersection(n[1:]) - set(n[:1])}
-    for label in labels:
-        names = _parts(label, r"(?<!\d),|,(?!\d)")  # not the decimal comma of 1,5
-        if len(names) > 1 and all(name in labels for name in names):
-            joined[label] = names
-    return joined
-
-
-def require_single_labels(places: Mapping[str, str]) -> None:
-    """Refuse a column that lists several classes in a cell, and mention one that may.
-
-    `places` says where each label is.
-    """
-    if joined := joined_labels(places.keys()):
-        label = next(iter(joined))
-        raise _several(joined[label], places[label])
+def mention_joined_labels(places: Mapping[str, str]) -> None:
+    """Warn of the first label that may be several classes in one cell. `places` says where."""
     for label, place in places.items():
-        listed, words = _parts(label, "[;|]"), label.split()
-        if len(listed) > 1 or (len(words) > 1 and all(word in places for word in words)):
-            say(f"{place}: {label!r} is read as one class, not as several labels.")
+        words = _parts(label, r"\s|(?<!\d),|,(?!\d)")  # not the decimal comma of 1,5
+        if len(_parts(label, "[;|]")) > 1 or (words[1:] and all(w in places for w in words)):
+            say(f"Warning: {place}: {label!r} is read as one class, not as several labels.")
             return
 
 

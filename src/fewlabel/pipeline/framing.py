@@ -1,0 +1,47 @@
+"""Choosing what the encoder sees of a wide or tall image: its central square, or all of it."""
+
+from dataclasses import replace
+
+from fewlabel.classify.estimate import is_clearly_better, retrieval_map
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.features.store import FeatureStore
+from fewlabel.pipeline.planning import trial_sample
+from fewlabel.pipeline.record import RunFolder
+from fewlabel.pipeline.start import Start
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+
+_NEARLY_SQUARE = 1.15  # the long edge over the short one
+_MOSTLY_UNSEEN = 2.0  # from here on, the central square misses over half of the image
+
+
+def choose_framing(
+    start: Start, labelled: Labelled, store: FeatureStore, folder: RunFolder
+) -> Start:
+    """The start with the framing that serves the labels better. A resumed run keeps its own."""
+    record = folder.record
+    if record.whole is not None:
+        return replace(start, whole=record.whole)
+    if record.recipe or start.survey.elongation < _NEARLY_SQUARE:
+        return start
+    whole = _is_whole_better(start, trial_sample(labelled), store)
+    folder.save_stage(whole=whole)
+    if whole:
+        say("The encoder sees the whole of each image, squeezed into a square.")
+    else:
+        say("The encoder sees each image's central square; the whole served the labels no better.")
+    return replace(start, whole=whole)
+
+
+def _is_whole_better(start: Start, labelled: Labelled, store: FeatureStore) -> bool:
+    """The usual framing stays unless the other is clearly better."""
+    is_fitted = start.pretrained and start.pretrained.classifier
+    usual = start.whole or (not is_fitted and start.survey.elongation >= _MOSTLY_UNSEEN)
+    bundle = start.at(start.sizes[0])
+    plain = store.read(bundle.framed(whole=usual), labelled.images)
+    other = store.read(bundle.framed(whole=not usual), labelled.only(plain.names).images)
+    labels, groups = labelled.of(plain.names), labelled.related(plain.names)
+    if on_first(retrieval_map)(plain.features, labels, groups) is None:  # no pairs to judge by
+        return usual
+    changes = on_first(is_clearly_better)(other.features, plain.features, labels, groups)
+    return not usual if changes else usual

@@ -1,0 +1,92 @@
+"""No command answers from what it knew of an image that has since changed."""
+
+import json
+import os
+import shutil
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fewlabel
+from fewlabel.data.images import fingerprints
+from fewlabel.data.images.origins import InMemory
+from fewlabel.data.images.scan import scan
+
+FROZEN = {"steps": 0, "image_size": 16, "report": False}
+
+
+def write(path, seed):
+    """Every file has the same size and the same time."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(8, 8, 3), dtype="u1")).save(
+        path
+    )
+    os.utime(path, (1e9, 1e9))
+
+
+@pytest.fixture
+def fit(tmp_path, dinov2):
+    for number in range(100):
+        write(tmp_path / "images" / f"{number:02}.bmp", number)
+    for folder, count in (("labels", 2), ("test", 50)):
+        for number in range(2 * count):
+            write(
+                tmp_path / folder / "ab"[number // count] / f"{number:02}.bmp",
+                1000 * count + number,
+            )
+
+    def run(images="images"):
+        places = (tmp_path / name for name in (images, "labels", "run"))
+        return fewlabel.fit(*places, test=tmp_path / "test", init=dinov2, **FROZEN)
+
+    return run
+
+
+@pytest.mark.parametrize("edited", ["images/01.bmp", "test/a/01.bmp", "labels/b/03.bmp"])
+def test_any_image_edited_in_place_is_noticed(edited, fit, tmp_path):
+    first = fit()
+    shutil.copytree(tmp_path / "images", tmp_path / "copy")
+    assert fit("copy") == first
+    write(tmp_path / edited, 999)
+    with pytest.raises(fewlabel.InputError, match="other data"):
+        fit()
+
+
+@pytest.mark.parametrize("why", ["too large", "an earlier release"])
+def test_a_run_that_knows_only_a_sample_warns(why, fit, tmp_path, monkeypatch, capsys):
+    if why == "too large":
+        monkeypatch.setattr(fingerprints, "_MOST_BYTES", 10_000)
+    fit()
+    if why == "an earlier release":
+        record = json.loads((file := tmp_path / "run" / "run.json").read_text())
+        record["data"] = {key: record["data"][key] for key in ("images", "labels", "test images")}
+        file.write_text(json.dumps(record))
+    fit()
+    assert "Warning" not in capsys.readouterr().err
+    time.sleep(0.02)  # a tick of the file system's clock
+    write(tmp_path / "images" / "01.bmp", 999)
+    fit()
+    assert "'01.bmp' are newer than the run" in capsys.readouterr().err
+
+
+def test_any_row_of_an_array_counts():
+    images = np.zeros((300, 8, 8, 3), np.uint8)
+    before = fingerprints.content_digest(scan(InMemory(images)))
+    images[299, 7, 7] = 1
+    assert fingerprints.content_digest(scan(InMemory(images))) != before
+
+
+def test_swapped_files_do_not_get_each_others_features(tmp_path, dinov2):
+    for number, name in enumerate(("images/a.bmp", "images/b.bmp")):
+        write(tmp_path / name, number)
+    write(query := tmp_path / "query.bmp", 0)
+    a, b, spare = (tmp_path / "images" / name for name in ("a.bmp", "b.bmp", "spare"))
+    assert fewlabel.search(dinov2, a.parent, query).paths == ["a.bmp", "b.bmp"]
+    for old, new in ((a, spare), (b, a), (spare, b)):
+        old.rename(new)
+    assert fewlabel.search(dinov2, a.parent, query).paths == ["b.bmp", "a.bmp"]
+    time.sleep(0.02)
+    write(b, 1), write(a, 0)  # the same files, with other contents
+    assert fewlabel.search(dinov2, a.parent, query).paths == ["a.bmp", "b.bmp"]
