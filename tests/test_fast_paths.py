@@ -17,7 +17,9 @@ from fewlabel.models.winograd import use_winograd
 from fewlabel.train import batches
 
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-on_x86 = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+on_x86 = pytest.mark.skipif(
+    "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs AVX2"
+)
 FLOAT32 = {"bfloat16": False}
 
 
@@ -54,7 +56,7 @@ def test_images_held_on_the_device_give_the_same_views(device, monkeypatch):
         trainer = trainer_for("msn", device=device)
         views.append(pixels(batch_for(trainer).views[0]))
         assert (trainer.batches._resident is not None) == bool(room)
-        assert torch.equal(*views)
+    assert torch.equal(*views)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_cuda)])

@@ -13,6 +13,7 @@ import fewlabel
 from fewlabel.data.images import fingerprints
 from fewlabel.data.images.origins import InMemory
 from fewlabel.data.images.scan import scan
+from fewlabel.runtime.process_group import ProcessGroup, using_group
 
 FROZEN = {"steps": 0, "image_size": 16, "report": False}
 
@@ -67,6 +68,8 @@ def test_a_run_that_knows_only_a_sample_warns(why, fit, tmp_path, monkeypatch, c
     assert "Warning" not in capsys.readouterr().err
     time.sleep(0.02)  # a tick of the file system's clock
     write(tmp_path / "images" / "01.bmp", 999)
+    if why == "too large":
+        os.utime(tmp_path / "run" / "run.json")  # as saving a later stage does
     fit()
     assert "'01.bmp' are newer than the run" in capsys.readouterr().err
 
@@ -90,3 +93,12 @@ def test_swapped_files_do_not_get_each_others_features(tmp_path, dinov2):
     time.sleep(0.02)
     write(b, 1), write(a, 0)  # the same files, with other contents
     assert fewlabel.search(dinov2, a.parent, query).paths == ["a.bmp", "b.bmp"]
+
+
+def test_processes_that_find_other_images_are_refused(data, monkeypatch):
+    found = []
+    with using_group(processes := ProcessGroup(size=2)):
+        monkeypatch.setattr(processes, "gather", lambda own: found.append(own) or [found[0], own])
+        scan(data / "train"), scan(data / "train")
+        with pytest.raises(fewlabel.InputError, match="Process 1 and the first disagree"):
+            scan(data / "train" / "down")

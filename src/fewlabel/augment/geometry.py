@@ -1,5 +1,6 @@
 """Crop, resize, flip and blur, as one matrix for each axis of each image.
 
+Crops are drawn by the rule of torchvision's RandomResizedCrop.
 B images, S pixels along an axis of the source, P along the same axis of the view.
 """
 

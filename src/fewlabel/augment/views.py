@@ -93,7 +93,7 @@ class Draw:
         if self.factors is None:
             return view.clamp_(0, 1)
         factors = own(self.factors)
-        if are_colours:
+        if are_colours:  # in other bands, saturation, hue, grey and solarising would mix or invert
             view = recolour(view, send(colour_maps(factors[:, :4], factors[:, 4] > 0), device))
             if self.solarized is not None:
                 solarized = send(own(self.solarized), device).view(-1, 1, 1, 1)

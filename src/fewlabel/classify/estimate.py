@@ -56,6 +56,7 @@ class HeldOut:
             excess[groups[row]] += (hit - accuracy) / len(self.rows)
         variance = sum(each**2 for each in excess.values()) * len(excess) / max(len(excess) - 1, 1)
         effective = accuracy * (1 - accuracy) / variance if variance > 1e-12 else 0
+        # The interval is never wider than for one image a group, nor narrower than with no groups.
         return wilson(accuracy, round(min(max(effective, len(excess)), count)))
 
     def answers(self) -> tuple[list[str], list[str]]:

@@ -9,6 +9,7 @@ import timm
 from fewlabel.errors import InputError
 from fewlabel.exporting import shared
 from fewlabel.models.bundle import Bundle
+from fewlabel.models.public import read_tensors
 from fewlabel.runtime.files import write_tensors
 
 
@@ -48,7 +49,10 @@ def write(bundle: Bundle, folder: Path) -> float:
     }
     write_tensors(folder / "model.safetensors", {n: w.contiguous() for n, w in weights.items()})
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return _check(bundle, timm.create_model(f"local-dir:{folder}", pretrained=True).eval())
+    exported = timm.create_model(f"local-dir:{folder}")
+    # Not pretrained=True: older timm gives the file to torch.load, and older PyTorch refuses it.
+    exported.load_state_dict(read_tensors(folder / "model.safetensors"))
+    return _check(bundle, exported.eval())
 
 
 def _check(bundle: Bundle, model: Any) -> float:

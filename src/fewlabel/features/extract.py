@@ -90,7 +90,7 @@ def _encode(
     with_layers: bool,
     deadline: float,
 ) -> Iterator[tuple[list[str], dict[Layer | None, Tensor]]]:
-    encoder, began, done = _prepared(bundle, hardware), time.monotonic(), 0
+    encoder, began, done = prepared_encoder(bundle, hardware), time.monotonic(), 0
     with track("Embedding") as update:
         for names, pixels in encoder_inputs(bundle, images, hardware, skipped):
             with hardware.autocast():
@@ -135,7 +135,8 @@ def encoder_inputs(
         yield list(batch), bundle.preprocessing.normalise(to_unit_range(pixels, hardware.device))
 
 
-def _prepared(bundle: Bundle, hardware: Hardware) -> Encoder:
+def prepared_encoder(bundle: Bundle, hardware: Hardware) -> Encoder:
+    """The encoder on the device, in the precision that stored features have."""
     encoder = bundle.encoder.to(hardware.device).eval()
     return in_int8(encoder) if hardware.int8 else encoder
 
@@ -150,7 +151,7 @@ def _decoder(bundle: Bundle) -> Callable[[Origin], decode.Decoded]:
 @torch.no_grad()
 def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
     """Time the encoder alone: the quickest of three batches, the first of which warms it up."""
-    encoder, size = _prepared(bundle, hardware), bundle.image_size
+    encoder, size = prepared_encoder(bundle, hardware), bundle.image_size
     inputs = torch.ones(
         inference_batch_size(size, hardware), encoder.channels, size, size, device=hardware.device
     )

@@ -1,4 +1,7 @@
-"""The feature store: an image goes through an encoder once, whichever command asks."""
+"""The feature store: an image goes through an encoder once, whichever command asks.
+
+`predict` and `embed` do not use it: they see each image once, and would only fill the cache.
+"""
 
 import hashlib
 import math

@@ -64,7 +64,7 @@ class SearchOptions(shared.BandOptions, shared.OverwriteOption, shared.ModelAndI
         if out and out.suffix.lower() not in (".csv", ".xlsx"):
             if out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
                 raise InputError(
-                    "End --out in .csv or .xlsx for a table, or in .png or .jpg for a sheet."
+                    "End --out in .xlsx or .csv for a table, or in .png or .jpg for a sheet."
                 )
             if self.n > _MOST_ON_A_SHEET:
                 raise InputError(

@@ -26,13 +26,13 @@ def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
     if isinstance(labels, Path) and _is_among(out, [labels / table for table in METADATA_FILES]):
         raise InputError(f"--out would replace the labels, {out}. Choose another file.")
     if is_image(out.resolve().name) or is_archive(out.resolve().name):
-        from fewlabel.data.images.scan import scan
+        from fewlabel.data.images.scan import find_images
 
         folder = labels if isinstance(labels, Path) and labels.is_dir() else None
         for source in (options.get("images"), options.get("query"), folder):
             if isinstance(source, Path | InMemory):
                 with silence():  # the command's own scan says it all again
-                    require_not_among(out, scan(source))
+                    require_not_among(out, find_images(source))
 
 
 def require_not_among(out: Path, images: Images) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewlabel.classify.estimate import retrieval_map
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.features.extract import encoder_inputs
+from fewlabel.features.extract import encoder_inputs, prepared_encoder
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
@@ -48,7 +48,7 @@ def measure_changes(
     start: Bundle, labelled: Labelled, plain: Tensor, hardware: Hardware
 ) -> dict[str, float]:
     """How flips and grey change the features of the images, whose own are `plain` [N, D]."""
-    encoder = start.encoder.to(hardware.device).eval()
+    encoder = prepared_encoder(start, hardware)
     batches = list(encoder_inputs(start, labelled.images, hardware, {}))
     names = [name for batch, _ in batches for name in batch]
     labels, groups = labelled.of(names), labelled.related(names)

@@ -19,7 +19,7 @@ from fewlabel.data.labels.labelled import (
 )
 from fewlabel.errors import InputError
 from fewlabel.options.learning import TrainingOptions
-from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
 
 
@@ -84,6 +84,7 @@ def read_inputs(options: TrainingOptions) -> Inputs:
         "labels": labelled.fingerprint() if labelled else None,
         "test images": held_out.fingerprint() if held_out else None,
     }
+    require_alike(fingerprints, "the images or labels")
     # Keys of their own, since a run that was started without them must still be recognised.
     outside = labelled and {n: o for n, o in labelled.images.items() if n not in images}
     for name, each in (

@@ -16,6 +16,7 @@ from fewlabel.features.predict import write_predictions
 from fewlabel.pipeline.evidence import Doubt, Evidence
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.plan import Plan
+from fewlabel.pipeline.planner import checking_seconds
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import Selection, Tested
 from fewlabel.pipeline.start import Start
@@ -24,7 +25,6 @@ from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, TEST_PREDICTIONS
 
 _MOST_DOUBTS = 24
-_CHECKING_SHARE = 0.1  # of the budget
 
 
 def save_fit_result(
@@ -38,7 +38,7 @@ def save_fit_result(
     inputs, folder, labelled = run.inputs, run.folder, selection.labelled
     skipped, training = run.store.skipped, folder.record.training
     if training is None:
-        skipped = skipped | _unreadable(inputs, start, _CHECKING_SHARE * plan.length.budget.seconds)
+        skipped = skipped | _unreadable(inputs, start, checking_seconds(plan.length.budget))
     kept_start = selection.kept is selection.start
     assert inputs.labelled
     result = FitResult(

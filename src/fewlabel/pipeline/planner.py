@@ -21,12 +21,14 @@ _TEST_SHARE = 0.25
 _OTHER_TEST_SHARE = 0.06  # testing the encoder that is not kept
 _OVERTIME_SHARE = 0.04  # that the test of the kept encoder may add to the budget
 _REPORT_SHARE = 0.03
+_CHECKING_SHARE = 0.1  # looking for unreadable images, in a run that learns nothing
+_TIMING_SHARE = 0.003  # timing one size of step
 _DECODING_SHARE = 0.25  # of the time for tuning
 
 # Seconds that are not worth measuring.
 REPORT_SECONDS, _SAVING_SECONDS, _SELF_TRAINING_SECONDS = 12.0, 2.0, 6.0
 _OTHER_TEST_SECONDS = 60.0  # when there is no budget
-_BLOCK_STEP_SECONDS = 0.02
+_TIMING_SECONDS, _BLOCK_STEP_SECONDS = 5.0, 0.02
 _PASSES_IN_A_STEP = 4  # a step of tuning costs about this many forward passes
 # Compiling takes about a minute, so a run of 20 needs only a twentieth in return.
 _COMPILING_PAYS_SECONDS, _COMPILING_PAYS_STEPS = 1200, 10_000
@@ -168,6 +170,14 @@ def untimed_tuning(work: Workload, recipe: Recipe) -> TuningPlan:
 
 def report_seconds(budget: Budget) -> float:
     return min(REPORT_SECONDS, _REPORT_SHARE * budget.seconds)
+
+
+def checking_seconds(budget: Budget) -> float:
+    return _CHECKING_SHARE * budget.seconds
+
+
+def timing_seconds(budget: Budget) -> float:
+    return min(_TIMING_SECONDS, _TIMING_SHARE * budget.seconds)
 
 
 def _plan_tuning(work: Workload, recipe: Recipe, timings: Timings) -> TuningPlan:

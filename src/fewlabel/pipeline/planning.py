@@ -66,7 +66,7 @@ def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
         timings = _time_encoder(work, timings, start, store.hardware, plan.last_block.image_size)
         plan = planner.make_plan(work, recipe, _now(work, timings))
     else:
-        patience = min(5.0, 0.003 * settings.length.budget.seconds)
+        patience = planner.timing_seconds(settings.length.budget)
         time_step = partial(replace(setup, recipe=recipe).time_step, patience=patience)
         plan, timings = plan_with_timed_steps(work, recipe, timings, time_step)
         if plan.tuning and settings.length.timed:

@@ -1,5 +1,6 @@
 """run.json: what was asked, and what each finished stage left. Only this module reads it."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,7 @@ class StudyOutcome(_Stored):
 class RunRecord(_Stored):
     data: dict[str, str | None]  # each input's fingerprint
     options: dict[str, Any]  # by flag or recipe key
+    began_ns: int | None = None  # kept if the fingerprints cover only a sample of the contents
     whole: bool | None = None  # whether the encoder sees whole images, if labels chose that
     recipe: dict[str, Any] | None = None
     tuning: TuningPlan | None = None
@@ -112,6 +114,12 @@ class RunFolder:
         content = self.record.model_dump(by_alias=True, exclude=unset)
         on_first(write_json)(self.path / RUN_RECORD, content, version=FORMAT_VERSION)
 
+    def mark_beginning(self) -> int:
+        """When the run began, or else was last saved. The next stage saves that time."""
+        began_ns = self.record.began_ns or _written_or_now(self.path / RUN_RECORD)
+        self.record = self.record.model_copy(update={"began_ns": began_ns})
+        return began_ns
+
     def save_model(self, bundle: Bundle) -> None:
         self.save_stage()
         save_bundle(bundle, self.path)
@@ -123,6 +131,11 @@ class RunFolder:
             tuning=plan.tuning,
             last_block=plan.last_block,
         )
+
+
+@on_first
+def _written_or_now(file: Path) -> int:
+    return file.stat().st_mtime_ns if file.exists() else time.time_ns()
 
 
 @on_first

@@ -33,7 +33,10 @@ class Run:
 def open_run(
     command: str, options: TrainingOptions, out: Path, inputs: Inputs | None = None
 ) -> Run:
-    """The caller holds the folder's lock. `inputs` saves reading them again."""
+    """Resolve the settings, read the inputs unless given, and check them against the run in `out`.
+
+    The caller holds the folder's lock.
+    """
     settings = resolve_settings(options)
     store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)))
     inputs = inputs or read_inputs(options)
@@ -48,18 +51,18 @@ def open_run(
     if saved and saved.last_block and settings.last_block:  # the planner chose its method
         recorded["method"] = settings.last_block.method
     folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded))
-    if saved:
-        _warn_of_changes_unseen(out, saved, inputs)
+    digests = (folder.record.data.get(name, SAMPLED) or "" for name in inputs.fingerprints)
+    if any(digest.startswith(SAMPLED) for digest in digests):
+        began_ns = folder.mark_beginning()
+        if saved:
+            _warn_of_newer_files(inputs, out, began_ns)
     return Run(settings, inputs, folder, store)
 
 
 @on_first
-def _warn_of_changes_unseen(out: Path, saved: RunRecord, inputs: Inputs) -> None:
-    """Times alone refuse nothing, since staging a collection on a cluster changes them all."""
-    digests = (saved.data.get(name, SAMPLED) or "" for name in inputs.fingerprints)
-    if not any(digest.startswith(SAMPLED) for digest in digests):
-        return
-    if changed := changed_since(inputs.every_image, (out / RUN_RECORD).stat().st_mtime_ns):
+def _warn_of_newer_files(inputs: Inputs, out: Path, began_ns: int) -> None:
+    """Only a warning: copying the images to a cluster's node makes them newer too."""
+    if changed := changed_since(inputs.every_image, began_ns):
         say(
             f"Warning: the files {some_of(changed, limit=3)} are newer than the run in {out}, "
             "which knows the contents of only a sample. If you edited them, choose another --out."

@@ -27,7 +27,7 @@ class RunSettings:
     recipe: Recipe
     stated: Flat  # the recipe keys that the user wrote
     last_block: Recipe | None  # the planner may choose it instead of `recipe`
-    tunes_because: str | None  # the option that leaves it no such choice, if that is not plain
+    tunes_because: str | None  # --steps or --set, where that rules out a last block
     chooses_augmentations: bool
     recorded: dict[str, Any]  # the recipe's name and keys, as run.json keeps them
 

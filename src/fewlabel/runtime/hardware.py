@@ -134,7 +134,9 @@ def select_hardware(
         _reuse_freed_memory()
     elif chosen.type == "cuda":
         torch.backends.cudnn.benchmark = True  # a run's shapes never change
-    bfloat16 = _has_bfloat16(chosen) if precision == "auto" else precision == "bfloat16"
+    bfloat16 = precision == "bfloat16"
+    if precision == "auto":  # the same in every process, though their machines may differ
+        bfloat16 = all(processes.gather(_has_bfloat16(chosen)))
     return Hardware(chosen, bfloat16, micro_batch, checkpoint_activations, int8=precision == "int8")
 
 

@@ -4,6 +4,7 @@ Whatever could differ between them (a clock, a signal, a file) must be agreed by
 `from_first` or `on_first` before it decides which exchange comes next.
 """
 
+import hashlib
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fewlabel.errors import FewlabelError, TrainingError, first_line
+from fewlabel.errors import FewlabelError, InputError, TrainingError, first_line
 from fewlabel.runtime.signals import deferring_signals
 
 Value = TypeVar("Value")
@@ -130,6 +131,19 @@ def on_first(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]
         return cast(Value, processes.from_first(result))
 
     return run
+
+
+def require_alike(value: object, what: str) -> None:
+    """Refuse something that each process has read for itself, if they have read it differently."""
+    processes = current_group()
+    if processes.size == 1:
+        return
+    digests = processes.gather(hashlib.sha256(ascii(value).encode()).digest())
+    if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise InputError(
+            f"Process {odd[0]} and the first disagree about {what}. Put the same files at the "
+            "same paths on every machine."
+        )
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def train(
     monitor: Monitor | None = None,
     finish_collapsed: bool = False,
 ) -> None:
-    """Advance `position` to the end of the run, with checkpoints and health checks in a `journal`.
+    """Advance `position` to the end of the run, with checkpoints and health checks in a `run_log`.
 
     With a `deadline` on the monotonic clock, the number of steps is revised, up to `max_steps`,
     whenever the run would miss it by much.
@@ -112,7 +112,7 @@ def describe_collapse(trainer: Trainer, position: Position) -> str:
 
 
 class _Bookkeeper:
-    """Takes steps, and keeps `position` and the journal up to date with them."""
+    """Takes steps, and keeps `position` and the run's log up to date with them."""
 
     def __init__(self, trainer: Trainer, position: Position, run_log: RunLog | None) -> None:
         self.trainer, self.position, self.run_log = trainer, position, run_log

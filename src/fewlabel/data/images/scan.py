@@ -19,10 +19,20 @@ from fewlabel.data.images.origins import (
 from fewlabel.data.images.walk import files_below
 from fewlabel.errors import InputError, some_of
 from fewlabel.results import Embeddings
+from fewlabel.runtime.process_group import require_alike
 from fewlabel.runtime.progress import say
 
 
 def scan(
+    source: Collection, *, path_column: str | None = None, or_embeddings: bool = False
+) -> dict[str, Origin]:
+    """`find_images`, checked to be the same in every process, since they share out rows."""
+    images = find_images(source, path_column=path_column, or_embeddings=or_embeddings)
+    require_alike(list(images), f"the images in {source}")
+    return images
+
+
+def find_images(
     source: Collection, *, path_column: str | None = None, or_embeddings: bool = False
 ) -> dict[str, Origin]:
     """Every image, by name. Files are sorted, with symbolic links resolved.
