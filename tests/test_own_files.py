@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -66,7 +67,7 @@ def test_overwrite_spares_the_commands_own_input(command, cli):
 
 
 def test_overwrite_still_replaces_an_output_among_the_inputs():
-    for out in ("images/predictions.csv", "run/predictions.csv"):
+    for out in ("images/predictions.csv", "run/predictions.csv", "run/all.bin"):
         Path(out).write_text("old")
         fewlabel.predict("run", "images", out, overwrite=True)
         assert Path(out).read_text().startswith("path,label")
@@ -76,22 +77,33 @@ def test_overwrite_still_replaces_an_output_among_the_inputs():
 def test_sorting_again_keeps_the_users_links(mark, capsys):
     fewlabel.predict("run", "images", sort_into="sorted")
     if mark != "as written":
+        first = min(Path(name).lstat().st_mtime_ns for name in links())
         Path("sorted/.fewlabel-sorted").write_text("")
+        os.utime("sorted/.fewlabel-sorted", ns=(first, first))
+    time.sleep(0.3)
+    Path("sorted/_CON/across_across00.png").rename("sorted/_nul.x/across_across00.png")
+    Path("sorted/_CON/Thumbs.db").touch()
     Path("sorted/_CON/mine.png").symlink_to(Path("images/down/down01.png").resolve())
     Path("sorted/elsewhere").symlink_to(Path("hub").resolve())
     Path("sorted/empty").mkdir()
-    mine = {name: to for name, to in links().items() if name.endswith(("mine.png", "elsewhere"))}
+    own = ("mine.png", "elsewhere", "across00.png")
+    mine = {name: to for name, to in links().items() if name.endswith(own)}
     fewlabel.predict("run", "images", sort_into="sorted", min_confidence=1, overwrite=True)
     assert {name: to for name, to in links().items() if "_unsure" not in name} == mine
-    assert len(links()) == 20 and Path("sorted/empty").is_dir()
+    assert len(links()) == 21 and Path("sorted/empty").is_dir()
     assert "Keeping the links" in capsys.readouterr().err
 
 
-def test_a_link_that_the_user_moved_to_another_class_is_theirs():
-    fewlabel.predict("run", "images", sort_into="sorted")
-    moved = Path("sorted/_CON/across_across00.png").rename("sorted/_nul.x/across_across00.png")
-    fewlabel.predict("run", "images", sort_into="sorted", overwrite=True)
-    assert moved.is_symlink()
+@pytest.mark.parametrize("out", ["sorted", "sorted/_CON"])
+def test_a_table_in_the_way_of_the_links_is_refused(out):
+    with pytest.raises(fewlabel.InputError, match=r"\.csv"):
+        fewlabel.predict("run", "images", out, sort_into="sorted")
+
+
+def test_a_listed_image_is_spared_whatever_its_name():
+    shutil.copy("images/down/down00.png", "plain")
+    with pytest.raises(fewlabel.InputError, match="one of the images"):
+        fewlabel.predict("run", ["plain"], "plain", overwrite=True)
 
 
 def test_no_class_folder_is_named_as_a_windows_device():

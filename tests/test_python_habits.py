@@ -10,6 +10,9 @@ import pytest
 import torch
 
 import fewlabel
+from fewlabel.data.images.origins import InMemory
+from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.labelled import Labelled, read_labels
 
 TRUTH = np.arange(300) % 3
 VECTORS = (np.eye(3, 8)[TRUTH] + np.random.default_rng(0).normal(0, 0.1, (300, 8))).astype("f4")
@@ -61,10 +64,17 @@ def test_frames_go_in_and_come_out_with_no_folder_named(library, data, dinov2):
         VECTORS,
         VECTORS.tolist(),
         torch.tensor(VECTORS, dtype=torch.bfloat16, requires_grad=True),
-        pandas.DataFrame(VECTORS, index=PATHS),
+        pandas.DataFrame(np.tile(VECTORS, 2), index=PATHS),
         polars.DataFrame(VECTORS),
         fewlabel.Embeddings(PATHS, VECTORS, []),
         "vectors.npy",
+        [*map(tuple, VECTORS)],
+        [*torch.tensor(VECTORS, requires_grad=True)],
+        dict(zip(PATHS, VECTORS, strict=True)),
+        pandas.Series([*VECTORS]),
+        pandas.Series([*VECTORS]).to_numpy(),
+        polars.Series(VECTORS),
+        polars.DataFrame(VECTORS).with_columns(row=np.arange(300), note=polars.lit("x")),
     ],
     ids=lambda given: type(given).__module__,
 )
@@ -98,7 +108,7 @@ def test_a_first_suggestion_from_embeddings_covers_the_classes():
 
 
 def test_the_estimator_takes_embeddings():
-    estimator = fewlabel.FewLabelClassifier().fit(pandas.DataFrame(VECTORS), FEW)
+    estimator = fewlabel.FewLabelClassifier().fit(pandas.DataFrame(VECTORS), pandas.DataFrame(FEW))
     assert estimator.score(VECTORS, TRUTH) == 1
 
 
@@ -115,8 +125,48 @@ def test_embeddings_are_refused_where_they_cannot_serve(data, dinov2):
         (lambda: fewlabel.pretrain("vectors.npz", "out"), "holds embeddings"),
         (lambda: fewlabel.fit(VECTORS, FEW, steps=5), "Drop --steps"),
         (lambda: fewlabel.fit(VECTORS, FEW, test=images), "label file"),
+        (lambda: fewlabel.fit(VECTORS, FEW, test=pandas.DataFrame(FEW)), "given for a path"),
+        (lambda: fewlabel.report(run, images=images), "these are images"),
         (lambda: fewlabel.fit(broken, FEW), "'7' hold NaN"),
         (lambda: fewlabel.fit([[1.0, 2.0], [3.0]], [0, 1]), "one length"),
     ]:
         with pytest.raises(fewlabel.InputError, match=message):
             call()
+
+
+def test_labels_with_keys_go_by_them_and_not_by_their_order(data, dinov2):
+    ids, shuffled = [f"id{n}" for n in range(300)], np.random.default_rng(0).permutation(30)
+    table = pandas.DataFrame({"path": ids, "label": TRUTH}).iloc[shuffled]
+    for given in (pandas.DataFrame(VECTORS, index=ids), fewlabel.Embeddings(ids, VECTORS, [])):
+        for labels in (table, table.set_index("path").label):
+            assert fewlabel.fit(given, labels, report=False).estimate.accuracy == 1
+    paths = sorted((data / "test").glob("*/*.png"))
+    classes = [path.parent.name for path in paths]
+    by_stem = pandas.DataFrame({"image_id": [path.stem for path in paths], "label": classes})
+    by_name = pandas.Series(classes, index=[path.name for path in paths])
+    by_order = pandas.DataFrame({"id": range(18), "label": classes})
+    for labels in (by_stem[::-1], by_name[::-1], by_order):
+        images = scan(source := InMemory(paths))
+        assert read_labels(InMemory(labels), images, source).of(images) == classes
+
+
+def test_a_frames_labels_are_no_feature_and_its_columns_keep_their_order():
+    noise = pandas.DataFrame(np.random.default_rng(0).normal(size=(60, 4))).add_prefix("f")
+    frame = noise.assign(label=100.0 * TRUTH[:60])
+    result = fewlabel.fit(frame, frame, report=False)
+    assert result.estimate.accuracy < 0.6 and len(fewlabel.predict(result.model, noise).paths) == 60
+    with pytest.raises(fewlabel.InputError, match="that order"):
+        fewlabel.predict(result.model, noise[noise.columns[::-1]])
+    frame = frame.rename(columns={"label": "species"})
+    with pytest.raises(fewlabel.InputError, match="'species' is among the embeddings"):
+        fewlabel.fit(frame, frame["species"])
+
+
+def test_classes_that_are_numbers_match_however_they_are_spelt():
+    Path("labels.csv").write_text(
+        "path,label\n" + "".join(f"{PATHS[n]},{n % 3}.0\n" for n in range(9))
+    )
+    result = fewlabel.fit("vectors.npz", "labels.csv", class_weights={"1.0": 2}, report=False)
+    assert result.classes == ["0", "1", "2"]
+    test = Labelled({"a": Path("a")}, {"a": "1.0"})
+    assert test.named_as(Labelled({"b": Path("b")}, {"b": "1"})).labels == {"a": "1"}

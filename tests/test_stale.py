@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import fewlabel
@@ -102,3 +103,10 @@ def test_processes_that_find_other_images_are_refused(data, monkeypatch):
         scan(data / "train"), scan(data / "train")
         with pytest.raises(fewlabel.InputError, match="Process 1 and the first disagree"):
             scan(data / "train" / "down")
+
+
+def test_a_run_on_a_dataset_says_that_it_knows_only_a_sample(tmp_path, dinov2, capsys):
+    images = torch.utils.data.TensorDataset(torch.rand(300, 3, 8, 8))
+    for is_again in (False, True):
+        fewlabel.fit(images, {0: "a", 1: "b"}, tmp_path, init=dinov2, **FROZEN)
+        assert ("knows only a sample" in capsys.readouterr().err) == is_again

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from fewlabel.api.functions import COMMANDS
 from fewlabel.api.model import Model
 from fewlabel.data.frames import images_in, is_frame
-from fewlabel.data.images.embeddings import holds_embeddings, read_embeddings
+from fewlabel.data.images.embeddings import holds_embeddings
 from fewlabel.data.images.origins import InMemory
 from fewlabel.data.labels.labelled import label_text
 from fewlabel.errors import InputError
@@ -95,7 +95,10 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
         rows = [row for row, label in enumerate(labels) if label_text(label)]
         if not rows:
             raise InputError("No image to score has a label. Give y at least one.")
-        guesses = self.predict([images[row] for row in rows])
+        if holds_embeddings(InMemory(images)):
+            guesses = self.predict(images)[rows]
+        else:
+            guesses = self.predict([images[row] for row in rows])
         right = [label_text(g) == label_text(labels[r]) for g, r in zip(guesses, rows, strict=True)]
         weights = None if sample_weight is None else np.asarray(sample_weight)[rows]
         return float(np.average(right, weights=weights))
@@ -105,12 +108,12 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
         return [label_text(label) for label in self.classes_]
 
 
-def _images(X: Any) -> list[Any]:
-    """A list, since an array of three grey images could be taken for one in colour."""
+def _images(X: Any) -> Any:
+    """Images as a list, since an array of three grey images could be taken for one in colour."""
     if isinstance(X, str | Path):
         raise InputError("X holds one image for each label. Give a list of paths, not a folder.")
     if holds_embeddings(InMemory(X)):
-        return [each.image() for each in read_embeddings(InMemory(X), None).values()]
+        return X
     if is_frame(X):
         return images_in(X, None)
     if len(getattr(X, "shape", ())) == 2:
@@ -119,5 +122,8 @@ def _images(X: Any) -> list[Any]:
 
 
 def _labels(y: Any) -> list[Any]:
+    column = np.asarray(y, object)
+    if column.shape[1:] == (1,):
+        column = column[:, 0]
     # NumPy turns -1 into text when the other labels are.
-    return [None if str(label) in ("-1", "<NA>") else label for label in np.asarray(y, object)]
+    return [None if str(label) in ("-1", "<NA>") else label for label in column]

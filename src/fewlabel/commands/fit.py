@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fewlabel.commands.summaries import comparison, recall_summary, skipped_summary
 from fewlabel.data.images.origins import are_embeddings
+from fewlabel.data.labels.values import as_known
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.options.learning import FitOptions
 from fewlabel.pipeline.fit import fit
@@ -32,15 +33,18 @@ def _fit(opened: Run, options: FitOptions) -> FitResult:
     labelled, weights = opened.inputs.labelled, options.class_weights
     assert labelled
     classes = labelled.counts()
-    if isinstance(weights, Mapping) and (unknown := sorted(weights.keys() - classes.keys())):
-        raise InputError(
-            f"--class-weights names {some_of(unknown)}, which no label has. Use {some_of(classes)}."
-        )
+    if isinstance(weights, Mapping):
+        weights = {as_known(str(name), classes): weight for name, weight in weights.items()}
+        if unknown := sorted(weights.keys() - classes.keys()):
+            raise InputError(
+                f"--class-weights names {some_of(unknown)}, which no label has. "
+                f"Use {some_of(classes)}."
+            )
     say(
         f"Found {len(opened.inputs.images):,} images, and {len(labelled):,} labels "
         f"in {len(classes):,} classes."
     )
-    return fit(opened, labelled, options)
+    return fit(opened, labelled, replace(options, class_weights=weights))
 
 
 @on_first

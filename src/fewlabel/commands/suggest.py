@@ -53,9 +53,12 @@ def run(options: SuggestOptions) -> Suggestions:
 
 
 def _model(images: Images, options: SuggestOptions) -> Bundle:
+    is_named = options.model.lower() != "none"
     if are_embeddings(images):
+        if is_named:
+            say(f"IMAGES holds embeddings, so {options.model} is not used.")
         return for_embeddings(images)
-    if options.model.lower() == "none":
+    if not is_named:
         raise InputError("Only embeddings need no MODEL. Name one, such as facebook/dinov2-small.")
     return ready_for(load_bundle(options.model), images, options.bands, options.stack)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fewlabel.data.images.kinds import is_image
-from fewlabel.data.labels.columns import PATH_NAMES, plain
+from fewlabel.data.labels.columns import PATH_NAMES, VAGUE_NAMES, plain
 from fewlabel.errors import InputError, some_of
 
 
@@ -53,9 +53,15 @@ def find_path_column(columns: Mapping[str, Sequence[Any]], asked: str | None) ->
     if not usual and len(files) > 1:
         raise InputError(
             f"The frame's columns {some_of(files)} could each hold the images. "
-            "Name one with path_column, or give that column alone."
+            "Give that column alone or, with labels, name it as path_column."
         )
     return next(iter(usual or files), None)
+
+
+def key_columns(columns: Mapping[str, Sequence[Any]]) -> list[str]:
+    """Those whose names suggest that they name the images, the likeliest first."""
+    names = {plain(name): name for name in columns}
+    return [names[name] for name in (*PATH_NAMES, *VAGUE_NAMES) if name in names]
 
 
 def images_in(table: Any, path_column: str | None) -> list[Any]:

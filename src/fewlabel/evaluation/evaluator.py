@@ -54,7 +54,8 @@ class Evaluator:
         return repr((list(self.test.labels.values()), on_first(content_digest)(self.test.images)))
 
     def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
-        bundle = model.for_bands(self.bands, self._train).at_size(self.asked.image_size)
+        bundle = model.for_bands(self.bands, self._train, self.asked.stack)
+        bundle = bundle.at_size(self.asked.image_size)
         store = FeatureStore(hardware)
         store.skipped.update(self.skipped)
         context = ProtocolContext(bundle, self.test.images, self.asked, store)

@@ -22,6 +22,8 @@ _TABLES = (".csv", ".tsv", ".xlsx")
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$')  # on any of the usual systems
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\.|$)", re.IGNORECASE)
 _LONGEST_BYTES = 240
+_LONGEST_PAUSE = 0.25  # seconds between two links of one command
+_EXPLORER_FILES = ("thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ def require_sortable(
     require_writable(folder / _MARK)
     _require_links(next(each for each in (folder, *folder.absolute().parents) if each.exists()))
     written = os.path.realpath(table) if table else None
+    if written and folder.resolve().is_relative_to(written):
+        raise InputError(
+            f"--out {table} is in the way of --sort-into. Name a file such as all.csv."
+        )
+    if written and Path(written).parent == folder.resolve() and not Path(written).suffix:
+        raise InputError(f"--out {table} could be a class's folder. End it in .csv or .xlsx.")
     held = [each for each in _contents(folder) if os.path.realpath(each) != written]
     mark = _read_mark(folder, images)
     files = [p for p in held if not (p.is_symlink() or p.is_dir() or p.suffix.lower() in _TABLES)]
@@ -102,10 +110,25 @@ def _read_mark(folder: Path, images: Images) -> _Mark | None:
         return None
     if file.stat().st_size:
         return _Mark(**read_json(file, version=FORMAT_VERSION))
-    # An empty mark lists nothing. Ours are then the links with the names that we give these images.
-    targets = {name: str(images[path]) for path, name in _file_names(images).items()}
-    ours = (each for each in _contents(folder) if each.name in targets)
-    return _Mark({p.relative_to(folder).as_posix(): targets[p.name] for p in ours}, finished=True)
+    return _Mark(_links_made_with(file, images), finished=True)
+
+
+def _links_made_with(mark: Path, images: Images) -> dict[str, str]:
+    """Our links, where an empty mark lists none: those made right after it, and never moved."""
+    usual = set(_file_names(images).values())
+    links = sorted(
+        (each.lstat().st_mtime, each) for each in _contents(mark.parent) if each.is_symlink()
+    )
+    ours, latest = {}, mark.stat().st_mtime
+    for made, link in links:
+        if made > latest + _LONGEST_PAUSE:
+            break
+        target, is_moved = link.readlink(), link.lstat().st_ctime > made
+        is_named = link.name in usual or link.name.endswith(_UNSAFE.sub("_", target.name))
+        if made >= latest and is_named and not is_moved and link.parent.parent == mark.parent:
+            ours[link.relative_to(mark.parent).as_posix()] = str(target)
+        latest = max(latest, made)
+    return ours
 
 
 def _write_mark(folder: Path, mark: _Mark) -> None:
@@ -128,7 +151,8 @@ def _contents(folder: Path) -> list[Path]:
     found = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [Path(parent, name) for name in (*folders, *files) if not is_hidden(name)]
+        files = [n for n in files if not is_hidden(n) and n.lower() not in _EXPLORER_FILES]
+        found += [Path(parent, name) for name in (*folders, *files)]
     return found
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands, Stack
 from fewlabel.data.images.origins import Embedding, Images
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, some_of
 from fewlabel.losses.numerics import unit
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
 from fewlabel.models.encoder import Architecture, Encoder
@@ -70,10 +70,10 @@ class Bundle:
     def bands(self) -> Bands:
         return self.preprocessing.bands
 
-    def for_bands(self, found: Bands, images: Images) -> "Bundle":
+    def for_bands(self, found: Bands, images: Images, stack: Stack | None = None) -> "Bundle":
         """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
         self.require_takes(images)
-        found = self.as_picked(found, images)
+        found = self.as_picked(found, images, stack)
         if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
             return self
         spec, encoder = with_channels(self.spec, self.encoder, found.channels)
@@ -94,11 +94,17 @@ class Bundle:
                 f"{f'have {given:,}' if given else 'are images'}. Give `predict` embeddings "
                 "from the same encoder."
             )
+        if isinstance(self.spec, IdentitySpec) and isinstance(origin, Embedding):
+            own = self.spec.columns
+            if own and origin.columns and origin.columns != own:
+                raise InputError(
+                    f"The model was fitted on the columns {some_of(own)}. Keep to that order."
+                )
 
-    def as_picked(self, found: Bands, images: Images) -> Bands:
+    def as_picked(self, found: Bands, images: Images, stack: Stack | None = None) -> Bands:
         """`found` for the bands and projection that this model has, unless others were picked."""
         own = self.bands
-        if own.stack != "first" and found.stack == "first":
+        if not stack and own.stack != "first" and found.stack == "first":
             say(f"Keeping to the model's --stack {own.stack}.")
             found = measure_bands(images, found.picked or (), stack=own.stack, quiet=True)
         if own.picked and not found.picked and (found.count or 3) == own.count:
@@ -168,7 +174,7 @@ def for_embeddings(embeddings: Images) -> Bundle:
     """A model with no encoder, whose features are these embeddings themselves."""
     origin = next(iter(embeddings.values()))
     assert isinstance(origin, Embedding)
-    spec = IdentitySpec(width=len(origin.image()))
+    spec = IdentitySpec(width=len(origin.image()), columns=origin.columns)
     return Bundle(spec, spec.build(), Preprocessing(image_size=EMBEDDING_SIZE))
 
 
@@ -181,7 +187,7 @@ def ready_for(
         return bundle
     found = measure_bands(images, picked, stack=stack or bundle.bands.stack)
     if picked or stack or not bundle.size_is_settled:
-        return bundle.for_bands(found, images)
+        return bundle.for_bands(found, images, stack)
     if not bundle.bands.can_scale(found := bundle.as_picked(found, images)):
         say(
             f"Warning: the model learnt from other values ({bundle.bands}) than these images have "

@@ -11,6 +11,7 @@ from fewlabel.models.encoder import Architecture, Encoder
 class IdentitySpec(Architecture):
     kind: Literal["embeddings"] = "embeddings"
     width: PositiveInt
+    columns: tuple[str, ...] | None = None  # if they came from a frame
 
     def build(self) -> "Identity":
         return Identity(self.width)

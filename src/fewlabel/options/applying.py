@@ -38,6 +38,11 @@ class ModelEmbedOptions(
         "FILE.npz", "Gets paths and embeddings.", default=None, required=True
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out and self.out.suffix.lower() == ".xlsx":
+            raise InputError("`embed` writes NumPy's arrays, not a workbook. End --out in .npz.")
+
 
 class EmbedOptions(ModelEmbedOptions, shared.ModelAndImages):
     """Compute the features of every image in a folder."""

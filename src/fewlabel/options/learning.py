@@ -97,7 +97,8 @@ class FitOptions(TrainingOptions):
             ]
             if given:
                 raise InputError(
-                    f"IMAGES holds embeddings, so no encoder runs. Drop {flag(given[0])}."
+                    f"IMAGES holds embeddings, so no encoder runs. Drop {flag(given[0])}, "
+                    "or give the images' paths alone."
                 )
 
     @cached_property

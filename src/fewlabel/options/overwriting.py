@@ -1,6 +1,7 @@
 """What --overwrite must never replace: the command's own input, or a part of a model or run."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from fewlabel.data.images.kinds import is_archive, is_image
@@ -8,16 +9,27 @@ from fewlabel.data.images.origins import Images, InMemory, file_of
 from fewlabel.data.labels.columns import METADATA_FILES
 from fewlabel.errors import InputError
 from fewlabel.runtime.progress import silence
-from fewlabel.runtime.run_files import METRICS, MODEL_DESCRIPTION, RUN_RECORD
+from fewlabel.runtime.run_files import (
+    CHECKPOINT,
+    METRICS,
+    MODEL_DESCRIPTION,
+    MODEL_WEIGHTS,
+    RUN_RECORD,
+    STORED_VIEWS,
+)
 
-_DESCRIPTIONS = (RUN_RECORD, MODEL_DESCRIPTION, METRICS, "config.json", "preprocessor_config.json")
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".pth.tar", ".ckpt")
+_CONFIG = "config.json"
+_MODEL_FILES = (
+    *(RUN_RECORD, MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, STORED_VIEWS, METRICS),
+    *(_CONFIG, "preprocessor_config.json", "pytorch_model.bin"),
+)
 
 
 def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
     """Refuse an existing `out` that the other `options` lead the command to read."""
-    name = out.name.lower()
-    if name in _DESCRIPTIONS or name.endswith(_WEIGHTS):
+    folder = out.resolve().parent
+    is_model = any((folder / name).exists() for name in (RUN_RECORD, MODEL_DESCRIPTION, _CONFIG))
+    if is_model and _is_among(out, [folder / name for name in _MODEL_FILES]):
         raise InputError(f"--out would replace {out}, a part of a model. Choose another file.")
     for option, given in options.items():
         if isinstance(given, Path | str) and _is_among(out, [Path(given).expanduser()]):
@@ -25,14 +37,17 @@ def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
     labels = options.get("labels")
     if isinstance(labels, Path) and _is_among(out, [labels / table for table in METADATA_FILES]):
         raise InputError(f"--out would replace the labels, {out}. Choose another file.")
-    if is_image(out.resolve().name) or is_archive(out.resolve().name):
-        from fewlabel.data.images.scan import find_images
+    # A folder yields only files of these types, but a list may name any.
+    is_scanned = is_image(out.resolve().name) or is_archive(out.resolve().name)
+    classes = labels if isinstance(labels, Path) and labels.is_dir() else None
+    for source in (options.get("images"), options.get("query"), classes):
+        if isinstance(source, InMemory) or (is_scanned and isinstance(source, Path)):
+            from fewlabel.data.images.scan import find_images
 
-        folder = labels if isinstance(labels, Path) and labels.is_dir() else None
-        for source in (options.get("images"), options.get("query"), folder):
-            if isinstance(source, Path | InMemory):
-                with silence():  # the command's own scan says it all again
-                    require_not_among(out, find_images(source))
+            found = {}
+            with suppress(InputError), silence():  # the command's own scan says it all again
+                found = find_images(source)
+            require_not_among(out, found)
 
 
 def require_not_among(out: Path, images: Images) -> None:

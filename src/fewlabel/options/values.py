@@ -4,10 +4,12 @@ import os
 import time
 import tomllib
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args
+from uuid import uuid4
 
 from fewlabel.data.images.bands import Stack
 from fewlabel.data.images.kinds import require_images
@@ -24,7 +26,14 @@ ClassWeights = Literal["balanced"] | Mapping[str, float] | None
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"A {type(path).__name__} was given for a path. Name a file or folder.")
     return Path(path).expanduser()
+
+
+def as_optional_path(path: str | Path | None) -> Path | None:
+    is_unset = path is None or (isinstance(path, str) and not path)
+    return None if is_unset else as_path(cast(str, path))
 
 
 def as_source(source: Any) -> Collection | None:
@@ -50,7 +59,12 @@ def as_run_or_temporary(out: str | Path | None) -> Path:
         return as_path(out)
     if launch().size > 1:
         raise InputError("Several processes need a folder that all of them can reach. Give out.")
-    return Path(mkdtemp(prefix="fewlabel-run-"))
+    return _private_folder() / f"run-{uuid4().hex[:8]}"
+
+
+@cache
+def _private_folder() -> Path:
+    return Path(mkdtemp(prefix="fewlabel-"))
 
 
 def as_start(init: str | Path | None) -> str | None:
@@ -93,12 +107,9 @@ def as_loggers(loggers: list[str]) -> list[str]:
 
 
 def as_projection(stack: str | None) -> Stack | None:
-    """None for the first slice, which is the default."""
-    if stack in (None, "first"):
-        return None
-    if stack not in get_args(Stack):
+    if stack not in (None, *get_args(Stack)):
         raise InputError(f"--stack cannot be {stack!r}. Give first, max or mean.")
-    return cast(Stack, stack)
+    return cast(Stack | None, stack)
 
 
 def as_class_weights(weights: ClassWeights) -> ClassWeights:
@@ -110,9 +121,7 @@ def as_class_weights(weights: ClassWeights) -> ClassWeights:
 
 
 APath = Annotated[Converted[str | Path, Path], as_path]
-OptionalPath = Annotated[
-    Converted[str | Path | None, Path | None], lambda path: as_path(path) if path else None
-]
+OptionalPath = Annotated[Converted[str | Path | None, Path | None], as_optional_path]
 Paths = Annotated[
     Converted[str | Path | Sequence[str | Path] | None, list[Path]],
     lambda paths: [as_path(path) for path in as_list(paths)],

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from fewlabel.classify.estimate import is_clearly_better, retrieval_map
+from fewlabel.data.images.origins import are_embeddings
+from fewlabel.data.images.survey import elongation
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.store import FeatureStore
 from fewlabel.pipeline.planning import trial_sample
@@ -22,9 +24,11 @@ def choose_framing(
     record = folder.record
     if record.whole is not None:
         return replace(start, whole=record.whole)
-    if record.recipe or start.survey.elongation < _NEARLY_SQUARE:
+    if record.recipe or are_embeddings(labelled.images):
         return start
-    whole = _is_whole_better(start, trial_sample(labelled), store)
+    if (ratio := elongation(labelled.images, start.bands)) < _NEARLY_SQUARE:
+        return start
+    whole = _is_whole_better(start, trial_sample(labelled), store, ratio)
     folder.save_stage(whole=whole)
     if whole:
         say("The encoder sees the whole of each image, squeezed into a square.")
@@ -33,10 +37,10 @@ def choose_framing(
     return replace(start, whole=whole)
 
 
-def _is_whole_better(start: Start, labelled: Labelled, store: FeatureStore) -> bool:
+def _is_whole_better(start: Start, labelled: Labelled, store: FeatureStore, ratio: float) -> bool:
     """The usual framing stays unless the other is clearly better."""
     is_fitted = start.pretrained and start.pretrained.classifier
-    usual = start.whole or (not is_fitted and start.survey.elongation >= _MOSTLY_UNSEEN)
+    usual = start.whole or (not is_fitted and ratio >= _MOSTLY_UNSEEN)
     bundle = start.at(start.sizes[0])
     plain = store.read(bundle.framed(whole=usual), labelled.images)
     other = store.read(bundle.framed(whole=not usual), labelled.only(plain.names).images)

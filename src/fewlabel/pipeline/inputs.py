@@ -6,6 +6,7 @@ from pathlib import Path
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.copies import exact_copies
+from fewlabel.data.images.embeddings import require_labels_apart
 from fewlabel.data.images.fingerprints import content_digest, fingerprint
 from fewlabel.data.images.origins import Collection, Images, Origin, are_embeddings
 from fewlabel.data.images.scan import in_sample_order, scan
@@ -21,6 +22,8 @@ from fewlabel.errors import InputError
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
+
+CONTENTS = "contents of the images"  # a key of the fingerprints
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,13 @@ def read_inputs(options: TrainingOptions) -> Inputs:
     labelled = held_out = None
     notes: list[str] = []
     if labels:
+        require_labels_apart(images, labels, columns.label)
         labelled = read_labels(labels, images, folder, columns)
         require_two_classes(labelled, labels)
     if test:
         if not labelled:
             raise InputError("--test needs --labels, to fit the classifier that it measures.")
-        found = read_test(test, images, folder, columns)
+        found = read_test(test, images, folder, columns).named_as(labelled)
         if are_embeddings(images) != are_embeddings(found.images):
             raise InputError("With embeddings, give --test a label file for some of their rows.")
         held_out = _scorable(found, test, labelled, notes)
@@ -87,13 +91,12 @@ def read_inputs(options: TrainingOptions) -> Inputs:
     require_alike(fingerprints, "the images or labels")
     # Keys of their own, since a run that was started without them must still be recognised.
     outside = labelled and {n: o for n, o in labelled.images.items() if n not in images}
-    for name, each in (
-        ("", images),
-        ("labelled ", outside),
-        ("test ", held_out and held_out.images),
-    ):
-        if each:
-            fingerprints[f"contents of the {name}images"] = on_first(content_digest)(each)
+    sets = {
+        CONTENTS: images,
+        "contents of the labelled images": outside,
+        "contents of the test images": held_out and held_out.images,
+    }
+    fingerprints |= {key: on_first(content_digest)(each) for key, each in sets.items() if each}
     return Inputs(
         folder,
         in_sample_order(images, options.seed),

@@ -14,7 +14,7 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import some_of
 from fewlabel.features.predict import write_predictions
 from fewlabel.pipeline.evidence import Doubt, Evidence
-from fewlabel.pipeline.inputs import Inputs
+from fewlabel.pipeline.inputs import CONTENTS, Inputs
 from fewlabel.pipeline.plan import Plan
 from fewlabel.pipeline.planner import checking_seconds
 from fewlabel.pipeline.run import Run
@@ -130,7 +130,7 @@ def _evidence(
 def _unreadable(inputs: Inputs, start: Start, seconds: float) -> dict[str, str]:
     """The broken images of a run that did not learn, and so read few. Only if that is quick."""
     images, earlier = inputs.images, start.record
-    keys = ("images", "contents of the images")
+    keys = ("images", CONTENTS)
     if (
         earlier
         and earlier.result

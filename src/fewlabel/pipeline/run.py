@@ -1,22 +1,24 @@
 """Opening a run: every check that can be made before the work."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fewlabel.data import earlier_rules
 from fewlabel.data.images.fingerprints import SAMPLED, changed_since
+from fewlabel.data.images.origins import file_of
 from fewlabel.errors import InputError, some_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import identify
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.options.shared import MemoryOptions
-from fewlabel.pipeline.inputs import Inputs, read_inputs
+from fewlabel.pipeline.inputs import CONTENTS, Inputs, read_inputs
 from fewlabel.pipeline.record import RunFolder, RunRecord, read_record
 from fewlabel.recipes.settings import RunSettings, resolve_settings
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import current_group, on_first
-from fewlabel.runtime.progress import say
+from fewlabel.runtime.progress import say, silence
 from fewlabel.runtime.run_files import RUN_FILES, RUN_RECORD, locked
 
 
@@ -39,7 +41,8 @@ def open_run(
     """
     settings = resolve_settings(options)
     store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)))
-    inputs = inputs or read_inputs(options)
+    saved = read_record(out)
+    inputs = inputs or _as_first_read(options, saved) or read_inputs(options)
     recorded = {
         "command": command,
         **settings.length.options(),
@@ -47,7 +50,6 @@ def open_run(
         **options.recorded(),
         **settings.recorded,
     }
-    saved = read_record(out)
     if saved and saved.last_block and settings.last_block:  # the planner chose its method
         recorded["method"] = settings.last_block.method
     folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded))
@@ -59,10 +61,25 @@ def open_run(
     return Run(settings, inputs, folder, store)
 
 
+def _as_first_read(options: TrainingOptions, saved: RunRecord | None) -> Inputs | None:
+    """The inputs by the earlier rules, if the saved run was started on exactly those."""
+    if saved and CONTENTS not in saved.data:
+        with suppress(InputError), silence(), earlier_rules.applied():
+            inputs = read_inputs(options)
+            if saved.data.items() <= inputs.fingerprints.items():
+                return inputs
+    return None
+
+
 @on_first
 def _warn_of_newer_files(inputs: Inputs, out: Path, began_ns: int) -> None:
     """Only a warning: copying the images to a cluster's node makes them newer too."""
-    if changed := changed_since(inputs.every_image, began_ns):
+    if not all(map(file_of, inputs.images.values())):
+        say(
+            f"Warning: the run in {out} knows only a sample of these images. If any has changed "
+            "since it began, choose another --out."
+        )
+    elif changed := changed_since(inputs.every_image, began_ns):
         say(
             f"Warning: the files {some_of(changed, limit=3)} are newer than the run in {out}, "
             "which knows the contents of only a sample. If you edited them, choose another --out."

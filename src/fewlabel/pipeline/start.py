@@ -71,7 +71,9 @@ def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
     if settings.init:
         unused = ", in place of the architecture in the recipe"
         say(f"Loading {settings.init}{unused if 'architecture' in settings.stated else ''}.")
-        pretrained = load_bundle(settings.init).for_bands(inputs.bands, inputs.images)
+        pretrained = load_bundle(settings.init).for_bands(
+            inputs.bands, inputs.images, settings.stack
+        )
         record = read_record(Path(settings.init).expanduser())
     bands = pretrained.bands if pretrained else inputs.bands
     found = survey(inputs.images, bands)

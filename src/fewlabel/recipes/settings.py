@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fewlabel.data.images.bands import Stack
 from fewlabel.errors import InputError
 from fewlabel.options.learning import DEFAULT_START, FitOptions, TrainingOptions
 from fewlabel.recipes.presets import preset_keys
@@ -23,6 +24,7 @@ class RunSettings:
     fits: bool  # whether the run ends with a classifier, so that labels may make choices
     report: bool
     init: str | None  # None: from scratch
+    stack: Stack | None  # None keeps the start's own
     length: Length
     recipe: Recipe
     stated: Flat  # the recipe keys that the user wrote
@@ -66,6 +68,7 @@ def resolve_settings(options: TrainingOptions) -> RunSettings:
         fits=fits,
         report=isinstance(options, FitOptions) and options.report,
         init=init,
+        stack=options.stack,
         length=length,
         recipe=recipe,
         stated=stated,

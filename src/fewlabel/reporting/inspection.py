@@ -56,6 +56,7 @@ def inspect(options: InspectOptions) -> InspectResult:
     images, skipped = scan(source, path_column=columns.path), store.skipped
     labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
     held_out = _test_set(test, images, source, columns) if test else Labelled({}, {})
+    held_out = held_out.named_as(labelled)
     # As in `fit`, a test folder inside IMAGES is not learnt from.
     in_test = set(held_out.images.values())
     images = {n: origin for n, origin in images.items() if origin not in in_test} or images

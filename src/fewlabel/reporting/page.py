@@ -17,7 +17,7 @@ from fewlabel.reporting import charts
 from fewlabel.reporting.gallery import Gallery, Picture
 from fewlabel.reporting.verdict import verdict
 from fewlabel.reporting.views import training_views
-from fewlabel.results import FitResult
+from fewlabel.results import EMBEDDING_SIZE, FitResult
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.run_files import METRICS
 from fewlabel.train.metrics import read_metrics
@@ -41,7 +41,11 @@ def write_report(
     store: FeatureStore,
     seconds: float = REPORT_SECONDS,  # with fewer, it shows fewer images
 ) -> None:
-    gallery = Gallery(store, load_bundle(folder), images, seconds) if images else None
+    gallery = None
+    if images:
+        bundle = load_bundle(folder)
+        bundle.require_takes(images)
+        gallery = Gallery(store, bundle, images, seconds)
     page = _render(folder, record, gallery)
     with atomic(out) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")  # names may not be Unicode
@@ -55,6 +59,7 @@ def _render(folder: Path, record: RunRecord, gallery: Gallery | None) -> str:
         name=folder.resolve().name,
         result=result,
         fitted=fitted,
+        of_embeddings=fitted and fitted.start.image_size == EMBEDDING_SIZE,
         recipe=record.recipe,
         verdict=verdict(result, evidence),
         classes=fitted and charts.class_rows(fitted, evidence),

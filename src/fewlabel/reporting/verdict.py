@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from fewlabel.errors import counted, some_of
 from fewlabel.pipeline.evidence import Evidence
-from fewlabel.results import Estimate, FitResult, PretrainResult, Scores, more_labels_pay, wilson
+from fewlabel.results import (
+    EMBEDDING_SIZE,
+    Estimate,
+    FitResult,
+    PretrainResult,
+    Scores,
+    more_labels_pay,
+    wilson,
+)
 
 _WEAK_RECALL = 0.7
 
@@ -110,6 +118,10 @@ def _steps(result: FitResult, evidence: Evidence) -> Iterator[Step]:
     recall = result.recall or result.estimated_recall or {}
     weak = sorted((name for name in recall if recall[name] < _WEAK_RECALL), key=recall.__getitem__)
     label = "fewlabel label RUN IMAGES --labels LABELS"
+    audit = "fewlabel label RUN IMAGES --labels audit.csv --random"
+    if result.start.image_size == EMBEDDING_SIZE:
+        label = "fewlabel suggest none EMBEDDINGS --labels LABELS --out next.csv"
+        audit = "fewlabel suggest none EMBEDDINGS --random --out audit.csv"
     if result.estimate is None:
         yield Step("Label at least two images of each class.", label)
     elif weak:
@@ -119,6 +131,6 @@ def _steps(result: FitResult, evidence: Evidence) -> Iterator[Step]:
     if result.test is None:
         yield Step(
             "Before you quote an accuracy, label a random sample and give it to fit as --test.",
-            "fewlabel label RUN IMAGES --labels audit.csv --random",
+            audit,
         )
     yield Step("Use the model.", "fewlabel predict RUN IMAGES --out predictions.csv")

@@ -1,17 +1,32 @@
 """Embeddings that the user already has, which `fit`, `suggest` and `predict` take for images."""
 
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 
-from fewlabel.data.frames import columns_of, find_path_column, is_frame
-from fewlabel.data.images.origins import Collection, Embedding, InMemory
+from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_series, key_columns
+from fewlabel.data.images.kinds import is_image
+from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory
+from fewlabel.data.labels.columns import LABEL_NAMES, VAGUE_NAMES, plain
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Embeddings
 
-_COLUMNS = ("embedding", "embeddings")  # of a frame that has a vector in each cell
+_VECTOR_NAMES = ("embedding", "embeddings")  # of a frame's column that has a vector in each cell
+_NO_FEATURES = (*LABEL_NAMES, *VAGUE_NAMES, "group", "y")
+_FEWEST_BESIDE_PATHS = 16  # columns of floats; fewer are taken for notes on the images
+
+
+@dataclass(frozen=True)
+class _Table:
+    rows: Any
+    paths: Any = None
+    columns: tuple[str, ...] | None = None
 
 
 def holds_embeddings(source: Collection) -> bool:
@@ -22,35 +37,41 @@ def holds_embeddings(source: Collection) -> bool:
         return source.suffix.lower() == ".npz" and source.is_file()
     items = source.items
     if is_frame(items):
-        is_float = ["float" in str(kind).lower() for kind in items.dtypes]
-        return any(name in _COLUMNS for name in items.columns) or (
-            all(is_float) and len(is_float) > 1
+        has_paths = any(
+            isinstance(own[0], str) and is_image(own[0])
+            for own in columns_of(items[:1]).values()
+            if own
         )
-    if isinstance(items, list | tuple):
-        return bool(items) and _is_vector(items[0])
-    return isinstance(items, Embeddings) or (
-        getattr(items, "ndim", 0) == 2 and _is_vector(items[0])
-    )
+        enough = _FEWEST_BESIDE_PATHS if has_paths else 2
+        return bool(_vector_column(items)) or len(_feature_columns(items)) >= enough
+    if isinstance(items, Embeddings) or hasattr(items, "toarray"):
+        return True
+    if not (isinstance(items, list | tuple | Mapping) or hasattr(items, "dtype")):
+        return False
+    rows = items.values() if isinstance(items, Mapping) else items
+    return bool(getattr(items, "ndim", 1)) and _is_vector(next(iter(rows), None))
 
 
 def read_embeddings(source: Collection, path_column: str | None) -> dict[str, Embedding]:
     """Each row, by the path of its image if that is given, and otherwise by its place."""
     try:
-        rows, paths = (
+        table = (
             _from_file(source) if isinstance(source, Path) else _given(source.items, path_column)
         )
         with np.errstate(over="ignore"):
-            vectors = np.array(rows, dtype=np.float32)
+            vectors = np.array(table.rows, dtype=np.float32)
     except InputError:
         raise
     except (ValueError, TypeError, EOFError, BadZipFile) as error:
         raise InputError(
             f"Cannot read embeddings from {source} ({first_line(error)}). Give a row of numbers "
-            "for each image, all of one length, and any paths as text."
+            "for each image, all of one length, and any paths as a list of text."
         ) from error
     if vectors.ndim != 2 or not vectors.size:
         raise InputError(f"The embeddings have the shape {list(vectors.shape)}. Give [N, D].")
-    names = [str(each) for each in (range(len(vectors)) if paths is None else paths)]
+    has_paths = table.paths is not None
+    keys = table.paths if has_paths else range(len(vectors))
+    names = [os.fsdecode(key) if isinstance(key, bytes) else str(key) for key in keys]
     if not len(vectors) == len(names) == len(set(names)):
         raise InputError(
             f"Give each of the {len(vectors):,} embeddings a path of its own, or none."
@@ -58,7 +79,15 @@ def read_embeddings(source: Collection, path_column: str | None) -> dict[str, Em
     if broken := [names[row] for row in np.flatnonzero(~np.isfinite(vectors).all(axis=1))]:
         raise InputError(f"The embeddings {some_of(broken)} hold NaN or infinity. Drop those rows.")
     held = InMemory(vectors)
-    return {name: Embedding(held, row, paths is not None) for row, name in enumerate(names)}
+    return {name: Embedding(held, row, has_paths, table.columns) for row, name in enumerate(names)}
+
+
+def require_labels_apart(images: Images, labels: Collection, label_column: str | None) -> None:
+    """Refuse a frame of embeddings in which the labels are one of the features."""
+    origin = next(iter(images.values()))
+    name = label_column or getattr(getattr(labels, "items", None), "name", None)
+    if isinstance(origin, Embedding) and str(name) in (origin.columns or ()):
+        raise InputError(f"The labels' column {name!r} is among the embeddings. Drop it from them.")
 
 
 def mapped(file: Path) -> Any:
@@ -71,32 +100,63 @@ def mapped(file: Path) -> Any:
         ) from error
 
 
-def _from_file(file: Path) -> tuple[Any, Any]:
+def _from_file(file: Path) -> _Table:
     if file.suffix.lower() == ".npy":
-        return mapped(file), None
+        return _Table(mapped(file))
     with file.open("rb") as opened, np.lib.npyio.NpzFile(opened) as arrays:
         if "embeddings" not in arrays:
             raise InputError(
                 f"{file} has the arrays {some_of(arrays)}. Save them as `fewlabel embed` does: "
                 "numpy.savez(file, embeddings=..., paths=...)."
             )
-        return arrays["embeddings"], arrays.get("paths")
+        return _Table(arrays["embeddings"], arrays.get("paths"))
 
 
-def _given(items: Any, path_column: str | None) -> tuple[Any, Any]:
+def _given(items: Any, path_column: str | None) -> _Table:
     if isinstance(items, Embeddings):
-        return items.embeddings, items.paths
-    if hasattr(items, "detach"):  # a tensor, which may have a gradient, a GPU or 16 bits
-        return items.detach().float().cpu().numpy(), None
-    if not is_frame(items):
-        return items, None
-    name = next((name for name in _COLUMNS if name in items.columns), None)
-    columns = columns_of(items if name else items[list(items.columns[:1])])
-    path = find_path_column(columns, path_column)
-    return columns[name] if name else items.to_numpy(), None if path is None else columns[path]
+        return _Table(items.embeddings, items.paths)
+    if isinstance(items, Mapping):
+        return _Table([*map(_numbers, items.values())], [*items])
+    if is_series(items):
+        rows, *index = columns_of(items).values()
+        return _Table([*map(_numbers, rows)], index[0] if index else None)
+    if is_frame(items):
+        return _from_frame(items, path_column)
+    if isinstance(items, list | tuple) or items.dtype == object:
+        return _Table([*map(_numbers, items)])
+    return _Table(_numbers(items))
+
+
+def _from_frame(frame: Any, path_column: str | None) -> _Table:
+    vectors = _vector_column(frame)
+    features = [] if vectors else _feature_columns(frame)
+    # One of the features stays, since a frame of Polars with no column has no rows.
+    others = columns_of(frame[[name for name in frame.columns if name not in features[1:]]])
+    texts = {name: own for name, own in others.items() if own and isinstance(own[0], str)}
+    key = find_path_column(others, path_column)
+    paths = others[key] if key is not None else next((texts[n] for n in key_columns(texts)), None)
+    if vectors:
+        return _Table([*map(_numbers, others[vectors])], paths)
+    return _Table(frame[features].to_numpy(), paths, tuple(map(str, features)))
+
+
+def _vector_column(frame: Any) -> str | None:
+    return next((name for name in _VECTOR_NAMES if name in frame.columns), None)
+
+
+def _feature_columns(frame: Any) -> list[Any]:
+    kinds = zip(frame.columns, frame.dtypes, strict=True)
+    floats = (name for name, kind in kinds if str(kind).lower().startswith("float"))
+    return [name for name in floats if plain(str(name)) not in _NO_FEATURES]
+
+
+def _numbers(values: Any) -> Any:
+    if hasattr(values, "detach"):  # a tensor, which may have a gradient, a GPU or 16 bits
+        return values.detach().float().cpu().numpy()
+    return values.toarray() if hasattr(values, "toarray") else values
 
 
 def _is_vector(item: Any) -> bool:
-    if isinstance(item, list):
-        return bool(item) and isinstance(item[0], int | float)
-    return getattr(item, "ndim", 0) == 1 and len(item) > 1
+    if isinstance(item, list | tuple):
+        return len(item) > 1 and isinstance(item[0], Real)
+    return len(getattr(item, "shape", ())) == 1 and len(item) > 1

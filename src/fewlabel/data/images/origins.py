@@ -56,6 +56,7 @@ class Embedding(Item):
     """A row of features that the caller already has, in place of an image."""
 
     has_path: bool  # whether it is named by its image's path, or else by its place
+    columns: tuple[str, ...] | None  # of the frame that its numbers came from
 
 
 Origin = Path | Member | Item

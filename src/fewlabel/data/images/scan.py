@@ -5,6 +5,7 @@ import random
 from itertools import islice
 from pathlib import Path
 
+from fewlabel.data import earlier_rules
 from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
 from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embeddings
@@ -73,7 +74,7 @@ def find_images(
 
 
 def _from_folder(folder: Path) -> dict[str, Origin]:
-    files = files_below(folder)
+    files = earlier_rules.files_below(folder) if earlier_rules.in_force() else files_below(folder)
     mention_unsupported(files)
     found: dict[str, Origin] = {name: path for name, path in files.items() if is_image(name)}
     archives = {name: path for name, path in files.items() if is_archive(name)}

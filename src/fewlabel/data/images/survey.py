@@ -22,7 +22,6 @@ _QUICK_PIXELS = 1_000_000_000
 class Survey:
     short_edge: int  # of the median image, in pixels
     decode_seconds: float  # for one image, with all cores at work
-    elongation: float = 1.0  # the long edge over the short one, that a quarter of the images reach
 
     def is_quick(self, count: int) -> bool:
         """Whether `count` such images decode in seconds. No timing, so the answer never varies."""
@@ -35,9 +34,13 @@ def survey(images: Images, bands: Bands) -> Survey:
     began = time.monotonic()
     sample = decode_sample(images, bands, side=64, count=min(_SAMPLE, len(images)))
     seconds = (time.monotonic() - began) / len(sample)
-    short, long = sample.shapes.min(axis=1), sample.shapes.max(axis=1)
-    elongation = float(np.quantile(long / short, 0.75))
-    return Survey(statistics.median_low(short.tolist()), seconds, elongation)
+    return Survey(statistics.median_low(sample.shapes.min(axis=1).tolist()), seconds)
+
+
+def elongation(images: Images, bands: Bands) -> float:
+    """The ratio of the long edge to the short one that a quarter of the first images reach."""
+    shapes = decode_sample(images, bands, side=8, count=min(_SAMPLE, len(images))).shapes
+    return float(np.quantile(shapes.max(axis=1) / shapes.min(axis=1), 0.75))
 
 
 def cached_side(image_size: int, short_edge: int) -> int:

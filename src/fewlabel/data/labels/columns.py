@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-# In order of preference, as `plain` spells them.
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")  # label a folder; Hugging Face's names
+# In order of preference, as `plain` spells them.
 PATH_NAMES = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "fname", "file", "imagefile"),
     *("imagefilename", "imagename", "image", "img", "photo"),

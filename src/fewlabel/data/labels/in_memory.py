@@ -6,12 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_missing, is_series
+from fewlabel.data.frames import (
+    columns_of,
+    find_path_column,
+    is_frame,
+    is_missing,
+    is_series,
+    key_columns,
+)
 from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, Item
-from fewlabel.data.labels.columns import PATH_NAMES, VAGUE_NAMES, Columns, plain
-from fewlabel.data.labels.matching import composed, tidy
+from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import NoHeader, Row, rows_of_table
 from fewlabel.errors import InputError, some_of
+
+_KEYS_TRIED = 200
 
 
 def label_text(value: object) -> str:
@@ -62,10 +71,17 @@ def _names(images: Images, count: int, *, has_order: bool) -> list[str]:
 
 def _is_indexed_by_path(series: Any, images: Images, *, has_order: bool) -> bool:
     _, *index = columns_of(series).values()
-    if not index or not has_order:
-        return bool(index)
-    paths = {tidy(str(path)) for path in index[0]}
-    return _have_paths(images) and len(paths) == len(series) and paths <= set(map(tidy, images))
+    return bool(index) and (not has_order or _are_names_of(images, index[0]))
+
+
+def _are_names_of(images: Images, keys: list[Any]) -> bool:
+    """Whether most of these keys mean one image each. If not, rows go by their order."""
+    texts = [*map(str, keys)]
+    if not _have_paths(images) or len(set(texts)) < len(texts) / 2:
+        return False
+    matcher = Matcher(images, texts, folder=None, beside=Path())
+    sample = texts[:_KEYS_TRIED]
+    return sum(bool(matcher.find(text)) for text in sample) > len(sample) / 2
 
 
 def _from_frame(
@@ -74,9 +90,9 @@ def _from_frame(
     table = columns_of(source.items)
     given = list(table)
     path = find_path_column(table, columns.path)
-    if path is None and not has_order:  # names without their extension, perhaps
-        names = {plain(name): name for name in table}
-        path = next((names[n] for n in (*PATH_NAMES, *VAGUE_NAMES) if n in names), None)
+    if path is None:  # names without their extension, perhaps
+        keys = [n for n in key_columns(table) if not has_order or _are_names_of(images, table[n])]
+        path = next(iter(keys), None)
     paths = table.pop(path) if path is not None else []
     if path is None or (has_order and not _have_paths(images)):
         paths = _names(images, len(source.items), has_order=has_order)

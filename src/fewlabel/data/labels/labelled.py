@@ -20,7 +20,7 @@ from fewlabel.data.labels.in_memory import label_text as label_text
 from fewlabel.data.labels.in_memory import rows_in_memory
 from fewlabel.data.labels.matching import Matcher, composed, tidy
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
-from fewlabel.data.labels.values import mention_joined_labels, restored
+from fewlabel.data.labels.values import as_known, mention_joined_labels, restored
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -48,6 +48,13 @@ class Labelled:
             {prefix + name: path for name, path in self.images.items()},
             {prefix + name: label for name, label in self.labels.items()},
             {prefix + name: group for name, group in self.groups.items()},
+        )
+
+    def named_as(self, other: "Labelled") -> "Labelled":
+        """With the other's spelling of classes that are numbers: 1 for 1.0, or the reverse."""
+        classes = other.counts()
+        return replace(
+            self, labels={n: as_known(label, classes) for n, label in self.labels.items()}
         )
 
     def interleaved(self) -> "Labelled":

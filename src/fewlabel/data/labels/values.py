@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from fewlabel.data import earlier_rules
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -36,6 +37,8 @@ def restored(labels: Collection[str]) -> dict[str, str]:
 
     Whole numbers lose their .0 only if the column has nothing else, or has them both ways.
     """
+    if earlier_rules.in_force():
+        return {}
     changes = {label: "" for label in labels if label in MISSING}
     numbers = {label: match[1] for label in labels if (match := _WHOLE_NUMBER.fullmatch(label))}
     only_numbers = len(numbers) + len(changes) == len(labels)
@@ -45,6 +48,17 @@ def restored(labels: Collection[str]) -> dict[str, str]:
         if label.lower() in ("true", "false"):
             changes[label] = first_spelling.setdefault(label.lower(), label)
     return {label: original for label, original in changes.items() if label != original}
+
+
+def as_known(label: str, classes: Collection[str]) -> str:
+    """The class among these that is the same whole number as `label`, or else `label` itself."""
+    if (
+        label in classes
+        or earlier_rules.in_force()
+        or not (match := _WHOLE_NUMBER.fullmatch(label))
+    ):
+        return label
+    return next((each for each in (match[1], f"{match[1]}.0") if each in classes), label)
 
 
 def mention_joined_labels(places: Mapping[str, str]) -> None:
