@@ -4,22 +4,32 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # older releases would go online
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests are small, and run side by side
 
+import gc
 import json
 import signal
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
-import torch
 from hypothesis import settings
-from samples import write_classes
 
 from fewlabel.cli.main import main
-from fewlabel.commands import fit as fit_command
-from fewlabel.train.trainer import Trainer
+
+# What needs torch is imported by each fixture: the workers start only once this file is read.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave a million lasting objects, which the garbage collector need not visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +40,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def report_warning():
     """Users keep their model when its report fails, and are only warned. A test fails instead."""
+    from fewlabel.commands import fit as fit_command
 
     def fail(error):
         raise error
@@ -48,6 +59,8 @@ def short_last_blocks():
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """train/ and test/ with three classes of stripes, and labels.csv with four labels of each."""
+    from samples import write_classes
+
     root = tmp_path_factory.mktemp("data")
     names = write_classes(root / "train", count=16, seed=0)
     write_classes(root / "test", count=6, seed=1)
@@ -59,6 +72,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dinov2(tmp_path_factory):
     """A tiny DINOv2 with random weights, saved by transformers as the hub lays it out."""
+    import torch
     from transformers import Dinov2Config, Dinov2Model
 
     torch.manual_seed(0)
@@ -71,8 +85,17 @@ def dinov2(tmp_path_factory):
 
 
 @pytest.fixture
+def narrow():
+    from narrow import narrow_networks
+
+    with narrow_networks():
+        yield
+
+
+@pytest.fixture
 def signal_at(monkeypatch):
     """Send this process each signal during the given step."""
+    from fewlabel.train.trainer import Trainer
 
     def arrange(step_number, *signals):
         def step(self, number, progress):

@@ -1,0 +1,34 @@
+"""Narrow networks under the usual names, for tests of what does not depend on their size."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+from fewlabel.models import convnet, vit
+from fewlabel.recipes import recipe
+
+_WIDTH = 64
+_HEADS = ("head", "projector", "predictor_width", "decoder_width")
+
+
+@contextmanager
+def narrow_networks():
+    """The convnet, vit-mini, and the heads in each method's usual recipes."""
+
+    def read(name, **where):
+        flat = plain(name, **where)
+        if name.endswith(("-scratch", "-adapt")):
+            flat |= {k: _narrowed(v) for k, v in flat.items() if k.rpartition(".")[2] in _HEADS}
+        return flat
+
+    plain = recipe._read
+    with (
+        patch.object(convnet, "ConvNetSpec", partial(convnet.ConvNetSpec, widths=(8, 16, 32, 64))),
+        patch.dict(vit.VIT_SIZES, mini=(32, 2, 2)),
+        patch.object(recipe, "_read", read),
+    ):
+        yield
+
+
+def _narrowed(widths):
+    return [*map(_narrowed, widths)] if isinstance(widths, list) else min(widths, _WIDTH)
