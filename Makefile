@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test docs bench gpu
+.PHONY: install demo test types unit docs bench gpu
 
 install: .venv/installed
 
@@ -12,8 +12,14 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/ruff check src tests benchmarks
 	$(BIN)/ruff format --check src tests benchmarks
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(MAKE) --no-print-directory --jobs 2 types unit
+
+# mypy uses one core, so `test` runs it beside pytest.
+types: .venv/installed-dev
+	$(BIN)/mypy
+
+unit: .venv/installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 # The manual, as site/index.html.
