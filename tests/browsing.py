@@ -5,7 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
-from processes import started
+from processes import forked, wait_for
 
 HOSTILE = "<script>alert(1)</script>"
 HOSTILE_FILE = "<script>alert(1)<script><img src=x onerror=alert(2)>.png"  # a name holds no slash
@@ -39,9 +39,10 @@ def watched(browser, **options):
 @contextmanager
 def labelling(*words):
     """The process of `fewlabel label`, and the address that it prints."""
-    with started(["-m", "fewlabel", "label", *words, "--no-browser"]) as (process,):
-        printed = ""
-        while not (address := re.search(r"http://\S+", printed)):
-            printed += (line := process.stderr.readline())
-            assert line, printed
-        yield process, address[0]
+
+    def address():
+        return re.search(r"(http://\S+)\s", process.err.read_text())
+
+    with forked(["label", *words, "--no-browser"]) as (process,):
+        wait_for(address, process)
+        yield process, address()[1]

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from narrow import narrow_networks
 from trainers import gradients, trainer_for
 from variants import VARIANTS
 
 import fewlabel
-from fewlabel.features import extract as embed
+from fewlabel.data.images import decode
 from fewlabel.runtime.distributed import run_together
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.process_group import SINGLE_PROCESS, current_group, using_group
@@ -65,8 +66,8 @@ def compare(method, settings, machine):
 
 
 def commands(data, eleven, model, out):
-    counted, decode = [], embed.decode_centre
-    embed.decode_centre = lambda path, **options: counted.append(path) or decode(path, **options)
+    counted, plain = [], decode.decode_centre
+    decode.decode_centre = lambda path, **options: counted.append(path) or plain(path, **options)
     options = {"precision": "float32", "device": "cpu"}
     embedded = fewlabel.embed(model, eleven, out / "eleven.npz", **options)
     found = {"decoded": len(counted), "paths": embedded.paths, "skipped": len(embedded.skipped)}
@@ -111,7 +112,7 @@ def mishaps(eleven, model):
     except KeyboardInterrupt:
         found["stopped"] = True
     if launch().rank:
-        embed.decode_centre = lambda path, **options: Path("not-mounted").read_bytes()
+        decode.decode_centre = lambda path, **options: Path("not-mounted").read_bytes()
     try:
         fewlabel.embed(model, eleven)
     except fewlabel.InputError as error:
@@ -121,7 +122,8 @@ def mishaps(eleven, model):
 
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
-    found = commands(data, eleven, model, out)
-    found |= mishaps(eleven, model)
-    found["steps"] = run_together(lambda: [compare(*case) for case in CASES], "steps")
+    with narrow_networks():
+        found = commands(data, eleven, model, out)
+        found |= mishaps(eleven, model)
+        found["steps"] = run_together(lambda: [compare(*case) for case in CASES], "steps")
     (out / f"{launch().rank}.json").write_text(json.dumps(found))

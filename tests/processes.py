@@ -1,12 +1,17 @@
 """Real processes, started as a launcher would start them."""
 
+import atexit
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 PATIENCE = 180  # seconds; only a hang takes this long
 
@@ -42,6 +47,81 @@ def started(words, variables=({},)):
         for process in processes:
             process.kill()
             process.communicate()
+
+
+@contextmanager
+def forked(words, variables=({},), *, narrow=False):
+    """Like `started`, for a fewlabel command, without the seconds that its imports take.
+
+    Tests that use it share the xdist group "processes", so that one worker alone pays for those.
+    """
+    with TemporaryDirectory() as folder:
+        processes = [
+            _Forked(words, own, Path(folder, str(number)), narrow)
+            for number, own in enumerate(variables)
+        ]
+        try:
+            yield processes
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+
+
+class _Forked:
+    """As much of Popen as the tests use. What it prints is in the files `out` and `err`."""
+
+    def __init__(self, words, variables, stem, narrow):
+        self.out, self.err = stem.with_suffix(".out"), stem.with_suffix(".err")
+        self.out.touch()
+        self.err.touch()
+        self.returncode = None
+        self.pid = _ask(
+            words=[*map(str, words)],
+            variables=os.environ | {name: str(value) for name, value in variables.items()},
+            streams=[os.devnull, str(self.out), str(self.err)],
+            narrow=narrow,
+        )
+
+    def poll(self):
+        if self.returncode is None:
+            self.returncode = _ask(poll=self.pid)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def wait(self, timeout=PATIENCE):
+        deadline = time.monotonic() + timeout
+        while self.poll() is None:
+            assert time.monotonic() < deadline, self.err.read_text()
+            time.sleep(0.01)
+
+    def communicate(self, timeout):
+        self.wait(timeout)
+        return self.out.read_text(), self.err.read_text()
+
+
+@cache
+def _fork_server():
+    server = subprocess.Popen(
+        [sys.executable, "fork_server.py"],
+        cwd=Path(__file__).parent,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
+
+
+def _ask(**request):
+    print(json.dumps(request), file=_fork_server().stdin, flush=True)
+    return json.loads(_fork_server().stdout.readline())
 
 
 def ended(process):

@@ -39,7 +39,7 @@ msn.mask_ratio = 0.5
 
 
 @pytest.fixture
-def ablate(cli, data, tmp_path):
+def ablate(cli, data, tmp_path, narrow):
     def run(text, *options):
         (tmp_path / "study.toml").write_text(text)
         folders = ["--train", data / "train", "--test", data / "test", "--out", tmp_path / "out"]
@@ -114,11 +114,11 @@ def test_a_papers_recipe_serves_a_study_of_several_methods(capsys):
 
 
 def test_equal_compute(ablate):
-    text = 'init = "none"\nimage_size = 16\nteraflops = 0.01\nseeds = [0]\n'
+    text = 'init = "none"\nimage_size = 16\nteraflops = 0.001\nseeds = [0]\n'
     rows = ablate(text + '[variants.a]\n[variants.b]\nmethod = "byol"').json["variants"]
     assert rows[0]["steps"] > 1.5 * rows[1]["steps"]
     for row in rows:
-        assert row["images_seen"] * row["flops_per_image"] == pytest.approx(1e10, rel=0.06)
+        assert row["images_seen"] * row["flops_per_image"] == pytest.approx(1e9, rel=0.06)
 
 
 @pytest.mark.parametrize(

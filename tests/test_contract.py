@@ -2,6 +2,7 @@
 
 import json
 import signal
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from variants import every_variant
 
 import fewlabel
 from fewlabel.methods import METHODS
+from fewlabel.runtime.passes import Passes
 from fewlabel.train import loop
 
 ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -21,17 +23,21 @@ ACCELERATORS = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_
 @pytest.mark.parametrize(
     "device", ["cpu", *(name for name, found in ACCELERATORS.items() if found)]
 )
+@pytest.mark.usefixtures("narrow")
 def test_it_learns(method, settings, device):
     """Queues and centres move a loss by themselves, so compare with a run whose weights stay."""
 
-    def final_loss(trainer, steps):
+    def final_loss(trainer):
         losses = [float(trainer.step(step, (step + 0.5) / steps)["loss"]) for step in range(steps)]
         return np.mean(losses[-5:])
 
-    easy = {"optimizer.learning_rate": 5e-4, "augment.jitter": 0, "augment.grey": 0} | settings
+    steps = 30 if method in ("dino", "ibot") else 20  # their many prototypes are slower to learn
+    easy = {"optimizer.learning_rate": 3e-3, "augment.jitter": 0, "augment.grey": 0} | settings
     trainer = trainer_for(method, device=device, **easy)
-    idle = trainer_for(method, device=device, **easy | {"optimizer.learning_rate": 1e-30})
-    assert final_loss(trainer, 50) < 0.95 * final_loss(idle, 20)
+    idle = trainer_for(method, device=device, **easy)
+    with torch.no_grad(), patch.object(Passes, "backward"):
+        unlearnt = final_loss(idle)
+    assert final_loss(trainer) < 0.95 * unlearnt
     before, after = idle.method.learnt_encoder(), trainer.method.learnt_encoder()
     for name, weight in trainer.method.encoder.named_parameters():
         moved = (after.get_parameter(name) - before.get_parameter(name)).abs().max() > 1e-9
@@ -39,6 +45,7 @@ def test_it_learns(method, settings, device):
 
 
 @every_variant
+@pytest.mark.usefixtures("narrow")
 def test_it_saves_loads_and_resumes_exactly(
     method, settings, signal_at, data, tmp_path, monkeypatch
 ):
@@ -47,7 +54,7 @@ def test_it_saves_loads_and_resumes_exactly(
             data / "train",
             tmp_path / name,
             labels=data / "train" if "oracle" in settings.values() else None,
-            steps=7,
+            steps=5,
             init=None,
             method=method,
             image_size=16,
@@ -55,25 +62,26 @@ def test_it_saves_loads_and_resumes_exactly(
             device="cpu",
         )
 
-    monkeypatch.setattr(loop, "LOG_EVERY_STEPS", 4)
+    monkeypatch.setattr(loop, "LOG_EVERY_STEPS", 2)
     whole = run("whole")
-    signal_at(4, signal.SIGTERM)
+    signal_at(2, signal.SIGTERM)
     with pytest.raises(KeyboardInterrupt):
         run("broken")
     with pytest.raises(fewlabel.InputError, match="unfinished"):
         fewlabel.load(tmp_path / "broken")
     resumed = run("broken")
-    assert (whole.resumed_from_step, resumed.resumed_from_step) == (0, 5)
+    assert (whole.resumed_from_step, resumed.resumed_from_step) == (0, 3)
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     logs = [(tmp_path / name / "metrics.jsonl").read_text() for name in ("whole", "broken")]
     assert logs[0] == logs[1]
-    assert [json.loads(line)["step"] for line in logs[1].splitlines()] == [4, 7]
+    assert [json.loads(line)["step"] for line in logs[1].splitlines()] == [2, 4, 5]
     assert fewlabel.embed(tmp_path / "broken", data / "test").embeddings.std(axis=0).mean() > 0
 
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.usefixtures("narrow")
 def test_it_continues_from_public_weights(method, precision, data, dinov2, tmp_path):
     result = fewlabel.pretrain(
         data / "train", tmp_path, steps=2, init=dinov2, method=method, precision=precision

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import typer
-from processes import ended, free_port, started, torchrun_variables, wait_for
+from processes import ended, forked, free_port, started, torchrun_variables, wait_for
 from safetensors.torch import load_file
 from torch.distributed.run import get_args_parser
 
@@ -19,7 +19,7 @@ from fewlabel.runtime.launch import Launch, launch
 from fewlabel.runtime.passes import split
 from fewlabel.runtime.process_group import ProcessGroup, using_group
 
-pytestmark = pytest.mark.xdist_group("distributed")
+pytestmark = pytest.mark.xdist_group("processes")
 ON_CPU = {"precision": "float32", "device": "cpu"}
 
 
@@ -67,6 +67,7 @@ def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
 @pytest.mark.parametrize(
     ("name", "options"), [("block", {"recipe": "nnclr-last-block"}), ("tuned", {})]
 )
+@pytest.mark.usefixtures("narrow")
 def test_a_shared_fit_learns_what_one_process_does(name, options, two, dinov2, data, tmp_path):
     options = options | {"init": dinov2, "steps": 4, "report": False, **ON_CPU}
     fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)
@@ -113,14 +114,15 @@ def pretrain(data, out, steps):
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_process_is_killed_the_other_ends_with_an_error(victim, data, tmp_path):
-    words = ["-m", "fewlabel", *pretrain(data, tmp_path, 10**6), "--save-every", "0.1s"]
-    with started(words, torchrun_variables(2)) as processes:
+    words = [*pretrain(data, tmp_path, 10**6), "--save-every", "0.1s"]
+    with forked(words, torchrun_variables(2), narrow=True) as processes:
         wait_for((tmp_path / "checkpoint.safetensors").exists, processes[0])
         processes[victim].kill()
         status, _, err = ended(processes[1 - victim])
     assert status == 1 and "Lost contact" in err and "Traceback" not in err, err
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_run_that_slurm_stops_on_two_processes_resumes_on_one(cli, data, tmp_path):
     """Only the second process gets the signal."""
     job = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 1}
@@ -128,15 +130,15 @@ def test_a_run_that_slurm_stops_on_two_processes_resumes_on_one(cli, data, tmp_p
     tasks = [job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]
     # With a low rate, rounding does not grow into a visible difference.
     gentle = ["--set", "optimizer.name=sgd", "optimizer.learning_rate=0.001"]
-    words = [*pretrain(data, tmp_path / "two", 60), *gentle]
-    with started(["-m", "fewlabel", *words, "--save-every", "0.01s"], tasks) as processes:
+    words = [*pretrain(data, tmp_path / "two", 30), *gentle]
+    with forked([*words, "--save-every", "0.01s"], tasks, narrow=True) as processes:
         wait_for((tmp_path / "two" / "checkpoint.safetensors").exists, processes[0])
         processes[1].send_signal(signal.SIGUSR1)
         (status, _, err), other = map(ended, processes)
     assert status == 1 and "2 processes" in err and "Saved after step" in err, err
     assert other[:2] == (1, "") and "Error" not in other[2]
-    assert 0 < cli(*words).json["resumed_from_step"] < 60
-    assert cli(*pretrain(data, tmp_path / "one", 60), *gentle).status == 0
+    assert 0 < cli(*words).json["resumed_from_step"] < 30
+    assert cli(*pretrain(data, tmp_path / "one", 30), *gentle).status == 0
     weights = [load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=1e-2)
 

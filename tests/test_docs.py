@@ -44,6 +44,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(data / "train", "images")
@@ -61,6 +62,7 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     assert [score.variant for score in study.variants] == ["light", "heavy"]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path, monkeypatch):
     """With a tiny start and two steps. The page's own tests run `label`, and the demo has one."""
     monkeypatch.chdir(tmp_path)

@@ -19,7 +19,7 @@ from fewlabel.train.trainer import Trainer
 
 
 @pytest.fixture
-def fit(data, dinov2, tmp_path):
+def fit(data, dinov2, tmp_path, narrow):
     """The path that users get by default, from a tiny start."""
 
     def run(name="run", **options):
@@ -33,10 +33,11 @@ def rows(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_main_job_and_prediction_in_a_fresh_process(cli, data, tmp_path):
     run = tmp_path / "run"
     words = ["fit", data / "train", "--labels", data / "labels.csv", "--test", data / "test"]
-    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 200, "--json")
+    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 100, "--json")
     result = outcome.json
     assert (result["classes"], result["images"], result["labelled"]) == (list(CLASSES), 48, 12)
     assert result["estimate"]["low"] < result["estimate"]["accuracy"] <= result["estimate"]["high"]

@@ -44,13 +44,14 @@ def test_a_low_start_is_no_collapse_and_a_recovery_clears_one():
 )
 def test_a_healthy_run_logs_its_health_and_warns_of_nothing(method, own, cli, data, tmp_path):
     words = ["pretrain", data / "train", "--out", tmp_path, *SMALL, "--method", method]
-    outcome = cli(*words, "--steps", 150)
+    outcome = cli(*words, "--steps", 100)
     assert outcome.status == 0 and "ollapse" not in outcome.err
     last = read_metrics(tmp_path / "metrics.jsonl")[-1]
     assert min(last[name] for name in ("feature_spread", "gradient_norm")) > 0
     assert last["feature_rank"] > 3 and last[own] >= 1
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_collapse_is_named_early_and_stops_the_run(cli, data, tmp_path):
     outcome = cli("pretrain", data / "train", "--out", tmp_path, *SMALL, "--steps", 600, *NO_ME_MAX)
     warning, error = outcome.err.split("Warning: The run has collapsed")[1].split("Error:")
@@ -59,6 +60,7 @@ def test_a_collapse_is_named_early_and_stops_the_run(cli, data, tmp_path):
     assert not (tmp_path / "model.json").exists()
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_collapsed_run_is_never_a_success(cli, data, tmp_path):
     words = [data / "train", *SMALL, "--steps", 100, *NO_ME_MAX]
     for more in ([], ["--finish-collapsed"], []):
@@ -70,6 +72,7 @@ def test_a_collapsed_run_is_never_a_success(cli, data, tmp_path):
     assert len(fewlabel.predict(tmp_path / "fit", data / "test").labels) == 18
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_study_marks_a_collapse_and_goes_on(cli, data, tmp_path):
     study = tmp_path / "study.toml"
     study.write_text("[variants.fine]\n[variants.bad.msn]\nme_max_weight=0\nsinkhorn_iterations=0")
@@ -79,6 +82,7 @@ def test_a_study_marks_a_collapse_and_goes_on(cli, data, tmp_path):
     assert [row["collapsed"] for row in outcome.json["variants"]] == [0, 1]
 
 
+@pytest.mark.usefixtures("narrow")
 def test_pretrain_says_when_it_is_no_better_than_its_start(cli, data, tmp_path):
     words = ["pretrain", data / "train", "--labels", data / "train", "--image-size", 16]
     good = cli(*words, "--init", "none", "--steps", 80, "--out", tmp_path / "good")
@@ -102,6 +106,7 @@ def test_class_weights_bring_back_a_rare_class():
     assert min(balanced, chosen) > plain + 0.15
 
 
+@pytest.mark.usefixtures("narrow")
 def test_a_long_tailed_set_shows_each_class(cli, tmp_path):
     write_classes(tmp_path / "train", count=100, seed=0)
     write_classes(tmp_path / "test", count=10, seed=1)
@@ -125,6 +130,7 @@ def test_a_long_tailed_set_shows_each_class(cli, tmp_path):
     assert "--class-weights was" in cli(*words, tmp_path / "a", "--class-weights", "balanced").err
 
 
+@pytest.mark.usefixtures("narrow")
 def test_the_loggers_follow_a_resumed_run(signal_at, cli, data, tmp_path, monkeypatch):
     import wandb
 

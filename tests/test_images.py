@@ -280,6 +280,7 @@ def test_classes_that_differ_only_above_255_stay_separable(tmp_path, dinov2, cap
 
 
 @pytest.mark.parametrize("start", ["public", "none"])
+@pytest.mark.usefixtures("narrow")
 def test_a_class_that_only_band_five_shows_is_learnt(start, cli, tmp_path, dinov2):
     def make(marked):
         cube = RANDOM.normal(1, 0.1, (16, 16, 7)) * [9000, 8000, 50, 4000, 300, 20_000, 700]

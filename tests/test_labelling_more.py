@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from narrow import narrow_networks
 from PIL import Image
 from samples import CLASSES, write_classes
 
@@ -16,6 +17,8 @@ from fewlabel.models.encoder import PixelMaskedEncoder
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.pipeline.augmentation import choose_presets, measure_changes
 from fewlabel.runtime.hardware import select_hardware
+
+pytestmark = pytest.mark.xdist_group("labelling")  # so that `finished` is trained once
 
 
 def rows(path):
@@ -33,7 +36,10 @@ def fill_in(path):
 def finished(tmp_path_factory, data):
     root = tmp_path_factory.mktemp("finished")
     write_classes(root / "images", count=70, seed=3)
-    result = fewlabel.fit(root / "images", data / "labels.csv", root / "run", steps=40, init=None)
+    with narrow_networks():
+        result = fewlabel.fit(
+            root / "images", data / "labels.csv", root / "run", steps=40, init=None
+        )
     return root / "images", root / "run", result
 
 

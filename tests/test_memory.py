@@ -35,6 +35,7 @@ def assert_same_step(ours, plain, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.usefixtures("narrow")
 def test_micro_batches_give_the_whole_batchs_gradient(method):
     several_views = {"msn": {"msn.focal_views": 2}, "nnclr": {"nnclr.small_views": 2}}.get(method)
     case = method, "vit-mini/8", several_views
@@ -42,11 +43,13 @@ def test_micro_batches_give_the_whole_batchs_gradient(method):
 
 
 @pytest.mark.parametrize("method", ["msn", "ibot"])
+@pytest.mark.usefixtures("narrow")
 def test_no_gradient_is_lost_to_autocasts_cache(method):
     whole, parts = (stepped(method, "vit-mini/8", bfloat16=True, micro_batch=n) for n in (32, 8))
     assert_same_step(parts, whole, tolerance=0.05)
 
 
+@pytest.mark.usefixtures("narrow")
 def test_with_batch_norm_and_dropout_the_gradient_is_that_of_the_turns(monkeypatch):
     """Against plain autograd through all four turns at once."""
 
@@ -108,6 +111,7 @@ def test_a_papers_batch_is_split_to_fit_the_device(data, tmp_path, monkeypatch, 
     assert "--micro-batch 4. Batch norm sees only one turn" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("narrow")
 def test_running_out_of_memory_names_the_option_and_the_run_goes_on_with_it(
     cli, data, tmp_path, monkeypatch
 ):
@@ -161,6 +165,7 @@ def test_batch_norm_refuses_a_tiny_micro_batch(cli, data, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.usefixtures("narrow")
 def test_memory_stays_flat_over_thirty_monitored_epochs(data, tmp_path, monkeypatch):
     def counted(self, number, progress):
         if number in (10, 90):

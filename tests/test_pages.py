@@ -14,7 +14,7 @@ from processes import ended
 
 import fewlabel
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = pytest.mark.xdist_group("processes")
 expect.set_options(timeout=60_000)  # only a hang takes this long
 
 

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from narrow import narrow_networks
 from samples import CLASSES
 
 import fewlabel
@@ -12,13 +13,15 @@ from fewlabel.evaluation import finetune
 from fewlabel.evaluation.subsets import choose_subsets, hold_out
 from fewlabel.options.comparing import PROTOCOLS, ProtocolOptions
 
+pytestmark = pytest.mark.xdist_group("protocols")  # so that `model` is trained once
 SWEEPS = {"finetune": [1e30, 1e-3, 1e-9], "partial": [1e-3, 1e-9]}
 
 
 @pytest.fixture(scope="module")
 def model(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    fewlabel.pretrain(data / "train", folder, steps=80, init=None)
+    with narrow_networks():
+        fewlabel.pretrain(data / "train", folder, steps=80, init=None)
     return folder
 
 

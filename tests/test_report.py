@@ -30,6 +30,7 @@ def sections(path):
         ("ibot", None, [], True),
     ],
 )
+@pytest.mark.usefixtures("narrow")
 def test_a_fit_shows_its_method(method, recipe, own, masks, data, dinov2, tmp_path):
     options = {"init": dinov2, "steps": 2, "method": method, "recipe": recipe}
     result = fewlabel.fit(data / "train", data / "labels.csv", tmp_path / "run", **options)

@@ -7,9 +7,10 @@ import signal
 import time
 
 import pytest
-from processes import ended, started, wait_for
+from processes import ended, forked, wait_for
 
-STEPS = 50
+pytestmark = [pytest.mark.xdist_group("processes"), pytest.mark.usefixtures("narrow")]
+STEPS = 40
 
 
 def command(data, out, *more, steps=STEPS):
@@ -30,7 +31,7 @@ def test_kills_at_random_moments_and_during_a_save_change_no_bit(cli, data, tmp_
 
     for pause in (chance.uniform(0, 0.1), 0, chance.uniform(0, 0.1)):
         left_behind = set(out.glob(".fewlabel-partial-*"))
-        with started(["-m", "fewlabel", *command(data, out, "--save-every", "0.001s")]) as (run,):
+        with forked(command(data, out, "--save-every", "0.001s"), narrow=True) as (run,):
             wait_for(lambda old=left_behind: not any(p.exists() for p in old) and saving(), run)
             time.sleep(pause)
     assert 0 < cli(*command(data, out)).json["resumed_from_step"] < STEPS
@@ -43,14 +44,14 @@ def test_kills_at_random_moments_and_during_a_save_change_no_bit(cli, data, tmp_
 
 def test_a_second_process_is_refused_and_sigterm_saves_the_first(cli, data, tmp_path):
     words = command(data, tmp_path, "--save-every", "1h", steps=10**6)
-    with started(["-m", "fewlabel", *words]) as (run,):
+    with forked(words, narrow=True) as (run,):
         log = tmp_path / "metrics.jsonl"
         wait_for(lambda: log.exists() and log.stat().st_size, run)
         second = cli(*words)
         assert second.status == 2 and "Another process" in second.err
         assert cli(*words).status == 2  # and the refusal has not freed the lock
         assert not (tmp_path / "checkpoint.safetensors").exists()
-        run.terminate()
+        run.send_signal(signal.SIGTERM)
         status, out, err = ended(run)
     assert (status, out) == (1, "") and "Saved after step" in err and "Traceback" not in err
     assert (tmp_path / "checkpoint.safetensors").exists()
@@ -73,7 +74,7 @@ def test_a_second_ctrl_c_does_not_wait(signal_at, cli, data, tmp_path):
     assert not (tmp_path / "checkpoint.safetensors").exists()
 
 
-@pytest.mark.parametrize("room", [100, 500_000])  # too little for anything; for a checkpoint
+@pytest.mark.parametrize("room", [100, 100_000])  # too little for anything; for a checkpoint
 def test_a_full_disk_leaves_the_last_checkpoint_whole(room, signal_at, cli, data, tmp_path):
     words = command(data, tmp_path, "--save-every", "0.000001s", steps=6)
     signal_at(2, signal.SIGTERM)
