@@ -93,6 +93,12 @@ def narrow():
 
 
 @pytest.fixture
+def five_folds(monkeypatch):
+    """Cross-validate once, not five times, in tests of something other than the estimate."""
+    monkeypatch.setattr("fewlabel.classify.folds.HELD_OUT_ENOUGH", 1)
+
+
+@pytest.fixture
 def signal_at(monkeypatch):
     """Send this process each signal during the given step."""
     from fewlabel.train.trainer import Trainer

@@ -1,5 +1,6 @@
 """The script that test_distributed.py runs under torchrun. It saves what it found, as JSON."""
 
+import gc
 import json
 import signal
 import sys
@@ -12,7 +13,9 @@ from trainers import gradients, trainer_for
 from variants import VARIANTS
 
 import fewlabel
+from fewlabel.classify import folds
 from fewlabel.data.images import decode
+from fewlabel.pipeline import planner
 from fewlabel.runtime.distributed import run_together
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.process_group import SINGLE_PROCESS, current_group, using_group
@@ -45,12 +48,15 @@ def compare(method, settings, machine):
     trainer.step(1, 0.3)
     first, second = current_group().gather(trainer.method.state_dict())
     same_state = all(torch.equal(first[name], second[name]) for name in first)
+    shared = trainer.find_gradients(2, 0.3)
+    if launch().rank:
+        return None
     # Batch norm spans a turn on both processes, which is twice the images on one.
     turn = machine.get("micro_batch")
     with using_group(SINGLE_PROCESS):
         alone = smooth_trainer(method, machine | {"micro_batch": turn and 2 * turn}, settings)
     alone.method.load_state_dict(first)
-    losses = [trainer.find_gradients(2, 0.3), alone.find_gradients(2, 0.3)]
+    losses = [shared, alone.find_gradients(2, 0.3)]
     buffers = [
         torch.cat([b.flatten() for b in (torch.ones(1), *t.method.buffers())])
         for t in (trainer, alone)
@@ -122,6 +128,9 @@ def mishaps(eleven, model):
 
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
+    folds.HELD_OUT_ENOUGH = 1  # as the fixture five_folds has it
+    planner.LEAST_FOR_A_BLOCK = 16
+    gc.freeze()
     with narrow_networks():
         found = commands(data, eleven, model, out)
         found |= mishaps(eleven, model)

@@ -73,6 +73,7 @@ def test_clearing_spares_a_decoding_under_way(data, monkeypatch):
     assert len(decode_once(scan(data / "test"), side=8, skipped={})) == 18
 
 
+@pytest.mark.usefixtures("narrow")
 def test_streaming_trains_the_same_weights_and_stores_nothing(data, tmp_path, monkeypatch):
     cached = pretrain(data / "train", tmp_path / "cached")
     fewlabel.cache(clear=True)
@@ -82,6 +83,7 @@ def test_streaming_trains_the_same_weights_and_stores_nothing(data, tmp_path, mo
 
 
 @pytest.mark.parametrize(("first", "then"), [("0", "1GB"), ("1GB", "0")])
+@pytest.mark.usefixtures("narrow")
 def test_a_resume_is_exact_when_the_room_changes(
     first, then, signal_at, damaged, tmp_path, monkeypatch
 ):

@@ -11,6 +11,7 @@ from fewlabel.cli.parsing import repeat_list_options
 from fewlabel.options.values import parse_settings
 from fewlabel.runtime import progress
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 FIT = "fit {data}/train --labels {data}/labels.csv --out {tmp}/run --init {start}"
 SCRATCH = "pretrain {data}/train --out {tmp}/run --init none --steps 1"
 EVALUATE = "evaluate {start} --train {data}/train --test {data}/test"
@@ -34,7 +35,7 @@ def command(cli, data, dinov2, tmp_path):
         (FIT + " --labels {tmp}/nowhere.csv", ["does not exist"]),
         (FIT + " --labels {data}/train/down", ["class folders"]),
         (FIT + " --labels {data}/train --test {data}/train", ["also in --labels"]),
-        (FIT + " --test {data}", ["match none of the labels"]),
+        (FIT + " --test {tmp}/other", ["match none of the labels"]),
         (FIT + " --test {tmp}/broken", ["None of the 1 images"]),
         (FIT + " --init resnet18.a1", ["timm model with weights"]),
         (SCRATCH + " --set architecture=densenet121 image_size=16", ["cannot take", "larger"]),
@@ -90,10 +91,12 @@ def command(cli, data, dinov2, tmp_path):
         ("embed {start} {data}/test --out {tmp}/single.csv", ["--overwrite"]),
     ],
 )
-def test_bad_input_gets_one_message_and_leaves_nothing(line, phrases, command, tmp_path):
+def test_bad_input_gets_one_message_and_leaves_nothing(line, phrases, command, data, tmp_path):
     for folder in ("empty", "broken/down"):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "broken" / "down" / "a.png").touch()
+    (tmp_path / "other" / "cat").mkdir(parents=True)
+    shutil.copy(data / "test" / "down" / "down00.png", tmp_path / "other" / "cat")
     (tmp_path / "missing.csv").write_text("path,label\ngone.png,a")
     (tmp_path / "single.csv").write_text("path,label\ndown/down00.png,a\ndown/down01.png,a")
     outcome = command(line + " --json")

@@ -67,7 +67,7 @@ def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
 @pytest.mark.parametrize(
     ("name", "options"), [("block", {"recipe": "nnclr-last-block"}), ("tuned", {})]
 )
-@pytest.mark.usefixtures("narrow")
+@pytest.mark.usefixtures("narrow", "five_folds")
 def test_a_shared_fit_learns_what_one_process_does(name, options, two, dinov2, data, tmp_path):
     options = options | {"init": dinov2, "steps": 4, "report": False, **ON_CPU}
     fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)
@@ -99,6 +99,7 @@ def test_a_process_that_cannot_see_the_images_is_named(two):
 
 def test_two_processes_are_refused_one_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(ProcessGroup, "gather", lambda self, value: [value] * self.size)
     with using_group(ProcessGroup(0, 2, gpu_count=1)):
         with pytest.raises(fewlabel.InputError, match="a GPU of its own"):
             select_hardware()

@@ -11,6 +11,7 @@ from fewlabel.evaluation.study import STUDIES
 from fewlabel.methods import METHODS
 from fewlabel.recipes.recipe import BUILT_IN, recipe_from
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 README = Path(__file__).parent.parent / "README.md"
 DOCS = README.parent / "docs"
 

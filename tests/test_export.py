@@ -6,12 +6,13 @@ import torch
 from processes import ended, started
 
 import fewlabel
-from fewlabel.exporting import to_timm, to_transformers
+from fewlabel.exporting import shared, to_transformers
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, Classifier, load_bundle, save_bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.vit import ViTSpec
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 VIT = ViTSpec(patch_size=4, width=32, depth=1, heads=2, mlp_width=64, grid=6)
 CLASSES = ("<b>é", "b", "c")
 
@@ -79,7 +80,7 @@ def test_other_libraries_agree_without_fewlabel(cli, data, dinov2, tmp_path):
 def test_an_export_that_drifts_is_not_written(cli, tmp_path, monkeypatch):
     run = saved_run(tmp_path / "run", VIT)
     plain = to_transformers._renamed
-    monkeypatch.setattr(to_timm, "linear_head", lambda own: (own.weight, torch.zeros(3)))
+    monkeypatch.setattr(shared, "linear_head", lambda own: (own.weight, torch.zeros(3)))
     monkeypatch.setattr(
         to_transformers, "_renamed", lambda vit: plain(vit) | {"layernorm.bias": torch.zeros(32)}
     )
@@ -103,7 +104,7 @@ def test_refusals(cli, tmp_path):
     assert cli("export", run, "--format", "timm", "--out", tmp_path / "out").status == 0
     for model, kind, out, phrase, *more in [
         (run, "timm", tmp_path / "out", "--overwrite"),
-        (run, "timm", run, "would be lost", "--overwrite"),
+        (run, "timm", run, "would replace the model", "--overwrite"),
         (run, "onnx", tmp_path, "is a folder"),
         (run, "pickle", tmp_path / "new", "'onnx', 'timm'"),
         (run, "timm", tmp_path / "new", "patch size", "--image-size", 18),

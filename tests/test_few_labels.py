@@ -109,7 +109,8 @@ def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
     for _ in range(30):
         start, learnt = (SelfTraining(torch.randn(10, 4), labels) for _ in range(2))
         kept = learnt if is_clearly_better(learnt.features, start.features, labels) else start
-        honest.append(fit_and_estimate(kept, start, learnt, None, seed=0).estimate.accuracy)
+        fitted = fit_and_estimate(kept, start, learnt, None, seed=0, curve=False)
+        honest.append(fitted.estimate.accuracy)
         flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
     assert sum(honest) / 30 < min(0.54, sum(flattered) / 30 - 0.02)
 

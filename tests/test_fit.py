@@ -17,16 +17,25 @@ import fewlabel
 from fewlabel.methods.msn import MSN
 from fewlabel.train.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("five_folds")
+
 
 @pytest.fixture
-def fit(data, dinov2, tmp_path, narrow):
-    """The path that users get by default, from a tiny start."""
+def fit(data, dinov2, tmp_path, narrow, monkeypatch):
+    """The path that users get by default, from a tiny start and with fewer images."""
+    monkeypatch.setattr("fewlabel.pipeline.planner.LEAST_FOR_A_BLOCK", 16)
 
     def run(name="run", **options):
         usual = {"images": data / "train", "labels": data / "labels.csv", "init": dinov2}
         return fewlabel.fit(out=tmp_path / name, **(usual | options))
 
     return run
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """Features that an earlier test stored would take no time."""
+    monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path / "cache"))
 
 
 def rows(path):
@@ -37,7 +46,7 @@ def rows(path):
 def test_the_main_job_and_prediction_in_a_fresh_process(cli, data, tmp_path):
     run = tmp_path / "run"
     words = ["fit", data / "train", "--labels", data / "labels.csv", "--test", data / "test"]
-    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 100, "--json")
+    outcome = cli(*words, "--out", run, "--init", "none", "--steps", 200, "--json")
     result = outcome.json
     assert (result["classes"], result["images"], result["labelled"]) == (list(CLASSES), 48, 12)
     assert result["estimate"]["low"] < result["estimate"]["accuracy"] <= result["estimate"]["high"]
@@ -168,6 +177,7 @@ def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
     assert "A longer budget" in printed and "queue of 16" in printed
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_short_time_samples_labels_and_test_images_and_says_so(fit, data, monkeypatch):
     monkeypatch.setattr("fewlabel.pipeline.planner._LABELS_BEFORE_SHRINKING", 2)
     monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
@@ -203,6 +213,7 @@ def test_the_demo_spares_a_users_own_digits(cli, tmp_path):
     assert labels.read_text() == "path,label\nseven.png,7\n"
 
 
+@pytest.mark.usefixtures("empty_cache")
 def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):
     monkeypatch.setattr("fewlabel.runtime.budget.Budget.at", lambda self, share: self.began)
     monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)

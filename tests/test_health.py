@@ -15,6 +15,7 @@ from fewlabel.losses.numerics import prototype_use
 from fewlabel.train.health import Health, effective_rank, feature_spread
 from fewlabel.train.metrics import read_metrics
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 SMALL = ["--init", "none", "--image-size", 16]
 NO_ME_MAX = ["--set", "msn.me_max_weight=0", "msn.sinkhorn_iterations=0"]
 

@@ -20,6 +20,7 @@ from fewlabel.data.images.decode import decode_each, decode_whole, decoded_or_re
 from fewlabel.data.images.origins import InMemory
 from fewlabel.data.images.scan import scan
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 RANDOM = np.random.default_rng(0)
 # Four flat quarters, which survive any compression and show every turn and mirror.
 QUARTERS = np.array([[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [220, 220, 220]]], np.uint8)
@@ -280,7 +281,6 @@ def test_classes_that_differ_only_above_255_stay_separable(tmp_path, dinov2, cap
 
 
 @pytest.mark.parametrize("start", ["public", "none"])
-@pytest.mark.usefixtures("narrow")
 def test_a_class_that_only_band_five_shows_is_learnt(start, cli, tmp_path, dinov2):
     def make(marked):
         cube = RANDOM.normal(1, 0.1, (16, 16, 7)) * [9000, 8000, 50, 4000, 300, 20_000, 700]

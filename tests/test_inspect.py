@@ -8,6 +8,7 @@ from PIL import Image
 
 import fewlabel
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 TINTS = {"earth": (150, 110, 70), "leaf": (70, 150, 80), "water": (60, 90, 160)}
 
 

@@ -43,6 +43,7 @@ def finished(tmp_path_factory, data):
     return root / "images", root / "run", result
 
 
+@pytest.mark.usefixtures("five_folds")
 def test_from_no_labels_to_a_classifier(cli, data, dinov2, tmp_path):
     table = tmp_path / "first.csv"
     assert cli("suggest", dinov2, data / "train", "-n", 12, "--out", table).status == 0
@@ -72,6 +73,7 @@ def test_more_labels_need_no_more_embedding(finished, data, tmp_path, monkeypatc
     )
 
 
+@pytest.mark.usefixtures("five_folds")
 def test_a_moved_collection_still_teaches_the_classifier(finished, data, tmp_path):
     images, run, _ = finished
     moved = shutil.copytree(images, tmp_path / "moved")
@@ -88,6 +90,7 @@ def test_a_class_in_one_group_is_said_to_be_left_out(data, dinov2, tmp_path):
     assert "leaves out 'down'" in result.notes[0] and "second group" in result.notes[0]
 
 
+@pytest.mark.usefixtures("five_folds")
 def test_a_file_that_changed_is_embedded_again(data, dinov2, tmp_path):
     images = shutil.copytree(data / "train", tmp_path / "images")
     fewlabel.fit(images, data / "labels.csv", tmp_path / "run", init=dinov2, steps=0)
@@ -104,6 +107,7 @@ def test_a_file_that_changed_is_embedded_again(data, dinov2, tmp_path):
     )
 
 
+@pytest.mark.usefixtures("five_folds")
 def test_an_audit_sample_is_a_test_set(finished, cli, data, tmp_path):
     (images, run, _), audit, labels = finished, tmp_path / "audit.csv", data / "labels.csv"
     cli("suggest", run, images, "--labels", labels, "--random", "-n", 20, "--out", audit)
@@ -168,6 +172,7 @@ def test_augmentations_are_chosen_by_the_evidence(expected, tmp_path):
     assert " ".join(choose_presets(found)) == expected
 
 
+@pytest.mark.usefixtures("five_folds")
 def test_the_choice_is_printed_and_can_be_overridden(cli, data, dinov2, tmp_path):
     fit = ["fit", data / "train", "--labels", data / "labels.csv", "--init", dinov2, "--steps", 1]
     assert "Using --augment" in cli(*fit, "--out", tmp_path / "auto").err

@@ -18,6 +18,8 @@ from fewlabel.models.encoder import Layer
 from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
 from fewlabel.models.vit import ViT
 
+pytestmark = pytest.mark.usefixtures("five_folds")
+
 
 @pytest.mark.parametrize("tap", [Layer(2, mean=True), Layer(4, mean=False)])
 @torch.no_grad()
@@ -72,6 +74,7 @@ def test_a_budget_goes_to_a_last_block_unless_told_otherwise(dinov2, tmp_path, c
 
 
 @pytest.mark.parametrize("method", ["nnclr", "msn", "msn-nn"])
+@pytest.mark.usefixtures("narrow")
 def test_a_run_stopped_in_either_stage_resumes_exactly(
     method, data, dinov2, tmp_path, signal_at, monkeypatch
 ):

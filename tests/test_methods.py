@@ -100,6 +100,7 @@ def test_nnclr_searches_first_and_then_adds_only_the_first_view():
     torch.testing.assert_close(nnclr.support.entries, expected)
 
 
+@pytest.mark.usefixtures("narrow")
 def test_labels_and_monitoring_are_logged_and_only_the_oracle_learns_from_them(data, tmp_path):
     def run(name, positive, **options):
         settings = {"init": None, "method": "nnclr", "image_size": 16, "steps": 20}

@@ -17,6 +17,8 @@ import fewlabel
 from fewlabel import FewLabelClassifier
 from fewlabel.parts import Augmentation, SupportSet, make_views, msn_loss, nnclr_loss
 
+pytestmark = pytest.mark.usefixtures("five_folds")
+
 
 @pytest.fixture(scope="module")
 def paths(data):

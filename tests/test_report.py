@@ -15,6 +15,8 @@ from fewlabel.reporting import charts
 from fewlabel.reporting.atlas import grid_places
 from fewlabel.reporting.heat import heat_map
 
+pytestmark = pytest.mark.usefixtures("five_folds")
+
 
 def sections(path):
     return re.findall(r'<section id="(\w+)"', Path(path).read_text())

@@ -18,6 +18,8 @@ from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import read_class_folders
 
+pytestmark = pytest.mark.usefixtures("five_folds")
+
 
 @pytest.fixture(scope="module")
 def files(data):

@@ -22,6 +22,7 @@ from fewlabel.models.bundle import load_bundle
 from fewlabel.options.labelling import LabelOptions
 from fewlabel.runtime.hardware import select_hardware
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 CPU = select_hardware("cpu", "float32")
 
 

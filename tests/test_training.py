@@ -71,6 +71,7 @@ def test_a_budget_holds_and_schedules_complete_when_speed_changes(slowdown, monk
     ("before_the_step", "message"),
     [(True, "loss is not finite"), (False, "weights are not finite")],
 )
+@pytest.mark.usefixtures("narrow")
 def test_a_non_finite_step_is_named_and_spares_the_checkpoint(
     before_the_step, message, tmp_path, monkeypatch
 ):
