@@ -8,6 +8,7 @@ import gc
 import json
 import signal
 from dataclasses import dataclass
+from importlib import import_module
 from unittest.mock import patch
 
 import pytest
@@ -95,6 +96,7 @@ def narrow():
 @pytest.fixture
 def five_folds(monkeypatch):
     """Cross-validate once, not five times, in tests of something other than the estimate."""
+    import_module("fewlabel.classify.estimate")  # which keeps the true number for another use
     monkeypatch.setattr("fewlabel.classify.folds.HELD_OUT_ENOUGH", 1)
 
 

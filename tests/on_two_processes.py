@@ -13,7 +13,6 @@ from trainers import gradients, trainer_for
 from variants import VARIANTS
 
 import fewlabel
-from fewlabel.classify import folds
 from fewlabel.data.images import decode
 from fewlabel.pipeline import planner
 from fewlabel.runtime.distributed import run_together
@@ -128,8 +127,7 @@ def mishaps(eleven, model):
 
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
-    folds.HELD_OUT_ENOUGH = 1  # as the fixture five_folds has it
-    planner.LEAST_FOR_A_BLOCK = 16
+    planner.LEAST_FOR_A_BLOCK = 16  # so that a budget goes to a last block
     gc.freeze()
     with narrow_networks():
         found = commands(data, eleven, model, out)

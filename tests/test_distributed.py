@@ -67,7 +67,7 @@ def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
 @pytest.mark.parametrize(
     ("name", "options"), [("block", {"recipe": "nnclr-last-block"}), ("tuned", {})]
 )
-@pytest.mark.usefixtures("narrow", "five_folds")
+@pytest.mark.usefixtures("narrow")
 def test_a_shared_fit_learns_what_one_process_does(name, options, two, dinov2, data, tmp_path):
     options = options | {"init": dinov2, "steps": 4, "report": False, **ON_CPU}
     fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)

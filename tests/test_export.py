@@ -105,6 +105,7 @@ def test_refusals(cli, tmp_path):
     for model, kind, out, phrase, *more in [
         (run, "timm", tmp_path / "out", "--overwrite"),
         (run, "timm", run, "would replace the model", "--overwrite"),
+        (run, "timm", convnet, "would be lost", "--overwrite"),
         (run, "onnx", tmp_path, "is a folder"),
         (run, "pickle", tmp_path / "new", "'onnx', 'timm'"),
         (run, "timm", tmp_path / "new", "patch size", "--image-size", 18),
