@@ -177,7 +177,7 @@ def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, list | tuple):
         return tuple(_signature(each, tensors) for each in value)
-    return None if isinstance(value, torch.Generator) else (type(value), value)
+    return None if isinstance(value, torch.Generator) else (type(value).__name__, value)
 
 
 def _remake(result: Any, inputs: list[Tensor]) -> _Remake | None:
