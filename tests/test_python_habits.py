@@ -14,6 +14,7 @@ from fewlabel.data.images.origins import InMemory
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import Labelled, read_labels
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 TRUTH = np.arange(300) % 3
 VECTORS = (np.eye(3, 8)[TRUTH] + np.random.default_rng(0).normal(0, 0.1, (300, 8))).astype("f4")
 PATHS = [f"photos/{number}.jpg" for number in range(300)]

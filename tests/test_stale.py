@@ -16,6 +16,7 @@ from fewlabel.data.images.origins import InMemory
 from fewlabel.data.images.scan import scan
 from fewlabel.runtime.process_group import ProcessGroup, using_group
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 FROZEN = {"steps": 0, "image_size": 16, "report": False}
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 import fewlabel
 from fewlabel.models.bundle import load_bundle
 
+pytestmark = pytest.mark.usefixtures("five_folds")
 LABELS = ["a", "b"] * 10
 
 

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fewlabel.data.images.band_statistics import measure_bands
-from fewlabel.data.images.bands import Bands, Stack
+from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Embedding, Images
 from fewlabel.errors import InputError, some_of
 from fewlabel.losses.numerics import unit

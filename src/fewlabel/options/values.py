@@ -11,8 +11,7 @@ from tempfile import mkdtemp
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 from uuid import uuid4
 
-from fewlabel.data.images.bands import Stack
-from fewlabel.data.images.kinds import require_images
+from fewlabel.data.images.kinds import Stack, require_images
 from fewlabel.data.images.origins import Collection, InMemory
 from fewlabel.errors import InputError, some_of
 from fewlabel.options.declaration import Converted

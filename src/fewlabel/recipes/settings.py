@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fewlabel.data.images.bands import Stack
+from fewlabel.data.images.kinds import Stack
 from fewlabel.errors import InputError
 from fewlabel.options.learning import DEFAULT_START, FitOptions, TrainingOptions
 from fewlabel.recipes.presets import preset_keys

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewlabel.data.images.bands import Bands, Depth, Range, Stack
+from fewlabel.data.images.bands import Bands, Depth, Range
 from fewlabel.data.images.decode import Decoded, decode_whole, decoded_or_reason
+from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import Images, Item, Origin
 from fewlabel.data.images.raster import Raster, Values

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
 
+from fewlabel.data.images.kinds import Stack
 from fewlabel.runtime.config import Settings
 
 Depth = Literal["integer", "float"]  # of values that are not bytes, which always span 0..255
-Stack = Literal["first", "max", "mean"]  # what is read of an image that has several slices
 
 
 class Range(Settings):

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from fewlabel.data.images.origins import Collection
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
+
+Stack = Literal["first", "max", "mean"]  # what is read of an image that has several slices
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".gif"),

@@ -10,8 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from fewlabel.data.images.array_files import array_raster, npy_raster, tiff_raster
-from fewlabel.data.images.bands import Stack
-from fewlabel.data.images.kinds import MOST_PIXELS, require_within_limits
+from fewlabel.data.images.kinds import MOST_PIXELS, Stack, require_within_limits
 from fewlabel.data.images.origins import Item, Member, Origin, open_file
 from fewlabel.data.images.raster import Raster, Values
 from fewlabel.data.images.stacks import projected_frames

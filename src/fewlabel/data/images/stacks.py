@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from fewlabel.data.images.bands import Stack
+from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.raster import Raster, Values
 
 MOST_SLICES = 10_000
