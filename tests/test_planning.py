@@ -221,3 +221,9 @@ def test_a_recipe_file_changes_the_usual_recipe_unless_it_opts_out(
     stated = stated_settings(str(tmp_path / "mine.toml"), {})
     recipe = complete_recipe(stated, method=None, from_scratch=False)
     assert (recipe.batch_size, recipe.method_settings.focal_views) == (8, focal_views)
+
+
+def test_several_processes_leave_longer_for_a_last_blocks_steps():
+    work = workload(TILES, 5000, 600, layer_scores={(56, Layer(12, mean=False)): 0.5})
+    one, two = (make_plan(replace(work, processes=n), LAST_BLOCK, machine(100)) for n in (1, 2))
+    assert two.last_block.steps == one.last_block.steps and two.learning.ends < one.learning.ends

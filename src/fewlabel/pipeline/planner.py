@@ -56,6 +56,7 @@ class Workload:
     start_sizes: Sequence[int]  # to score the frozen start at
     layers: Sequence[Layer] = ()  # that a last block could read
     gpu_bytes: int = 0
+    processes: int = 1
     labels: int = 0
     classes: int = 0
     test_images: int = 0
@@ -99,7 +100,7 @@ def make_plan(
             epochs = (work.length.epochs or 0) * (learning.image_count // batch_size)
             images_seen = (epochs or learning.steps) * batch_size
             if not saved:
-                slot = Slot(budget.at(1) - after - learning.steps * _BLOCK_STEP_SECONDS)
+                slot = Slot(budget.at(1) - after - learning.steps * _block_step_seconds(work))
     other = _other_test_seconds(budget)
     return Plan(
         length=work.length,
@@ -235,13 +236,20 @@ def _plan_last_block(work: Workload, recipe: Recipe, timings: Timings) -> LastBl
     )
 
 
+def _block_step_seconds(work: Workload) -> float:
+    """Among several processes, so small a step is mostly waiting for their exchanges."""
+    return _BLOCK_STEP_SECONDS * (3 if work.processes > 1 else 1)
+
+
 def _block_steps(work: Workload) -> int:
-    affordable = _STAGE_SHARE * work.length.budget.seconds / _BLOCK_STEP_SECONDS
+    affordable = _STAGE_SHARE * work.length.budget.seconds / _block_step_seconds(work)
     return work.length.steps or max(1, int(min(_BLOCK_STEPS, affordable)))
 
 
 def _affordable_views(work: Workload, timings: Timings, size: int, layer: Layer) -> int:
-    seconds = _seconds_to_learn(work, timings, size) - _block_steps(work) * _BLOCK_STEP_SECONDS
+    seconds = _seconds_to_learn(work, timings, size) - _block_steps(work) * _block_step_seconds(
+        work
+    )
     return int(min(seconds / _view_seconds(work, timings, size, layer), _MOST_VIEWS_IN_ALL))
 
 

@@ -94,6 +94,7 @@ def describe_work(
         start_sizes=start.frozen_sizes(trains=settings.length.trains),
         layers=start.pretrained.encoder.layers if start.pretrained else (),
         gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
+        processes=current_group().size,
         labels=len(labelled or ()),
         classes=len(labelled.counts()) if labelled else 0,
         test_images=len(inputs.test or ()),
