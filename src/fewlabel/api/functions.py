@@ -82,7 +82,7 @@ def public(
 def taking(
     options: Callable[Arguments, Parsed],
 ) -> Callable[[Callable[[Owner, Parsed], Result]], Callable[Concatenate[Owner, Arguments], Result]]:
-    """Give a method that takes `options` their parameters instead."""
+    """Let callers pass the fields of `options` to a method, which receives them as one object."""
 
     def decorate(method: Callable[[Owner, Parsed], Result]) -> Any:
         @wraps(method)

@@ -17,7 +17,7 @@ _FREQUENCIES = 16
 _SAME_DETAIL = 0.95  # the correlation that resizing and JPEG leave, and other scenes do not reach
 _FLAT = 1e-3
 _BLOCK = 256  # rows that are searched for at once
-_CROWD = 16  # near copies of one picture, after which more add nothing to a search
+_MOST_NEIGHBOURS = 16  # near copies of one picture, after which more add nothing to a search
 _NEIGHBOURS = 10
 _OUTLIER_DEVIATIONS = 4.0
 _CLEAR_MAJORITY, _LONELY = 0.75, 0.1  # shares of the neighbours: in another class, and in its own
@@ -46,16 +46,16 @@ def appearance(thumbnails: Tensor) -> Tensor:
 def near_copies(details: Tensor) -> list[list[int]]:
     """Groups of rows that show the same picture.
 
-    Each block of rows is looked for in itself and among the earlier ones. A row that joins a crowd
-    is left out of later searches, so thousands of copies of a picture take linear time.
+    Each block of rows is looked for in itself and among the earlier ones. A row that already has
+    many near copies is left out of later searches, so thousands of copies take linear time.
     """
     pairs = [torch.empty(2, 0, dtype=torch.int64)]
 
     def link(rows: Tensor, others: Tensor, their_details: Tensor) -> Tensor:
-        """How many near copies each of `rows` has among `others`, up to a crowd."""
+        """How many near copies each of `rows` has among `others`, up to `_MOST_NEIGHBOURS`."""
         if not len(rows) or not len(others):
             return torch.zeros(len(rows))
-        similarities, places = nearest(their_details, details[rows], k=_CROWD)
+        similarities, places = nearest(their_details, details[rows], k=_MOST_NEIGHBOURS)
         alike = similarities > _SAME_DETAIL
         own, rank = alike.nonzero().T
         pairs.append(torch.stack([rows[own], others[places[own, rank]]]))
@@ -65,7 +65,7 @@ def near_copies(details: Tensor) -> list[list[int]]:
     for rows in details.any(dim=1).nonzero()[:, 0].split(_BLOCK):  # flat images match nothing
         link(rows, rows, details[rows])
         count = len(earlier)
-        kept = rows[link(rows, earlier, earlier_details[:count]) < _CROWD]
+        kept = rows[link(rows, earlier, earlier_details[:count]) < _MOST_NEIGHBOURS]
         earlier = torch.cat([earlier, kept])
         earlier_details[count : len(earlier)] = details[kept]
     edges = torch.cat(pairs, dim=1).numpy()

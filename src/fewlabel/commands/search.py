@@ -31,7 +31,8 @@ def run(options: SearchOptions) -> SearchResult:
         raise InputError(f"{options.query} holds {len(query):,} images. Give one as QUERY_IMAGE.")
     bundle = ready_for(bundle, images, options.bands, options.stack)
     wanted = store.read(bundle, query, may_be_empty=True).features
-    for reason in store.skipped.values():
+    if store.skipped:
+        (reason,) = store.skipped.values()
         raise InputError(f"{options.query} cannot be read: {reason}. Give another image.")
     pool = store.read(bundle, in_sample_order(images, seed=0), deadline=options.budget.at(0.95))
     if len(pool.names) < len(images) - len(store.skipped):

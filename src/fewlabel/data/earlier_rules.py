@@ -5,10 +5,11 @@ folders included, every top folder a class, and labels as they are written.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
+
+from fewlabel.runtime.context import set_temporarily
 
 _in_force = ContextVar("earlier_rules", default=False)
 
@@ -17,13 +18,8 @@ def in_force() -> bool:
     return _in_force.get()
 
 
-@contextmanager
-def applied() -> Iterator[None]:
-    token = _in_force.set(True)
-    try:
-        yield
-    finally:
-        _in_force.reset(token)
+def applied() -> AbstractContextManager[None]:
+    return set_temporarily(_in_force, True)
 
 
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> dict[str, Path]:

@@ -68,7 +68,11 @@ def images_in(table: Any, path_column: str | None) -> list[Any]:
     """The paths or images that a series holds, or a frame's column of them."""
     if is_series(table):
         # Polars would turn arrays into nested lists, and lose their type.
-        return list(table.to_numpy()) if hasattr(table.dtype, "inner") else _whole(table.to_list())
+        return (
+            list(table.to_numpy())
+            if hasattr(table.dtype, "inner")
+            else _without_gaps(table.to_list())
+        )
     columns = columns_of(table)
     usual = (name for name in columns if plain(name) in PATH_NAMES)
     name = find_path_column(columns, path_column) or next(usual, "")
@@ -77,11 +81,11 @@ def images_in(table: Any, path_column: str | None) -> list[Any]:
             f"The frame has no column of image paths; it has {some_of(columns, limit=9)}. "
             "Name that column 'path', or give it alone."
         )
-    return _whole(columns[name])
+    return _without_gaps(columns[name])
 
 
-def _whole(images: list[Any]) -> list[Any]:
-    """The same list, unless it is of paths and some are missing."""
+def _without_gaps(images: list[Any]) -> list[Any]:
+    """The same list. A list of paths in which some are missing is refused."""
     gaps = [row for row, image in enumerate(images) if is_missing(image)]
     if gaps and any(map(_is_path, images)):
         raise InputError(

@@ -125,9 +125,8 @@ def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
 def _finish(run: Run, options: DryRunOptions, evaluator: Evaluator) -> StudyOutcome:
     drawn = [draw.fingerprint() for draw in evaluator.subsets[0].draws]
     asked = replace(evaluator.asked, subset=())  # the draws stand for the files' contents
-    scored_by = hashlib.sha256(repr((asked, drawn, evaluator.test_digest)).encode()).hexdigest()[
-        :16
-    ]
+    scoring = repr((asked, drawn, evaluator.test_digest))
+    scored_by = hashlib.sha256(scoring.encode()).hexdigest()[:16]
     if (outcome := run.folder.record.outcome) and outcome.scored_by == scored_by:
         return outcome
     setup, untimed = _setup(run, options.seed)

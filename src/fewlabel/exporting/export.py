@@ -10,18 +10,18 @@ import torch
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
 from fewlabel.results import ExportResult
-from fewlabel.runtime.files import atomic, require_writable, scratch_folder
+from fewlabel.runtime.files import atomic, is_among, require_writable, scratch_folder
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
 
 _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
 def require_new_folder(out: Path, model: Path, *, overwrite: bool) -> None:
-    read = (
-        [model / name for name in _FILES] if model.is_dir() else [model, model.parent / _FILES[0]]
-    )
-    replaced = [file for name in _FILES if (file := out / name).exists()]
-    if model.exists() and any(a.exists() and a.samefile(b) for a in read for b in replaced):
+    if model.is_dir():
+        read = [model / name for name in _FILES]
+    else:  # a file of weights is read with the config.json beside it
+        read = [model, model.parent / "config.json"]
+    if model.exists() and any(is_among(out / name, read) for name in _FILES):
         raise InputError(f"--out would replace the model, {model}. Choose another folder.")
     if any((out / name).exists() for name in (RUN_RECORD, MODEL_DESCRIPTION)):
         raise InputError(

@@ -9,15 +9,21 @@ from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images
+from fewlabel.data.labels.columns import UNSURE_FOLDER
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
-from fewlabel.runtime.files import read_json, require_writable, scratch_folder, write_json
+from fewlabel.runtime.files import (
+    nearest_existing,
+    read_json,
+    require_writable,
+    scratch_folder,
+    write_json,
+)
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 
 FORMAT_VERSION = 1
-_UNSURE = "_unsure"
-_MARK = ".fewlabel-sorted"
+_MANIFEST = ".fewlabel-sorted"
 _TABLES = (".csv", ".tsv", ".xlsx")
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$')  # on any of the usual systems
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\.|$)", re.IGNORECASE)
@@ -27,7 +33,7 @@ _EXPLORER_FILES = ("thumbs.db", "desktop.ini")
 
 
 @dataclass(frozen=True)
-class _Mark:
+class _Manifest:
     """The folder's hidden file, which tells our links from the user's own."""
 
     links: dict[str, str]  # each link's target, by its path in the folder
@@ -44,8 +50,8 @@ def require_sortable(
         here, there = folder.resolve(), source.resolve()
         if here.is_relative_to(there) or there.is_relative_to(here):
             raise InputError(f"--sort-into {folder} overlaps {source}. Choose a folder beside it.")
-    require_writable(folder / _MARK)
-    _require_links(next(each for each in (folder, *folder.absolute().parents) if each.exists()))
+    require_writable(folder / _MANIFEST)
+    _require_links(nearest_existing(folder))
     written = os.path.realpath(table) if table else None
     if written and folder.resolve().is_relative_to(written):
         raise InputError(
@@ -54,11 +60,11 @@ def require_sortable(
     if written and Path(written).parent == folder.resolve() and not Path(written).suffix:
         raise InputError(f"--out {table} could be a class's folder. End it in .csv or .xlsx.")
     held = [each for each in _contents(folder) if os.path.realpath(each) != written]
-    mark = _read_mark(folder, images)
+    manifest = _read_manifest(folder, images)
     files = [p for p in held if not (p.is_symlink() or p.is_dir() or p.suffix.lower() in _TABLES)]
-    if files or (held and not mark):
+    if files or (held and not manifest):
         raise InputError(f"{folder} holds files of your own. Give --sort-into a new folder.")
-    if held and mark and mark.finished and not overwrite:
+    if held and manifest and manifest.finished and not overwrite:
         raise InputError(f"{folder} already has links. Add --overwrite, or choose another folder.")
 
 
@@ -67,25 +73,26 @@ def sorted_into(folder: Path, images: Images, predictions: Predictions) -> Itera
     """Make the links. Until the block ends too, the same command may be run again."""
     links = _link(folder, images, predictions)
     yield
-    on_first(_write_mark)(folder, _Mark(links, finished=True))
+    on_first(_write_manifest)(folder, _Manifest(links, finished=True))
 
 
 @on_first
 def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, str]:
     _remove_earlier(folder, images)
-    kept = [each for each in _contents(folder) if each.is_symlink()]
+    left = _contents(folder)
+    kept = [each for each in left if each.is_symlink()]
     if kept:
         shown = some_of((each.relative_to(folder) for each in kept), limit=3)
         say(f"Keeping the links {shown} in {folder}, which fewlabel did not put there.")
-    at_top = [each.name for each in _contents(folder) if each.parent == folder]
-    taken = [name for name in at_top if (folder / name).is_symlink() or (folder / name).is_file()]
-    classes = _file_names(sorted(set(predictions.labels) - {""}), [_UNSURE, *taken]) | {"": _UNSURE}
+    taken = [p.name for p in left if p.parent == folder and (p.is_symlink() or p.is_file())]
+    classes = _file_names(sorted(set(predictions.labels) - {""}), [UNSURE_FOLDER, *taken])
+    classes[""] = UNSURE_FOLDER
     names = _file_names(predictions.paths, [each.name for each in kept])
     links = {
         f"{classes[label]}/{names[path]}": str(images[path])
         for path, label in zip(predictions.paths, predictions.labels, strict=True)
     }
-    _write_mark(folder, _Mark(links, finished=False))
+    _write_manifest(folder, _Manifest(links, finished=False))
     for name, target in links.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).symlink_to(target)
@@ -93,46 +100,46 @@ def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, s
 
 
 def _remove_earlier(folder: Path, images: Images) -> None:
-    if not (mark := _read_mark(folder, images)):
+    if not (manifest := _read_manifest(folder, images)):
         return
-    _write_mark(folder, _Mark(mark.links, finished=False))
+    _write_manifest(folder, _Manifest(manifest.links, finished=False))
     for each in _contents(folder):
-        target = mark.links.get(each.relative_to(folder).as_posix())
+        target = manifest.links.get(each.relative_to(folder).as_posix())
         if target and each.is_symlink() and os.path.realpath(each) == os.path.realpath(target):
             each.unlink()
-    for name in {Path(link).parent.name for link in mark.links}:
+    for name in {Path(link).parent.name for link in manifest.links}:
         with suppress(OSError):  # it holds something of the user's
             (folder / name).rmdir()
 
 
-def _read_mark(folder: Path, images: Images) -> _Mark | None:
-    if not (file := folder / _MARK).exists():
+def _read_manifest(folder: Path, images: Images) -> _Manifest | None:
+    if not (file := folder / _MANIFEST).exists():
         return None
     if file.stat().st_size:
-        return _Mark(**read_json(file, version=FORMAT_VERSION))
-    return _Mark(_links_made_with(file, images), finished=True)
+        return _Manifest(**read_json(file, version=FORMAT_VERSION))
+    return _Manifest(_links_made_with(file, images), finished=True)
 
 
-def _links_made_with(mark: Path, images: Images) -> dict[str, str]:
-    """Our links, where an empty mark lists none: those made right after it, and never moved."""
+def _links_made_with(manifest: Path, images: Images) -> dict[str, str]:
+    """Our links, if the manifest is an empty file: those made right after it and never moved."""
     usual = set(_file_names(images).values())
     links = sorted(
-        (each.lstat().st_mtime, each) for each in _contents(mark.parent) if each.is_symlink()
+        (each.lstat().st_mtime, each) for each in _contents(manifest.parent) if each.is_symlink()
     )
-    ours, latest = {}, mark.stat().st_mtime
+    ours, latest = {}, manifest.stat().st_mtime
     for made, link in links:
         if made > latest + _LONGEST_PAUSE:
             break
         target, is_moved = link.readlink(), link.lstat().st_ctime > made
         is_named = link.name in usual or link.name.endswith(_UNSAFE.sub("_", target.name))
-        if made >= latest and is_named and not is_moved and link.parent.parent == mark.parent:
-            ours[link.relative_to(mark.parent).as_posix()] = str(target)
+        if made >= latest and is_named and not is_moved and link.parent.parent == manifest.parent:
+            ours[link.relative_to(manifest.parent).as_posix()] = str(target)
         latest = max(latest, made)
     return ours
 
 
-def _write_mark(folder: Path, mark: _Mark) -> None:
-    write_json(folder / _MARK, asdict(mark), version=FORMAT_VERSION)
+def _write_manifest(folder: Path, manifest: _Manifest) -> None:
+    write_json(folder / _MANIFEST, asdict(manifest), version=FORMAT_VERSION)
 
 
 def _require_links(folder: Path) -> None:

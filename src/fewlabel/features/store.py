@@ -69,10 +69,10 @@ class FeatureStore:
         """Those of `images` whose features need no computing."""
         key = self._key(bundle)
         loaded = self._loaded[key, layer]
-        if missing := {name: origin for name, origin in images.items() if origin not in loaded}:
-            for found in _load(key, bundle, missing, layer):
-                origins = (images[name] for name in found.names)
-                loaded.update(zip(origins, found.features, strict=True))
+        missing = {name: origin for name, origin in images.items() if origin not in loaded}
+        if missing and (found := _load(key, bundle, missing, layer)):
+            origins = (images[name] for name in found.names)
+            loaded.update(zip(origins, found.features, strict=True))
         return {name: origin for name, origin in images.items() if origin in loaded}
 
     def _key(self, bundle: Bundle) -> str:
@@ -92,7 +92,7 @@ _image_keys, _save = on_first(database.image_keys), on_first(database.save)
 
 
 @on_first
-def _load(key: str, bundle: Bundle, images: Images, layer: Layer | None) -> list[Features]:
+def _load(key: str, bundle: Bundle, images: Images, layer: Layer | None) -> Features | None:
     found = read_run_embeddings(bundle, images) if layer is OUTPUT else {}
     found |= database.load(key, images, layer)
-    return [Features(list(found), torch.stack(list(found.values())))] if found else []
+    return Features(list(found), torch.stack(list(found.values()))) if found else None

@@ -96,7 +96,7 @@ def _load(file: Path) -> tuple[Tensor, bool, dict[str, str]] | None:
 
 
 def _save(file: Path, parts: list[Tensor], complete: bool, skipped: dict[str, str]) -> None:
-    """No exchange here, since it also runs after a failure."""
+    """Not `on_first`, which waits for the other processes: this also runs after a failure."""
     if current_group().rank == 0:
         state = json.dumps({"complete": complete, "skipped": skipped})
         metadata = {"format_version": str(FORMAT_VERSION), "state": state}

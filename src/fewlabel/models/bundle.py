@@ -13,7 +13,7 @@ from torch import Tensor
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
-from fewlabel.data.images.origins import Embedding, Images
+from fewlabel.data.images.origins import Images, first_embedding
 from fewlabel.errors import InputError, some_of
 from fewlabel.losses.numerics import unit
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
@@ -73,7 +73,7 @@ class Bundle:
 
     def for_bands(self, found: Bands, images: Images, stack: Stack | None = None) -> "Bundle":
         """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
-        self.require_takes(images)
+        self.require_compatible(images)
         found = self.as_picked(found, images, stack)
         if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
             return self
@@ -85,19 +85,19 @@ class Bundle:
             self, spec=spec, encoder=encoder, preprocessing=preprocessing, classifier=None
         )
 
-    def require_takes(self, images: Images) -> None:
+    def require_compatible(self, images: Images) -> None:
         """Refuse images for a model of embeddings, and embeddings of another length."""
-        origin, width = next(iter(images.values()), None), self.encoder.width
-        given = len(origin.image()) if isinstance(origin, Embedding) else None
+        embedding, width = first_embedding(images), self.encoder.width
+        given = len(embedding.image()) if embedding else None
         if self.encoder.takes_embeddings and given != width:
             raise InputError(
                 f"The model was fitted on embeddings of {width:,} numbers, and these "
                 f"{f'have {given:,}' if given else 'are images'}. Give `predict` embeddings "
                 "from the same encoder."
             )
-        if isinstance(self.spec, IdentitySpec) and isinstance(origin, Embedding):
+        if isinstance(self.spec, IdentitySpec) and embedding:
             own = self.spec.columns
-            if own and origin.columns and origin.columns != own:
+            if own and embedding.columns and embedding.columns != own:
                 raise InputError(
                     f"The model was fitted on the columns {some_of(own)}. Keep to that order."
                 )
@@ -173,9 +173,9 @@ def load_bundle(model: str | Path) -> Bundle:
 
 def for_embeddings(embeddings: Images) -> Bundle:
     """A model with no encoder, whose features are these embeddings themselves."""
-    origin = next(iter(embeddings.values()))
-    assert isinstance(origin, Embedding)
-    spec = IdentitySpec(width=len(origin.image()), columns=origin.columns)
+    embedding = first_embedding(embeddings)
+    assert embedding
+    spec = IdentitySpec(width=len(embedding.image()), columns=embedding.columns)
     return Bundle(spec, spec.build(), Preprocessing(image_size=EMBEDDING_SIZE))
 
 
@@ -183,7 +183,7 @@ def ready_for(
     bundle: Bundle, images: Images, picked: Sequence[int] = (), stack: Stack | None = None
 ) -> Bundle:
     """The model set up for these images' bands. A run's model keeps its own scale."""
-    bundle.require_takes(images)
+    bundle.require_compatible(images)
     if bundle.encoder.takes_embeddings:
         return bundle
     found = measure_bands(images, picked, stack=stack or bundle.bands.stack)

@@ -8,6 +8,7 @@ from pathlib import Path
 from fewlabel.errors import InputError
 from fewlabel.options import shared, values
 from fewlabel.options.declaration import option
+from fewlabel.runtime.files import nearest_existing
 
 
 class InspectOptions(shared.LabelledImages, shared.DeviceOptions, kw_only=True):
@@ -65,6 +66,6 @@ class LabelOptions(shared.SeedOption, shared.LabelledImages, shared.ModelAndImag
                 f"`label` adds rows to a CSV file, and {file} is none. Save your labels as "
                 "'CSV UTF-8', or name a new file such as labels.csv."
             )
-        nearest = next(parent for parent in file.resolve().parents if parent.exists())
+        nearest = nearest_existing(file.resolve().parent)
         if not all(os.access(each, os.W_OK) for each in (nearest, file) if each.exists()):
             raise InputError(f"Cannot write {file}. Give --labels a file in a folder of your own.")

@@ -8,6 +8,7 @@ from fewlabel.data.images.kinds import is_archive, is_image
 from fewlabel.data.images.origins import Images, InMemory, file_of
 from fewlabel.data.labels.columns import METADATA_FILES
 from fewlabel.errors import InputError
+from fewlabel.runtime.files import is_among
 from fewlabel.runtime.progress import silence
 from fewlabel.runtime.run_files import (
     CHECKPOINT,
@@ -29,13 +30,13 @@ def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
     """Refuse an existing `out` that the other `options` lead the command to read."""
     folder = out.resolve().parent
     is_model = any((folder / name).exists() for name in (RUN_RECORD, MODEL_DESCRIPTION, _CONFIG))
-    if is_model and _is_among(out, [folder / name for name in _MODEL_FILES]):
+    if is_model and is_among(out, [folder / name for name in _MODEL_FILES]):
         raise InputError(f"--out would replace {out}, a part of a model. Choose another file.")
     for option, given in options.items():
-        if isinstance(given, Path | str) and _is_among(out, [Path(given).expanduser()]):
+        if isinstance(given, Path | str) and is_among(out, [Path(given).expanduser()]):
             raise InputError(f"--out would replace the {option}, {given}. Choose another file.")
     labels = options.get("labels")
-    if isinstance(labels, Path) and _is_among(out, [labels / table for table in METADATA_FILES]):
+    if isinstance(labels, Path) and is_among(out, [labels / table for table in METADATA_FILES]):
         raise InputError(f"--out would replace the labels, {out}. Choose another file.")
     # A folder yields only files of these types, but a list may name any.
     is_scanned = is_image(out.resolve().name) or is_archive(out.resolve().name)
@@ -51,10 +52,5 @@ def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
 
 
 def require_not_among(out: Path, images: Images) -> None:
-    if out.exists() and _is_among(out, [*filter(None, {*map(file_of, images.values())})]):
+    if is_among(out, filter(None, set(map(file_of, images.values())))):
         raise InputError(f"--out would replace {out}, one of the images. Choose another file.")
-
-
-def _is_among(out: Path, files: list[Path]) -> bool:
-    """By identity, so that links and another case of the name are no way round."""
-    return any(file.exists() and file.samefile(out) for file in files)

@@ -38,14 +38,18 @@ def choose_framing(
 
 
 def _is_whole_better(start: Start, labelled: Labelled, store: FeatureStore, ratio: float) -> bool:
-    """The usual framing stays unless the other is clearly better."""
+    """A default framing follows from the start and the `ratio` of the images' edges.
+
+    It stays unless the labels show the other one to be clearly better.
+    """
     is_fitted = start.pretrained and start.pretrained.classifier
-    usual = start.whole or (not is_fitted and ratio >= _MOSTLY_UNSEEN)
+    whole_by_default = start.whole or (not is_fitted and ratio >= _MOSTLY_UNSEEN)
     bundle = start.at(start.sizes[0])
-    plain = store.read(bundle.framed(whole=usual), labelled.images)
-    other = store.read(bundle.framed(whole=not usual), labelled.only(plain.names).images)
+    plain = store.read(bundle.framed(whole=whole_by_default), labelled.images)
+    other = store.read(bundle.framed(whole=not whole_by_default), labelled.only(plain.names).images)
     labels, groups = labelled.of(plain.names), labelled.related(plain.names)
     if on_first(retrieval_map)(plain.features, labels, groups) is None:  # no pairs to judge by
-        return usual
-    changes = on_first(is_clearly_better)(other.features, plain.features, labels, groups)
-    return not usual if changes else usual
+        return whole_by_default
+    if on_first(is_clearly_better)(other.features, plain.features, labels, groups):
+        return not whole_by_default
+    return whole_by_default

@@ -61,7 +61,7 @@ class Workload:
     classes: int = 0
     test_images: int = 0
     unlabelled: int = 0  # that the classifier may use; none in `pretrain`
-    earlier_unlabelled: int = 0  # with features at hand: an earlier fit's, or the user's own
+    unlabelled_at_hand: int = 0  # whose features exist: an earlier fit's, or the user's own
     report: bool = False
     # What the labels have shown of the start.
     tuning_sizes: Sequence[int] = ()  # those of `sizes` at which it still tells the classes apart
@@ -267,7 +267,7 @@ def _plan_unlabelled(work: Workload, timings: Timings, size: int, images_seen: i
         cheaper = min(1.0, (work.learnt_sizes[work.sizes[0]] / size) ** 2)
         return Quota(min(work.unlabelled, int(images_seen * cheaper)))
     if not images_seen:  # a refit takes as many as before, which are in the store
-        count = min(work.unlabelled, work.earlier_unlabelled)
+        count = min(work.unlabelled, work.unlabelled_at_hand)
         if not count or enough_unlabelled(count, labels=work.labels, classes=work.classes):
             return Quota(count, Slot(most=_STAGE_SHARE * budget.seconds))
     seconds = _unlabelled_seconds(work, timings, size)

@@ -99,7 +99,7 @@ def describe_work(
         classes=len(labelled.counts()) if labelled else 0,
         test_images=len(inputs.test or ()),
         unlabelled=unlabelled if settings.fits else 0,
-        earlier_unlabelled=unlabelled if are_embeddings(inputs.images) else refitted,
+        unlabelled_at_hand=unlabelled if are_embeddings(inputs.images) else refitted,
         report=settings.report,
     )
     # The facts are the first process's, but each keeps the start of its own clock.

@@ -97,11 +97,11 @@ def read_record(folder: Path) -> RunRecord | None:
 class RunFolder:
     """A folder that is empty, or holds the run that was `asked` for. Others are refused.
 
+    `saved` is the record that the folder holds, if any.
     Nothing is written until a stage is saved. The caller holds its lock, or that of one above it.
     """
 
-    def __init__(self, path: Path, asked: RunRecord) -> None:
-        saved = read_record(path)
+    def __init__(self, path: Path, asked: RunRecord, saved: RunRecord | None) -> None:
         self.path, self.record = path, saved or asked
         if saved:
             _require_same(path, saved, asked)
@@ -114,8 +114,8 @@ class RunFolder:
         content = self.record.model_dump(by_alias=True, exclude=unset)
         on_first(write_json)(self.path / RUN_RECORD, content, version=FORMAT_VERSION)
 
-    def mark_beginning(self) -> int:
-        """When the run began, or else was last saved. The next stage saves that time."""
+    def keep_start_time(self) -> int:
+        """When the run began, or else when it was last saved. The next `save_stage` writes it."""
         began_ns = self.record.began_ns or _written_or_now(self.path / RUN_RECORD)
         self.record = self.record.model_copy(update={"began_ns": began_ns})
         return began_ns

@@ -42,7 +42,7 @@ def open_run(
     settings = resolve_settings(options)
     store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)))
     saved = read_record(out)
-    inputs = inputs or _as_first_read(options, saved) or read_inputs(options)
+    inputs = inputs or _read_by_earlier_rules(options, saved) or read_inputs(options)
     recorded = {
         "command": command,
         **settings.length.options(),
@@ -52,16 +52,22 @@ def open_run(
     }
     if saved and saved.last_block and settings.last_block:  # the planner chose its method
         recorded["method"] = settings.last_block.method
-    folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded))
-    digests = (folder.record.data.get(name, SAMPLED) or "" for name in inputs.fingerprints)
-    if any(digest.startswith(SAMPLED) for digest in digests):
-        began_ns = folder.mark_beginning()
+    folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded), saved)
+    if _knows_only_a_sample(folder.record, inputs):
+        began_ns = folder.keep_start_time()
         if saved:
             _warn_of_newer_files(inputs, out, began_ns)
     return Run(settings, inputs, folder, store)
 
 
-def _as_first_read(options: TrainingOptions, saved: RunRecord | None) -> Inputs | None:
+def _knows_only_a_sample(record: RunRecord, inputs: Inputs) -> bool:
+    """Whether the record lacks one of the inputs' digests, or has one of a sample only."""
+    lacks_one = inputs.fingerprints.keys() - record.data.keys()
+    digests = (record.data.get(name) or "" for name in inputs.fingerprints)
+    return bool(lacks_one) or any(digest.startswith(SAMPLED) for digest in digests)
+
+
+def _read_by_earlier_rules(options: TrainingOptions, saved: RunRecord | None) -> Inputs | None:
     """The inputs by the earlier rules, if the saved run was started on exactly those."""
     if saved and CONTENTS not in saved.data:
         with suppress(InputError), silence(), earlier_rules.applied():

@@ -44,7 +44,7 @@ def write_report(
     gallery = None
     if images:
         bundle = load_bundle(folder)
-        bundle.require_takes(images)
+        bundle.require_compatible(images)
         gallery = Gallery(store, bundle, images, seconds)
     page = _render(folder, record, gallery)
     with atomic(out) as scratch:

@@ -7,7 +7,7 @@ import socket
 import time
 import tomllib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -121,9 +121,19 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {first_line(error)}. Correct it.") from error
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the closest of its parents that exists."""
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def is_among(path: Path, files: Iterable[Path]) -> bool:
+    """Whether `path` is one of these files, even through a link or in another case of its name."""
+    return path.exists() and any(file.exists() and file.samefile(path) for file in files)
+
+
 def require_writable(path: Path) -> None:
     """Refuse a place that we could not write to, before the work rather than after it."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    folder = nearest_existing(path.absolute().parent)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write in {folder}: it is not a writable folder. Change --out.")
 

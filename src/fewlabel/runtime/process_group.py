@@ -7,7 +7,7 @@ Whatever could differ between them (a clock, a signal, a file) must be agreed by
 import hashlib
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fewlabel.errors import FewlabelError, InputError, TrainingError, first_line
+from fewlabel.runtime.context import set_temporarily
 from fewlabel.runtime.signals import deferring_signals
 
 Value = TypeVar("Value")
@@ -111,13 +112,8 @@ def current_group() -> ProcessGroup:
     return _current.get()
 
 
-@contextmanager
-def using_group(processes: ProcessGroup) -> Iterator[None]:
-    token = _current.set(processes)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def using_group(processes: ProcessGroup) -> AbstractContextManager[None]:
+    return set_temporarily(_current, processes)
 
 
 def on_first(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:

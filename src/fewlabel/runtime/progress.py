@@ -3,10 +3,12 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Protocol
+
+from fewlabel.runtime.context import set_temporarily
 
 LOG_EVERY_SECONDS = 20
 _silent = ContextVar("silent", default=False)
@@ -26,13 +28,8 @@ def say_once(message: str) -> None:
     say(message)
 
 
-@contextmanager
-def silence() -> Iterator[None]:
-    token = _silent.set(True)
-    try:
-        yield
-    finally:
-        _silent.reset(token)
+def silence() -> AbstractContextManager[None]:
+    return set_temporarily(_silent, True)
 
 
 def duration(seconds: float) -> str:

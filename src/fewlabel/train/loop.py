@@ -68,7 +68,7 @@ def train(
         bookkeeper, now = _Bookkeeper(trainer, position, run_log), time.monotonic()
 
         def agree() -> _Decision:
-            """A signal on any process stops all. In the rest they follow the first one's clock."""
+            """A signal on any process stops all. The first decides on saving and on a collapse."""
             save = bool(run_log and run_log.save_is_due())
             each = trainer.processes.gather(_Decision(save, bool(signals), gives_up()))
             return each[0]._replace(interrupted=any(one.interrupted for one in each))

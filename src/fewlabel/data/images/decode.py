@@ -18,7 +18,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import Images, Origin
-from fewlabel.data.images.raster import Raster, other_bands
+from fewlabel.data.images.raster import Raster, on_white, other_bands
 from fewlabel.errors import InputError, first_line
 
 Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, over the type's whole range
@@ -136,8 +136,7 @@ def _from_picture(
         pixels = np.asarray(resized(Image.merge("RGBX", image.convert("RGBA").split())))
     elif bands.count in (None, 3):
         if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
+            image = on_white(image)
         pixels = np.asarray(resized(image if image.mode == "RGB" else image.convert("RGB")))
     else:
         raise other_bands(len(image.getbands()), bands)

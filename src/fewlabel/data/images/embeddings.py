@@ -11,8 +11,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_series, key_columns
-from fewlabel.data.images.kinds import is_image
-from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory
+from fewlabel.data.images.kinds import is_image, is_npz
+from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, first_embedding
 from fewlabel.data.labels.columns import LABEL_NAMES, VAGUE_NAMES, plain
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Embeddings
@@ -34,7 +34,7 @@ def holds_embeddings(source: Collection) -> bool:
     if isinstance(source, Path):
         if source.suffix.lower() == ".npy" and source.is_file():
             return bool(mapped(source).ndim == 2)
-        return source.suffix.lower() == ".npz" and source.is_file()
+        return is_npz(source)
     items = source.items
     if is_frame(items):
         has_paths = any(
@@ -84,9 +84,9 @@ def read_embeddings(source: Collection, path_column: str | None) -> dict[str, Em
 
 def require_labels_apart(images: Images, labels: Collection, label_column: str | None) -> None:
     """Refuse a frame of embeddings in which the labels are one of the features."""
-    origin = next(iter(images.values()))
+    embedding = first_embedding(images)
     name = label_column or getattr(getattr(labels, "items", None), "name", None)
-    if isinstance(origin, Embedding) and str(name) in (origin.columns or ()):
+    if embedding and str(name) in (embedding.columns or ()):
         raise InputError(f"The labels' column {name!r} is among the embeddings. Drop it from them.")
 
 

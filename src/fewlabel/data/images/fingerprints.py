@@ -31,7 +31,7 @@ def fingerprint(images: Images) -> str:
 def content_digest(images: Images) -> str:
     """A digest of every byte or, in a large collection, of every byte of an even sample."""
     origins = list(images.values())
-    stride = math.ceil(sum(map(_share_of_reading, origins))) or 1
+    stride = math.ceil(sum(map(_share_of_limit, origins))) or 1
     chosen, size = origins[::stride], math.ceil(len(origins) / stride / _READERS)
     with ThreadPoolExecutor(_READERS) as pool:
         parts = pool.map(_digest, (chosen[n * size : (n + 1) * size] for n in range(_READERS)))
@@ -51,7 +51,8 @@ def changed_since(images: Images, moment_ns: int) -> list[str]:
     return changed
 
 
-def _share_of_reading(origin: Origin) -> float:
+def _share_of_limit(origin: Origin) -> float:
+    """How much of the limit on bytes, files or items this image would use up."""
     if not isinstance(origin, Item):
         return max((size_of(origin) or 0) / _MOST_BYTES, 1 / _MOST_FILES)
     items = origin.held.items

@@ -41,6 +41,11 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_EXTENSIONS)
 
 
+def is_npz(path: Path) -> bool:
+    """Whether this is a file of the kind that `embed` writes."""
+    return path.suffix.lower() == ".npz" and path.is_file()
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
@@ -61,7 +66,7 @@ def require_images(source: Collection) -> None:
         raise InputError(f"{source} does not exist. Give the folder that holds the images.")
     if not source.is_file():
         raise InputError(f"{source} is a pipe, socket or device. Give a folder or a file.")
-    if not (is_image(source.name) or is_archive(source.name) or source.suffix.lower() == ".npz"):
+    if not (is_image(source.name) or is_archive(source.name) or is_npz(source)):
         raise InputError(
             f"{source} is not a folder, an image, or a .tar or .parquet file. "
             "Give the folder that holds the images."

@@ -64,8 +64,14 @@ Origin = Path | Member | Item
 Images = Mapping[str, Origin]
 
 
+def first_embedding(images: Images) -> Embedding | None:
+    """The first of them if they are embeddings. All have its length and columns."""
+    origin = next(iter(images.values()), None)
+    return origin if isinstance(origin, Embedding) else None
+
+
 def are_embeddings(images: Images) -> bool:
-    return isinstance(next(iter(images.values()), None), Embedding)
+    return first_embedding(images) is not None
 
 
 def open_file(origin: Path | Member) -> IO[bytes]:
@@ -91,7 +97,8 @@ def content(origin: Origin, limit: int) -> bytes:
 
             return hashlib.sha256(np.asarray(origin.image()).tobytes()).digest()
         with open_file(origin) as file:
-            return file.read(min(limit, size_of(origin) or 0))  # it sets aside what is asked
+            # `read` allocates as many bytes as it is asked for, however short the file.
+            return file.read(min(limit, size_of(origin) or 0))
     except Exception:  # a Dataset may raise anything; decoding names the image and the reason
         return b""
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from fewlabel.data.images.bands import Bands, Depth, Range
 from fewlabel.data.images.kinds import require_within_limits
@@ -125,3 +126,8 @@ def other_bands(count: int, bands: Bands) -> ValueError:
         f"it has {count} band{'s' * (count > 1)}, and the model reads {wanted}: "
         "keep each kind in a folder, and a model, of its own"
     )
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """The picture with any transparency laid on white."""
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

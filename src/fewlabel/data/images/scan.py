@@ -9,7 +9,13 @@ from fewlabel.data import earlier_rules
 from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
 from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embeddings
-from fewlabel.data.images.kinds import is_archive, is_image, mention_unsupported, require_images
+from fewlabel.data.images.kinds import (
+    is_archive,
+    is_image,
+    is_npz,
+    mention_unsupported,
+    require_images,
+)
 from fewlabel.data.images.origins import (
     Collection,
     Images,
@@ -43,11 +49,7 @@ def find_images(
     require_images(source)
     if or_embeddings and holds_embeddings(source):
         return {**read_embeddings(source, path_column)}
-    if isinstance(source, Path):
-        is_table = source.is_file() and source.suffix.lower() == ".npz"
-    else:
-        is_table = isinstance(source.items, Embeddings)
-    if is_table:
+    if is_npz(source) if isinstance(source, Path) else isinstance(source.items, Embeddings):
         raise InputError(
             f"This takes images, and {source} holds embeddings. Those are for `fit`, `suggest`, "
             "and `predict` with a run that was fitted on embeddings."

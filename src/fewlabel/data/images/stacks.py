@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
 from fewlabel.data.images.kinds import Stack
-from fewlabel.data.images.raster import Raster, Values
+from fewlabel.data.images.raster import Raster, Values, on_white
 
 MOST_SLICES = 10_000
 _MOST_VALUES = 1 << 32  # in all slices together
@@ -75,9 +75,7 @@ def projected_frames(image: Image.Image, stack: Stack) -> Image.Image | Raster:
 
     def read_frame(number: int) -> Values:
         image.seek(frames[number])
-        frame = ImageOps.exif_transpose(image).convert("RGBA")
-        paper = Image.new("RGBA", frame.size, "white")
-        return np.asarray(Image.alpha_composite(paper, frame))[..., :3]
+        return np.asarray(on_white(ImageOps.exif_transpose(image)))[..., :3]
 
     first = Raster((image.height, image.width, 3), np.dtype(np.uint8), lambda: read_frame(0))
     return projected(first, read_frame, len(frames), stack)

@@ -12,6 +12,7 @@ PATH_NAMES = (
 VAGUE_NAMES = ("imageid", "id", "name", "")  # may hold a row's number; pandas leaves that blank
 LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # of a folder or column that is no class
+UNSURE_FOLDER = "_unsure"  # where --sort-into puts the images that it gave no class
 
 
 @dataclass(frozen=True)

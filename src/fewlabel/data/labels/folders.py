@@ -10,7 +10,7 @@ from typing import Literal
 
 from fewlabel.data import earlier_rules
 from fewlabel.data.images.kinds import is_hidden
-from fewlabel.data.labels.columns import UNLABELLED_NAMES, plain
+from fewlabel.data.labels.columns import UNLABELLED_NAMES, UNSURE_FOLDER, plain
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -21,7 +21,6 @@ _SPLIT = re.compile(
     r"(?:[a-z0-9]+[ _-])?(?:(?P<train>train(?:ing)?)|(?P<val>val|valid|validation|dev|eval)"
     r"|(?P<test>test(?:ing)?))[ _-]?(?:\d+|set|data|images)?"
 )
-_UNSURE = "_unsure"  # where --sort-into puts the images that it gave no class
 _SELDOM_CLASSES = ("images", "annotations", "labels", "thumbnails", "previews", "test", "val")
 
 _Folders = dict[str, dict[str, str]]  # each folder's images, by name, with their paths inside it
@@ -100,7 +99,7 @@ def _wrapper(folders: _Folders) -> str | None:
 
 def _is_no_class(name: str, folders: _Folders) -> bool:
     """Whether a folder holds unlabelled images, or is a split of the classes beside it."""
-    if name == _UNSURE or plain(name) in UNLABELLED_NAMES:
+    if name == UNSURE_FOLDER or plain(name) in UNLABELLED_NAMES:
         return True
     return bool(_split_of(name) and _subfolders(folders[name]) & (folders.keys() - {name}))
 
