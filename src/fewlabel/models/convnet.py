@@ -7,7 +7,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.models.encoder import Architecture, PixelMaskedEncoder
+from fewlabel.models.encoder import Architecture, Layer, PixelMaskedEncoder, last_stages, mean_cell
 
 
 class ConvNetSpec(Architecture):
@@ -44,6 +44,17 @@ class ConvNet(PixelMaskedEncoder):
         for block in self.blocks:
             images = self._run(block, images)
         return images.mean(dim=(2, 3), dtype=torch.float32)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return last_stages(len(self.blocks))
+
+    def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
+        maps, means = images.contiguous(memory_format=torch.channels_last), []
+        for block in self.blocks:
+            maps = block(maps)
+            means.append(mean_cell(maps))
+        return means[-1], {layer: means[layer.depth - 1] for layer in self.layers}
 
     def stages(self) -> list[list[nn.Parameter]]:
         return [list(block.parameters()) for block in self.blocks]

@@ -23,8 +23,29 @@ Weights = dict[str, Tensor]
 class Layer:
     """A place inside an encoder where one pooled vector is read for each image."""
 
-    depth: int  # blocks before it
+    depth: int  # blocks before it, or a convnet's stages
     mean: bool  # of all the tokens; otherwise the class token
+
+
+def spread_layers(blocks: int) -> list[Layer]:
+    """Up to five layers of a transformer, from a third of its depth to the end."""
+    depths = {max(1, round(blocks * sixths / 6)) for sixths in range(2, 7)}
+    return [Layer(depth, mean=True) for depth in sorted(depths)]
+
+
+def last_stages(stages: int) -> list[Layer]:
+    """The last four layers of a network that works in stages, as a convnet does."""
+    return [Layer(depth, mean=True) for depth in range(1, stages + 1)][-4:]
+
+
+def mean_token(tokens: Tensor) -> Tensor:
+    """The mean [B, D] of `tokens` [B, N, D], each layer-normed so that none outweighs the rest."""
+    return nn.functional.layer_norm(tokens.float(), tokens.shape[-1:]).mean(dim=1)
+
+
+def mean_cell(maps: Tensor) -> Tensor:
+    """The spatial mean [B, C] of feature `maps` [B, C, H, W]."""
+    return maps.float().mean(dim=(2, 3))
 
 
 @dataclass(frozen=True)
@@ -83,7 +104,7 @@ class Encoder(nn.Module, ABC):
         return []
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
-        """The output [B, D] and the features [B, D] of each of `layers`, from one pass."""
+        """The output [B, D] and each of `layers`, whose widths may differ, from one pass."""
         return self(images), {}
 
     def heat_layers(self) -> list[nn.Module]:

@@ -8,7 +8,17 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError, first_line
-from fewlabel.models.encoder import Architecture, PixelMaskedEncoder, TimmModel, Weights
+from fewlabel.models.encoder import (
+    Architecture,
+    Layer,
+    PixelMaskedEncoder,
+    TimmModel,
+    Weights,
+    last_stages,
+    mean_cell,
+    mean_token,
+    spread_layers,
+)
 from fewlabel.models.pretrained import SUPPORTED, Pretrained, published_preprocessing
 from fewlabel.models.vit_weights import convert_vit
 from fewlabel.models.winograd import use_winograd
@@ -51,11 +61,39 @@ class TimmBackbone(PixelMaskedEncoder):
         self.width = getattr(self.model, "head_hidden_size", None) or self.model.num_features
         config = self.model.pretrained_cfg
         self.only_size = config["input_size"][1:] if config.get("fixed_input_size") else None
+        has_layers = hasattr(self.model, "forward_intermediates")
+        places = getattr(self.model, "feature_info", []) if has_layers else []
+        self._strides = [place["reduction"] for place in places]
 
     def features(self, images: Tensor) -> Tensor:
+        return self._run(self.model, self._resized(images))
+
+    def _resized(self, images: Tensor) -> Tensor:
         if self.only_size:
-            images = nn.functional.interpolate(images, self.only_size, mode="bilinear")
-        return self._run(self.model, images)
+            return nn.functional.interpolate(images, self.only_size, mode="bilinear")
+        return images
+
+    @property
+    def layers(self) -> list[Layer]:
+        count = len(self._strides)
+        return spread_layers(count) if self._keeps_one_scale else last_stages(count)
+
+    @property
+    def _keeps_one_scale(self) -> bool:
+        return len(set(self._strides)) == 1
+
+    def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
+        if not (layers := self.layers):
+            return self(images), {}
+        images = self._resized(images.contiguous(memory_format=torch.channels_last))
+        # From the end, since some models count their stem and others do not.
+        indices = [layer.depth - 1 - len(self._strides) for layer in layers]
+        last, maps = self.model.forward_intermediates(images, indices=indices)
+        if self._keeps_one_scale:
+            means = [mean_token(each.flatten(2).mT) for each in maps]
+        else:
+            means = [mean_cell(each) for each in maps]
+        return self.model.forward_head(last), dict(zip(layers, means, strict=True))
 
     def checkpoint_activations(self) -> None:
         try:

@@ -14,6 +14,7 @@ from fewlabel.errors import InputError
 from fewlabel.features.extract import OUTPUT, seconds_per_image
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.encoder import Layer
+from fewlabel.models.vit import ViT
 from fewlabel.pipeline import planner
 from fewlabel.pipeline.augmentation import with_chosen_augmentations
 from fewlabel.pipeline.inputs import Inputs
@@ -85,6 +86,7 @@ def describe_work(
     earlier = start.record.result if start.record else None
     unlabelled = min(len(inputs.unlabelled), planner.MOST_UNLABELLED)
     refitted = earlier.unlabelled_used if isinstance(earlier, FitResult) else 0
+    encoder = start.pretrained and start.pretrained.encoder
     work = Workload(
         length=settings.length,
         survey=start.survey,
@@ -92,7 +94,7 @@ def describe_work(
         sizes=start.sizes,
         learnt_sizes={size: start.learnt_size(size) for size in start.sizes},
         start_sizes=start.frozen_sizes(trains=settings.length.trains),
-        layers=start.pretrained.encoder.layers if start.pretrained else (),
+        layers=encoder.layers if isinstance(encoder, ViT) else (),
         gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
         processes=current_group().size,
         labels=len(labelled or ()),
