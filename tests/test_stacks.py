@@ -5,12 +5,13 @@ import pytest
 import tifffile
 from PIL import Image
 
+import fewlabel
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import scan
-from fewlabel.models.bundle import load_bundle
+from fewlabel.models.bundle import load_bundle, save_bundle
 
 SLICES = np.random.default_rng(0).integers(0, 256, (5, 2, 8, 8)).astype(np.uint16)  # [Z, C, H, W]
 GREY = SLICES[:, :1]
@@ -85,3 +86,14 @@ def test_a_model_keeps_its_projection(dinov2, tmp_path):
     bands = model.for_bands(first, images).bands
     preview = np.asarray(Viewer(bands).whole(images["a.tif"], 8))
     assert (preview[..., 0] == BYTES.max(axis=0)).all()
+
+
+def test_inspect_reads_stacks_as_asked_and_not_as_its_model_does(dinov2, tmp_path, capsys):
+    (images := tmp_path / "images").mkdir()
+    frames(images / "a.tif")
+    found = scan(images)
+    model = load_bundle(dinov2).for_bands(measure_bands(found, stack="max"), found)
+    save_bundle(model.at_size(32), tmp_path / "model")
+    for stack in (None, "first"):
+        fewlabel.inspect(images, model=tmp_path / "model", stack=stack)
+        assert ("Keeping to the model's --stack max" in capsys.readouterr().err) == (stack is None)

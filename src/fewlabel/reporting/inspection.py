@@ -73,7 +73,7 @@ def inspect(options: InspectOptions) -> InspectResult:
 
     if model:
         chosen = {name: training[name] for name in names}
-        embedded = store.read(model.for_bands(measured, images), chosen)
+        embedded = store.read(model.for_bands(measured, images, options.stack), chosen)
         names, vectors = embedded.names, unit(embedded.features - embedded.features.mean(dim=0))
     else:
         vectors = audit.on_a_sphere(seen.appearances[rows])
