@@ -1,9 +1,18 @@
 site_name: fewlabel
 site_description: A folder of images and fifty labels become a classifier
-use_directory_urls: false # so that the pages open from a disk
 theme:
-  name: readthedocs
-  highlightjs: false # it would come from a CDN
+  name: material
+  font: false # they would come from a CDN
+  features: [content.code.copy, navigation.footer, navigation.expand, toc.integrate]
+plugins: [search, offline]
+hooks: [docs/theme/tables.py]
+exclude_docs: |
+  *.py
+  __pycache__
+extra_css: [theme/tables.css]
+extra:
+  polyfills: [theme/iframe-worker.js]
+markdown_extensions: [pymdownx.superfences]
 validation:
   omitted_files: warn
   anchors: warn

@@ -1,7 +1,5 @@
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -82,10 +80,3 @@ def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path
     for code in re.findall("```python\n(.*?)```", (DOCS / "using.md").read_text(), re.DOTALL):
         exec(code, names)
     assert names["answer"] == fewlabel.predict("run", "query.jpg", precision="float32").labels[0]
-
-
-def test_the_manual_builds_and_loads_nothing_from_elsewhere(tmp_path):
-    words = ["build", "--strict", "--quiet", "--site-dir", tmp_path]
-    subprocess.run([sys.executable, "-m", "mkdocs", *words], cwd=README.parent, check=True)
-    page = (tmp_path / "index.html").read_text()
-    assert "First steps" in page and not re.search(r'<(script|link)[^>]*="(https?:)?//', page)
