@@ -25,7 +25,8 @@ import torch
 from common import fewlabel, report
 from PIL import Image
 
-from fewlabel.classify.calibration import calibration_error, unfamiliar
+from fewlabel.classify.calibration import calibration_error
+from fewlabel.classify.choice import Choice
 from fewlabel.classify.estimate import is_clearly_better, measure, top_classes
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.probe import fit_probe
@@ -140,7 +141,9 @@ def pipeline(start: Model, learnt: Model, labelled, truth: list[str]) -> dict[st
     kept, plain = (learnt, after) if helped else (start, before)
     pooled = kept.self_training(labelled, with_pool=True)
     final = fit_and_estimate(
-        pooled, *((before, pooled) if helped else (pooled, after)), None, seed=0, curve=False
+        Choice(pooled, *((before, pooled) if helped else (pooled, after)), None),
+        seed=0,
+        curve=False,
     )
     scores = {
         name: measure(classifier.predict(model.test()), truth)
@@ -161,7 +164,7 @@ def pipeline(start: Model, learnt: Model, labelled, truth: list[str]) -> dict[st
         "estimate less test": estimate.accuracy - accuracy,
         "interval holds": estimate.low <= accuracy <= estimate.high,
         "calibration error": calibration_error(confidences, right),
-        "unfamiliar": float(unfamiliar(final.classifier, kept.test()).float().mean()),
+        "unfamiliar": float(final.classifier.unfamiliar(kept.test()).float().mean()),
     }
 
 

@@ -8,7 +8,8 @@ from processes import ended, started
 import fewlabel
 from fewlabel.exporting import shared, to_transformers
 from fewlabel.models.architectures import named_spec
-from fewlabel.models.bundle import Bundle, Classifier, load_bundle, save_bundle
+from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
+from fewlabel.models.classifier import Classifier
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.vit import ViTSpec
 

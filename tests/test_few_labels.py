@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fewlabel.classify import graph
-from fewlabel.classify.calibration import calibration_error, inverse_temperature, unfamiliar
+from fewlabel.classify.calibration import calibration_error, inverse_temperature
+from fewlabel.classify.choice import Choice
 from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, retrieval_map
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.folds import folds
@@ -61,7 +62,7 @@ def test_a_held_out_label_reaches_nothing():
     fold = folds(labels, None, seed=0)[0]
     wrong = ["0" if row in fold.held else label for row, label in enumerate(labels)]
     assert torch.equal(
-        *(SelfTraining(features, each, unlabelled).logits(fold) for each in (labels, wrong))
+        *(SelfTraining(features, each, unlabelled).logits([fold])[0] for each in (labels, wrong))
     )
 
 
@@ -88,7 +89,7 @@ def test_the_saved_classifier_is_calibrated_and_knows_a_stranger():
         SelfTraining(*blobs([60] * 4, noise=1.6)),
         blobs([500] * 4, noise=1.6),
     )
-    fitted = fit_and_estimate(self_training, self_training, None, None, seed=0)
+    fitted = fit_and_estimate(self_training, seed=0)
 
     def error(classifier):
         right = torch.tensor([*map(str.__eq__, classifier.predict(test), truth)])
@@ -98,9 +99,9 @@ def test_the_saved_classifier_is_calibrated_and_knows_a_stranger():
     assert [point.labels for point in fitted.curve] == [48, 96, 192]
     assert fitted.curve[0].accuracy < fitted.curve[-1].accuracy
     self_training = SelfTraining(*blobs([20] * 4, noise=0.4))
-    classifier = fit_and_estimate(self_training, self_training, None, None, seed=0).classifier
-    assert unfamiliar(classifier, blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
-    assert unfamiliar(classifier, blobs([0] * 9 + [100], noise=0.4)[0]).all()
+    classifier = fit_and_estimate(self_training, seed=0).classifier
+    assert classifier.unfamiliar(blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
+    assert classifier.unfamiliar(blobs([0] * 9 + [100], noise=0.4)[0]).all()
 
 
 def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
@@ -109,7 +110,7 @@ def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
     for _ in range(30):
         start, learnt = (SelfTraining(torch.randn(10, 4), labels) for _ in range(2))
         kept = learnt if is_clearly_better(learnt.features, start.features, labels) else start
-        fitted = fit_and_estimate(kept, start, learnt, None, seed=0, curve=False)
+        fitted = fit_and_estimate(Choice(kept, start, learnt, None), seed=0, curve=False)
         honest.append(fitted.estimate.accuracy)
         flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
     assert sum(honest) / 30 < min(0.54, sum(flattered) / 30 - 0.02)

@@ -10,7 +10,7 @@ from fewlabel.classify.estimate import tally
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.models.architectures import named_spec
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Classifier
 from fewlabel.reporting import charts
 from fewlabel.reporting.atlas import grid_places
 from fewlabel.reporting.heat import heat_map
@@ -92,7 +92,7 @@ def test_a_wrong_label_is_doubted_and_no_other():
     features = torch.eye(8)[[*map(int, labels)]] + 0.1 * torch.randn(30, 8)
     labels[4] = "2"
     self_training = SelfTraining(features, labels)
-    doubts = fit_and_estimate(self_training, self_training, None, None, seed=0).contradicted
+    doubts = fit_and_estimate(self_training, seed=0).doubts
     assert [doubt[:2] for doubt in doubts] == [(4, "1")]
 
 

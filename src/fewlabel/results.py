@@ -61,7 +61,7 @@ class Estimate:
     high: float
 
 
-def wilson(accuracy: float, count: int) -> Estimate:
+def wilson(accuracy: float, count: float) -> Estimate:
     """Wilson's score interval, which holds up for few images and near 0 and 1."""
     z = 1.959964
     centre = accuracy + z**2 / (2 * count)
@@ -96,9 +96,22 @@ class CurvePoint:
     accuracy: float
 
 
-def more_labels_pay(curve: Sequence[CurvePoint]) -> bool:
-    """Whether the last doubling of the labels gained two points."""
-    return len(curve) > 1 and curve[-1].accuracy - curve[-2].accuracy >= 0.02
+@dataclass(frozen=True)
+class Doubt:
+    """A label that the other labels contradict."""
+
+    path: str
+    label: str
+    likely: str
+    confidence: float  # in the likely class
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What to do next: label more images, label a random sample, or use the model."""
+
+    action: Literal["label", "sample", "use"]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -121,6 +134,14 @@ class FitResult:
     learning_curve: list[CurvePoint] = field(default_factory=list)
     unlabelled_used: int = 0  # by the classifier
     report: str | None = None
+    # Earlier releases' runs lack the rest.
+    balanced_estimate: Estimate | None = None
+    recall_intervals: dict[str, Estimate] = field(default_factory=dict)  # on the test images
+    estimated_recall_intervals: dict[str, Estimate] = field(default_factory=dict)
+    doubtful_labels: list[Doubt] = field(default_factory=list)  # the most doubtful first
+    random_labels: int = 0
+    verdict: str = ""
+    advice: Advice | None = None
 
 
 @dataclass(frozen=True)

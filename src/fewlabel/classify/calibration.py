@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.losses.numerics import eigenpairs
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Alarm, Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 4000, 5
 _RIDGE = 0.05  # of the mean variance
@@ -21,14 +21,17 @@ def inverse_temperature(logits: Tensor, truth: Tensor, *, images: int) -> float:
     """
     right = (logits.argmax(dim=1) == truth).double()
     right = (images * right + 1) / (images + 2)
-    factors = torch.logspace(-1.5, 1, 101, dtype=torch.float64)
+    best = logits.topk(2).values.double()
+    margins = best[:, 0] - best[:, 1]
+    usual = margins[margins.isfinite()].mean().clamp(min=1e-12)  # the logits may have any scale
+    factors = torch.logspace(-1.5, 2, 141, dtype=torch.float64) / usual
     confidences = torch.stack([(factor * logits.double()).softmax(1).amax(1) for factor in factors])
     # The squared error, since under the log loss a single mislabelled image would decide it.
     errors = (confidences - right).square().mean(dim=1) + (confidences.mean(1) - right.mean()) ** 2
     return float(factors[errors.argmin()])
 
 
-def with_novelty_detector(classifier: Classifier, features: Tensor) -> Classifier:
+def with_alarm(classifier: Classifier, features: Tensor) -> Classifier:
     """Add a Mahalanobis distance that is over one for 2% of new images like `features` [N, D]."""
     features = features[:_ENOUGH_IMAGES].double()
     if len(features) < _FEWEST_IMAGES:
@@ -40,7 +43,7 @@ def with_novelty_detector(classifier: Classifier, features: Tensor) -> Classifie
         held_out.append(((features[held] - centre) @ whitening).norm(dim=1))
     edge = torch.cat(held_out).quantile(1 - _FALSE_ALARMS, interpolation="higher").clamp(min=1e-6)
     centre, whitening = _whitening(features)
-    return replace(classifier, centre=centre.float(), whitening=(whitening / edge).float())
+    return replace(classifier, alarm=Alarm(centre.float(), (whitening / edge).float()))
 
 
 def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,12 +51,6 @@ def _whitening(features: Tensor) -> tuple[Tensor, Tensor]:
     return features.mean(dim=0), vectors / (
         values.clamp(min=0) + _RIDGE * values.mean() + 1e-12
     ).sqrt()
-
-
-def unfamiliar(classifier: Classifier, features: Tensor) -> Tensor:
-    if classifier.centre is None or classifier.whitening is None:
-        return torch.zeros(len(features), dtype=torch.bool)
-    return ((features - classifier.centre) @ classifier.whitening).norm(dim=1) > 1
 
 
 def calibration_error(confidences: Tensor, right: Tensor, *, bins: int = 15) -> float:

@@ -1,20 +1,24 @@
 """What the labelled images alone say about accuracy."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fewlabel.classify import intervals
+from fewlabel.classify.copies import with_copies
 from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.losses.numerics import unit
+from fewlabel.models.classifier import Answers
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
-_FIRM = 0.7
+_WRONG_LABELS = 0.1  # their share, before any is looked at
+_DOUBTFUL = 0.25  # the chance of being wrong at which a label is worth a look
 
 Tally = list[tuple[str, str, int]]  # the true class, the predicted one, and how often
 
@@ -46,35 +50,37 @@ class HeldOut:
     def accuracy(self) -> float:
         return statistics.fmean(self.hits)
 
-    def estimate(self, groups: Groups) -> Estimate:
-        """Repeats add no images, and related images count for less the more they err together."""
-        accuracy, count = self.accuracy, len(set(self.rows))
-        if not groups:
-            return wilson(accuracy, count)
-        excess: dict[Hashable, float] = defaultdict(float)
-        for row, hit in zip(self.rows, self.hits, strict=True):
-            excess[groups[row]] += (hit - accuracy) / len(self.rows)
-        variance = sum(each**2 for each in excess.values()) * len(excess) / max(len(excess) - 1, 1)
-        effective = accuracy * (1 - accuracy) / variance if variance > 1e-12 else 0
-        # The interval is never wider than for one image a group, nor narrower than with no groups.
-        return wilson(accuracy, round(min(max(effective, len(excess)), count)))
+    def answers(self, groups: Groups, weight: Tensor | None = None) -> Answers:
+        """What a model keeps of these. Without a `weight` [M], all count alike."""
+        confidence, predicted = self.logits.softmax(dim=1).max(dim=1)
+        rows = torch.tensor(self.rows)
+        group = _numbered(groups)[rows] if groups else rows.clone()
+        weight = torch.full((len(rows),), 1 / len(rows)) if weight is None else weight
+        return Answers(confidence, predicted, self.truth, weight, rows, group)
 
-    def answers(self) -> tuple[list[str], list[str]]:
+    def named(self) -> tuple[list[str], list[str]]:
         """The predicted classes, and the true ones."""
         truth = [self.classes[number] for number in self.truth.tolist()]
         return top_classes(self.logits, self.classes), truth
 
-    def contradicted(self, inverse_temperature: float) -> list[tuple[int, str, float]]:
-        """The rows that were firmly given another class, with it and its mean probability."""
+    def doubts(self, least: float = _DOUBTFUL) -> list[tuple[int, str, float]]:
+        """Rows whose label may be wrong, the likeliest first, with a better class and its chance.
+
+        The logits must be calibrated. By Bayes' rule, if a wrong label is any other class alike.
+        """
         rows, places = torch.tensor(self.rows).unique(return_inverse=True)
-        chances = (inverse_temperature * self.logits).softmax(dim=1)
+        chances = self.logits.double().softmax(dim=1)
         means = chances.new_zeros(len(rows), len(self.classes)).index_add_(0, places, chances)
-        confidences, guesses = (means / places.bincount()[:, None]).max(dim=1)
-        truth = torch.zeros_like(rows).scatter_(0, places, self.truth)
+        means /= places.bincount()[:, None]
+        truth = torch.zeros_like(rows).scatter_(0, places, self.truth)[:, None]
+        own = means.gather(1, truth)[:, 0]
+        mistaken = _WRONG_LABELS * (1 - own) / (len(self.classes) - 1)
+        wrong = mistaken / (mistaken + (1 - _WRONG_LABELS) * own)
+        confidences, guesses = means.scatter(1, truth, -1).max(dim=1)
         return [
             (int(rows[at]), self.classes[guesses[at]], float(confidences[at]))
-            for at in confidences.argsort(descending=True).tolist()
-            if guesses[at] != truth[at] and confidences[at] >= _FIRM
+            for at in own.argsort(stable=True).tolist()
+            if wrong[at] >= least
         ]
 
 
@@ -87,13 +93,11 @@ def cross_validate(
     groups: Groups = None,
 ) -> Estimate | None:
     """The plain classifier's accuracy. With one label a class there is no estimate."""
-    splits, self_training = (
-        folds(labels, groups, seed=seed),
-        SelfTraining(features, labels, weights=weights),
-    )
-    if not splits:
+    groups = with_copies(groups, features, labels)
+    if not (splits := folds(labels, groups, seed=seed)):
         return None
-    return HeldOut.of(splits, [*map(self_training.logits, splits)], labels).estimate(groups)
+    logits = SelfTraining(features, labels, weights=weights).logits(splits)
+    return intervals.accuracy(HeldOut.of(splits, logits, labels).answers(groups))
 
 
 def retrieval_map(
@@ -125,11 +129,7 @@ def is_clearly_better(
 def _average_precisions(
     features: Tensor, labels: Sequence[str], groups: Groups, queries: Tensor | None = None
 ) -> Tensor:
-    def numbered(values: Sequence[Hashable]) -> Tensor:
-        index = {value: number for number, value in enumerate(dict.fromkeys(values))}
-        return torch.tensor([index[value] for value in values])
-
-    classes, related = numbered(labels), numbered(groups or range(len(labels)))
+    classes, related = _numbered(labels), _numbered(groups or range(len(labels)))
     rows = (classes.bincount()[classes] > 1).nonzero()[:, 0]
     rows = rows[:: 1 + len(rows) // HELD_OUT_ENOUGH]
     mean, apart = features.mean(dim=0), related[rows, None] != related
@@ -140,6 +140,11 @@ def _average_precisions(
     hits = hits[hits.any(dim=1)]
     precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
     return (precision * hits).sum(dim=1) / hits.sum(dim=1)
+
+
+def _numbered(values: Sequence[Hashable]) -> Tensor:
+    index = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return torch.tensor([index[value] for value in values])
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:
@@ -153,6 +158,15 @@ def recall(predicted: Sequence[str], truth: Sequence[str]) -> dict[str, float]:
     """The share of each class's images that were given their class."""
     right = Counter(label for guess, label in zip(predicted, truth, strict=True) if guess == label)
     return {name: right[name] / total for name, total in sorted(Counter(truth).items())}
+
+
+def recall_intervals(counts: Tally) -> dict[str, Estimate]:
+    """Each class's recall, from a tally of independent images."""
+    totals = Counter[str]()
+    for truth, _, count in counts:
+        totals[truth] += count
+    right = {truth: count for truth, guess, count in counts if truth == guess}
+    return {name: wilson(right.get(name, 0) / total, total) for name, total in totals.items()}
 
 
 def top_classes(scores: Tensor, classes: Sequence[str]) -> list[str]:

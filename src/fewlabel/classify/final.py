@@ -1,88 +1,122 @@
-"""The final classifier: fitted, calibrated, and with its accuracy estimated from the labels."""
+"""The final classifier: fitted, calibrated, and judged by its own labels."""
 
+import statistics
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fewlabel.classify.calibration import inverse_temperature, with_novelty_detector
-from fewlabel.classify.estimate import HeldOut, Tally, is_clearly_better, recall, tally
+from fewlabel.classify import intervals
+from fewlabel.classify.advice import advise, headline
+from fewlabel.classify.calibration import inverse_temperature, with_alarm
+from fewlabel.classify.copies import with_copies
+from fewlabel.classify.estimate import HeldOut, Tally, tally
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
-from fewlabel.classify.self_training import SelfTraining
-from fewlabel.models.bundle import Classifier
-from fewlabel.results import CurvePoint, Estimate
+from fewlabel.data.labels.columns import RANDOM
+from fewlabel.models.classifier import Classifier
+from fewlabel.results import Advice, CurvePoint, Estimate
 
 _CURVE_SHARES, _CURVE_FOLDS = (0.25, 0.5), 10
 
 
+class Learner(Protocol):
+    """Fits classifiers on any part of the labels, as `SelfTraining` does."""
+
+    @property
+    def labels(self) -> Sequence[str]: ...
+
+    @property
+    def features(self) -> Tensor:
+        """[N, D]: the labelled images, and then an even sample of the others."""
+
+    def fit(self) -> Classifier: ...
+
+    def logits(self, splits: Sequence[Fold], /) -> list[Tensor]:
+        """For each fold's held images [M, classes], from its other labels alone."""
+
+
 @dataclass(frozen=True)
 class FittedClassifier:
+    """If no label can be held out, there are no estimates and the classifier is not calibrated."""
+
     classifier: Classifier
-    estimate: Estimate | None
-    recall: dict[str, float] | None
-    curve: list[CurvePoint]
-    held_out: Tally
-    contradicted: list[tuple[int, str, float]]  # rows, with their likelier class and its chance
+    counts: dict[str, int]  # of labels, by class
     unlabelled: int  # images that it learnt from
+    random: int  # labels that were drawn at random
+    estimate: Estimate | None = None  # for the collection as it is
+    balanced_estimate: Estimate | None = None
+    recall: dict[str, Estimate] = field(default_factory=dict)  # of the classes that were held out
+    # The most doubtful first: rows, with their likelier class and its probability.
+    doubts: list[tuple[int, str, float]] = field(default_factory=list)
+    held_out: Tally = field(default_factory=list)
+    curve: list[CurvePoint] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        return headline(self.estimate, self.recall)
+
+    @property
+    def advice(self) -> Advice:
+        return advise(
+            self.counts, self.recall, doubts=len(self.doubts), sampled=self.random, curve=self.curve
+        )
 
 
 def fit_and_estimate(
-    kept: SelfTraining,
-    start: SelfTraining,
-    learnt: SelfTraining | None,
-    groups: Groups,
+    learner: Learner,
+    groups: Groups = None,
+    chosen: Sequence[str] | None = None,  # how each label's image was, as `Labelled.how_chosen`
     *,
     seed: int,
     curve: bool = True,
 ) -> FittedClassifier:
-    """The calibrated classifier on `kept`, and its cross-validated accuracy.
-
-    `kept` is `start` or `learnt`. Each fold makes that choice again, without its held-out labels.
-    """
-    labels = kept.labels
-    classifier = with_novelty_detector(kept.fit(), kept.features)
-    splits = folds(labels, groups, seed=seed)
-    if not splits:
-        return FittedClassifier(classifier, None, None, [], [], [], kept.unlabelled)
-    own = [kept.logits(fold) for fold in splits]
-
-    def chosen_afresh(fold: Fold, logits: Tensor) -> Tensor:
-        if learnt is None:
-            return logits
-        rest = [labels[row] for row in fold.rest], groups and [groups[row] for row in fold.rest]
-        helped = is_clearly_better(learnt.features[fold.rest], start.features[fold.rest], *rest)
-        winner = learnt if helped else start
-        return logits if winner is kept else winner.logits(fold)
-
-    honest = HeldOut.of(splits, [*map(chosen_afresh, splits, own)], labels)
-    held = HeldOut.of(splits, own, labels)
+    """The calibrated classifier, with all that cross-validation says of it."""
+    labels, features = learner.labels, learner.features
+    known, classifier = len(labels), learner.fit()
+    is_random = torch.tensor([how == RANDOM for how in chosen or [""] * known])
+    counts = dict(sorted(Counter(labels).items()))
+    sizes = counts, len(features) - known, int(is_random.sum())
+    groups = with_copies(groups, features[:known], labels)
+    if not (splits := folds(labels, groups, seed=seed)):
+        return FittedClassifier(with_alarm(classifier, features), *sizes)
+    logits = learner.logits(splits)
+    held = HeldOut.of(splits, logits, labels)
     factor = inverse_temperature(held.logits, held.truth, images=len(set(held.rows)))
+    held = replace(held, logits=factor * held.logits)
+    classifier = replace(classifier, weight=factor * classifier.weight)
+    guessed = classifier.logits(features[known:]).argmax(dim=1).bincount(minlength=len(counts))
+    shares = guessed + torch.tensor([*counts.values()])
+    weights = intervals.collection_weights(held.truth, is_random[held.rows], shares / len(features))
+    answers = held.answers(groups, weights)
     return FittedClassifier(
-        replace(classifier, weight=factor * classifier.weight),
-        honest.estimate(groups),
-        recall(*honest.answers()),
-        _learning_curve(kept, splits[:_CURVE_FOLDS], own[:_CURVE_FOLDS], seed) if curve else [],
-        tally(*honest.answers()),
-        held.contradicted(factor),
-        kept.unlabelled,
+        replace(with_alarm(classifier, features), held_out=answers),
+        *sizes,
+        intervals.accuracy(answers),
+        intervals.balanced_accuracy(answers),
+        intervals.recalls(answers, held.classes),
+        held.doubts(),
+        tally(*held.named()),
+        _learning_curve(learner, splits[:_CURVE_FOLDS], logits[:_CURVE_FOLDS], seed)
+        if curve
+        else [],
     )
 
 
 def _learning_curve(
-    self_training: SelfTraining, splits: Sequence[Fold], logits: Sequence[Tensor], seed: int
+    learner: Learner, splits: Sequence[Fold], logits: Sequence[Tensor], seed: int
 ) -> list[CurvePoint]:
     """Accuracy on the same held images, from a quarter, a half and all of each fold's labels."""
 
     def size(splits: Sequence[Fold]) -> int:
-        return round(float(torch.tensor([float(len(fold.rest)) for fold in splits]).mean()))
+        return round(statistics.fmean(len(fold.rest) for fold in splits))
 
-    labels = self_training.labels
+    labels = learner.labels
     points = {size(splits): HeldOut.of(splits, logits, labels).accuracy}
     for share in _CURVE_SHARES:
         fewer = [thinned(fold, labels, share, seed=seed) for fold in splits]
         if size(fewer) not in points:
-            points[size(fewer)] = HeldOut.of(
-                fewer, [*map(self_training.logits, fewer)], labels
-            ).accuracy
+            points[size(fewer)] = HeldOut.of(fewer, learner.logits(fewer), labels).accuracy
     return [CurvePoint(*point) for point in sorted(points.items())]

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 
 PENALTY = 0.0025  # on half the squared weights, against the loss summed over the labels

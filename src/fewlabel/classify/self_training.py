@@ -10,7 +10,7 @@ from torch import Tensor
 from fewlabel.classify.folds import Fold
 from fewlabel.classify.graph import Graph
 from fewlabel.classify.probe import fit_probe
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 
 _MOST_CLASSES = 200  # each fit spreads a score for every class and image, and there are dozens
@@ -74,7 +74,10 @@ class SelfTraining:
             importance += [min(1.0, _TRUST * counts[name] / max(len(sure), 1))] * len(sure)
         return fit_probe(self.features[rows], labels, weights=self._weights, importance=importance)
 
-    def logits(self, fold: Fold) -> Tensor:
+    def logits(self, splits: Sequence[Fold]) -> list[Tensor]:
+        return [*map(self._logits, splits)]
+
+    def _logits(self, fold: Fold) -> Tensor:
         """For the held images [M, classes], over all the classes in sorted order."""
         classifier, every = self.fit(fold.rest), sorted(set(self.labels))
         logits = torch.full((len(fold.held), len(every)), -torch.inf)

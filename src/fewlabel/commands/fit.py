@@ -1,21 +1,25 @@
 """`fit`: a classifier from images and a few labels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from fewlabel.commands.summaries import comparison, recall_summary, skipped_summary
+from fewlabel.classify.advice import command_for
+from fewlabel.commands.summaries import comparison, interval, skipped_summary
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.values import as_known
-from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.options.learning import FitOptions
+from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.fit import fit
 from fewlabel.pipeline.planner import report_seconds
 from fewlabel.pipeline.run import Run, open_run, working_in
 from fewlabel.reporting.page import write_report
-from fewlabel.results import EMBEDDING_SIZE, CurvePoint, FitResult, more_labels_pay
+from fewlabel.results import EMBEDDING_SIZE, FitResult
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT
+
+_MOST_ROWS = 10
 
 
 def run(options: FitOptions) -> FitResult:
@@ -23,6 +27,7 @@ def run(options: FitOptions) -> FitResult:
         opened = open_run("fit", options, options.out)
         if isinstance(result := opened.folder.record.result, FitResult):
             say(f"The run in {options.out} is already finished.")
+            result = with_verdict(result, opened.folder.record.evidence or Evidence())
         else:
             result = _fit(opened, options)
         report = _report(opened, wanted=options.report)
@@ -69,6 +74,7 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     classes = ", ".join(f"{name} ({count:,})" for name, count in result.counts.items())
     yield f"{result.images:,} images, {result.labelled:,} labelled. Classes: {classes}"
+    yield result.verdict
     yield from comparison(result.start, result.learnt)
     if result.start.image_size == EMBEDDING_SIZE:
         yield "The model has no encoder: give `predict` embeddings from the same one as these."
@@ -88,23 +94,35 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
         yield "The model is the learnt encoder, which separates your classes better than the start."
     if result.unlabelled_used:
         yield f"Its classifier also learnt from {result.unlabelled_used:,} unlabelled images."
-    if result.estimated_recall and not result.recall:
-        yield f"From the labels, {recall_summary(result.estimated_recall)}"
-    yield from _curve(result.learning_curve)
-    if result.estimate and not result.test:
-        yield (
-            "The estimate is for images like the labelled ones. Those from `label` or `suggest` "
-            "are no random sample:\nlabel some with their --random, and give those as --test."
-        )
+    yield from _estimates(result)
     yield from result.notes
+    if advice := result.advice:
+        yield f"Next: {advice.text}"
+        yield f"  {command_for(advice, embeddings=result.start.image_size == EMBEDDING_SIZE)}"
     yield f"Model: {result.model}"
     if result.report:
         yield f"Report: {result.report}"
 
 
-def _curve(points: Sequence[CurvePoint]) -> Iterator[str]:
-    if len(points) > 1:
+def _estimates(result: FitResult) -> Iterator[str]:
+    if result.balanced_estimate:
+        yield f"With every class counting equally: {interval(result.balanced_estimate)}"
+    if recall := result.recall_intervals or result.estimated_recall_intervals:
+        source = "On the test images" if result.recall_intervals else "From the labels"
+        yield f"{source}, each class's recall and its 95% interval, the lowest first:"
+        for name in sorted(recall, key=lambda name: recall[name].accuracy)[:_MOST_ROWS]:
+            own = recall[name]
+            yield f"  {name}: {own.accuracy:.0%} ({own.low:.0%} to {own.high:.0%})"
+    if len(points := result.learning_curve) > 1:
         shown = ", ".join(f"{point.accuracy:.0%} from {point.labels:,}" for point in points)
-        rising = more_labels_pay(points)
-        verdict = "more should still pay" if rising else "more of the same may gain little"
-        yield f"By the number of labels: {shown}; {verdict}."
+        yield f"By the number of labels: {shown}."
+    if result.estimate and result.random_labels == result.labelled:
+        yield "The labels are a random sample of the collection."
+    elif result.estimate and not result.test:
+        yield "Not all labels were drawn at random, so the estimate leans on the model itself."
+    if doubts := result.doubtful_labels:
+        yield f"{counted(len(doubts), 'doubtful label')}, the most doubtful first:"
+        for doubt in doubts[:_MOST_ROWS]:
+            yield f"  {doubt.path}: {doubt.label}, but likelier {doubt.likely}"
+        if doubts[_MOST_ROWS:]:
+            yield f"  and {len(doubts) - _MOST_ROWS:,} more, which --json lists"

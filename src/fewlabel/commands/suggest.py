@@ -14,6 +14,7 @@ from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images, are_embeddings
 from fewlabel.data.images.scan import first, in_sample_order, scan
+from fewlabel.data.labels.columns import RANDOM, SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
@@ -47,8 +48,9 @@ def run(options: SuggestOptions) -> Suggestions:
         say(f"Only {len(names):,} readable images have no label.")
     if options.out:
         blank = ("label", "group") if labelled.groups else ("label",)
-        rows = [(name, *[""] * len(blank)) for name in names]
-        on_first(write_table)(options.out, ("path", *blank), rows)
+        how = RANDOM if options.random else SUGGESTED
+        rows = [(name, *[""] * len(blank), how) for name in names]
+        on_first(write_table)(options.out, ("path", *blank, "chosen"), rows)
     return Suggestions(names, considered, skipped_list(store.skipped))
 
 

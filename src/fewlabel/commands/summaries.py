@@ -47,8 +47,6 @@ def comparison(start: Scores, learnt: Scores | None, *, used_labels: bool = Fals
                 f"  measured on {test.count:,} test images: {measured}, "
                 f"balanced {test.balanced_accuracy:.1%}"
             )
-        if scores.recall:
-            yield f"  {recall_summary(scores.recall)}"
 
 
 def recall_summary(recall: Mapping[str, float]) -> str:

@@ -8,7 +8,7 @@ from fewlabel.classify.probe import PENALTY, fit_probe
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.evaluation.context import ProtocolContext, Scored
 from fewlabel.evaluation.subsets import hold_out
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Classifier
 
 _PENALTIES = [10 ** (power / 2) for power in range(2, -9, -1)]  # a tie goes to the strongest
 

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.errors import FewlabelError
-from fewlabel.models.bundle import Bundle, Classifier
+from fewlabel.models.bundle import Bundle
+from fewlabel.models.classifier import Classifier
 
 _TOLERANCE = 1e-4  # of the largest value, or of one
 

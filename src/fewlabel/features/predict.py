@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fewlabel.classify.calibration import unfamiliar
 from fewlabel.data.labels.tables import write_table
 from fewlabel.features.extract import Features
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Classifier
 from fewlabel.results import Predictions, skipped_list
 from fewlabel.runtime.process_group import on_first
 
@@ -18,7 +17,7 @@ def predict_from_features(
     least_confidence: float = 0.0,
 ) -> Predictions:
     confidences, numbers = classifier.probabilities(embedded.features).max(dim=1)
-    unsure, strange = confidences < least_confidence, unfamiliar(classifier, embedded.features)
+    unsure, strange = confidences < least_confidence, classifier.unfamiliar(embedded.features)
     labels = [
         "" if withheld else classifier.classes[number]
         for number, withheld in zip(numbers.tolist(), unsure.tolist(), strict=True)

@@ -19,7 +19,8 @@ from fewlabel.errors import InputError, first_line
 from fewlabel.features.extract import inference_batch_size
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import Bundle, Classifier
+from fewlabel.models.bundle import Bundle
+from fewlabel.models.classifier import Classifier
 from fewlabel.results import Estimate
 from fewlabel.runtime.progress import say, silence
 
@@ -146,9 +147,8 @@ class Suggester:
             )
             fitted = fit_and_estimate(
                 self_training,
-                self_training,
-                None,
                 known.related(names),
+                known.how_chosen(names),
                 seed=self._seed,
                 curve=False,
             )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
-import torch
 from pydantic import ValidationError
 from torch import Tensor
 
@@ -15,8 +14,8 @@ from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Images, first_embedding
 from fewlabel.errors import InputError, some_of
-from fewlabel.losses.numerics import unit
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
+from fewlabel.models.classifier import PREFIX, Classifier, load_classifier
 from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.identity import IdentitySpec
 from fewlabel.models.preprocessing import Preprocessing
@@ -28,28 +27,7 @@ from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
-FORMAT_VERSION = 3
-
-
-@dataclass(frozen=True)
-class Classifier:
-    """Logistic regression on centred, unit-length features."""
-
-    classes: tuple[str, ...]
-    mean: Tensor  # [D]
-    weight: Tensor  # [classes, D]
-    # An image is unfamiliar if its features, centred and whitened so, are longer than one.
-    centre: Tensor | None = None  # [D]
-    whitening: Tensor | None = None  # [D, D]
-
-    def logits(self, features: Tensor) -> Tensor:
-        return unit(features - self.mean) @ self.weight.T
-
-    def probabilities(self, features: Tensor) -> Tensor:
-        return self.logits(features).softmax(dim=1)
-
-    def predict(self, features: Tensor) -> list[str]:
-        return [self.classes[index] for index in self.probabilities(features).argmax(1).tolist()]
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -142,9 +120,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
     tensors = bundle.encoder.state_dict(prefix="encoder.")
     classifier = bundle.classifier
     if classifier:
-        tensors |= {
-            f"classifier.{n}": t for n, t in vars(classifier).items() if isinstance(t, Tensor)
-        }
+        tensors |= classifier.tensors()
     write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
     description = _Description(
         encoder=cast(SavedArchitecture, bundle.spec),
@@ -215,16 +191,12 @@ def _load_saved(folder: Path) -> Bundle:
     except ValidationError as error:
         raise damaged from error
     tensors = read_tensors(folder / MODEL_WEIGHTS)
-    # Copies, since Windows cannot replace or remove a file that is still mapped.
-    tensors |= {n: t.clone() for n, t in tensors.items() if n.startswith("classifier.")}
-    classifier = None
-    if description.classes:
-        mean, weight = (tensors.pop(f"classifier.{n}", torch.empty(0)) for n in ("mean", "weight"))
-        if weight.shape != (len(description.classes), len(mean)):
-            raise damaged
-        familiar = (tensors.pop(f"classifier.{n}", None) for n in ("centre", "whitening"))
-        classifier = Classifier(description.classes, mean, weight, *familiar)
-    weights = {name.removeprefix("encoder."): tensor for name, tensor in tensors.items()}
+    classifier = load_classifier(description.classes, tensors) if description.classes else None
+    if description.classes and not classifier:
+        raise damaged
+    weights = {
+        n.removeprefix("encoder."): t for n, t in tensors.items() if not n.startswith(PREFIX)
+    }
     encoder = load_encoder(description.encoder, weights, source=folder)
     return Bundle(
         description.encoder,

@@ -13,14 +13,14 @@ from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import some_of
 from fewlabel.features.predict import write_predictions
-from fewlabel.pipeline.evidence import Doubt, Evidence
+from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.inputs import CONTENTS, Inputs
 from fewlabel.pipeline.plan import Plan
 from fewlabel.pipeline.planner import checking_seconds
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import Selection, Tested
 from fewlabel.pipeline.start import Start
-from fewlabel.results import FitResult, skipped_list
+from fewlabel.results import Doubt, FitResult, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, TEST_PREDICTIONS
 
@@ -41,6 +41,8 @@ def save_fit_result(
         skipped = skipped | _unreadable(inputs, start, checking_seconds(plan.length.budget))
     kept_start = selection.kept is selection.start
     assert inputs.labelled
+    doubts, answers = _doubts(labelled, fitted), tested.predictions
+    counts = tally(answers.labels, inputs.test.of(answers.paths)) if answers and inputs.test else []
     result = FitResult(
         classes=list(labelled.counts()),
         images=len(inputs.images.keys() - skipped.keys()),
@@ -62,12 +64,25 @@ def save_fit_result(
         ],
         model=str(folder.path),
         recall=tested.kept.recall,
-        estimated_recall=fitted.recall,
+        estimated_recall={name: own.accuracy for name, own in fitted.recall.items()} or None,
         learning_curve=fitted.curve,
         unlabelled_used=fitted.unlabelled,
+        balanced_estimate=fitted.balanced_estimate,
+        estimated_recall_intervals=fitted.recall,
+        doubtful_labels=doubts,
+        random_labels=fitted.random,
     )
+    evidence = Evidence(
+        inputs.path,
+        fitted.held_out,
+        counts,
+        doubts[:_MOST_DOUBTS],
+        len(doubts),
+        bool(labelled.groups),
+    )
+    result = with_verdict(result, evidence)
     save_test_predictions(folder.path, inputs, tested)
-    folder.save_stage(evidence=_evidence(inputs, labelled, fitted, tested), result=result)
+    folder.save_stage(evidence=evidence, result=result)
     if not kept_start:  # the same encoder is now in the run's folder itself
         on_first(shutil.rmtree)(folder.path / LEARNT_MODEL)
     return result
@@ -93,7 +108,7 @@ def _estimate_notes(
     if lost := sorted(given.counts().keys() - used.counts().keys()):
         yield f"No labelled image of {some_of(lost)} is readable, so the model lacks them."
     remedy = "Label each class in a second group" if used.groups else "Label a second image of each"
-    if fitted.recall is None:
+    if not fitted.recall:
         yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
     elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
         why = "whose groups are a class's only one" if used.groups else "with one label each"
@@ -113,17 +128,12 @@ def _start_notes(start: Start, test: Labelled | None) -> Iterator[str]:
         )
 
 
-def _evidence(
-    inputs: Inputs, labelled: Labelled, fitted: FittedClassifier, tested: Tested
-) -> Evidence:
-    names, answers = list(labelled.images), tested.predictions
-    doubts = [
+def _doubts(labelled: Labelled, fitted: FittedClassifier) -> list[Doubt]:
+    names = list(labelled.images)
+    return [
         Doubt(names[row], labelled.labels[names[row]], likely, confidence)
-        for row, likely, confidence in fitted.contradicted[:_MOST_DOUBTS]
+        for row, likely, confidence in fitted.doubts
     ]
-    counts = tally(answers.labels, inputs.test.of(answers.paths)) if answers and inputs.test else []
-    count, grouped = len(fitted.contradicted), bool(labelled.groups)
-    return Evidence(inputs.path, fitted.held_out, counts, doubts, count, grouped)
 
 
 @on_first

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from fewlabel.classify.choice import Choice
 from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, recall
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
 from fewlabel.classify.probe import fit_probe
@@ -115,7 +116,9 @@ def fit_classifier(
 
     start, learnt = on(selection.start), on(selection.learnt) if selection.learnt else None
     kept = learnt if learnt and selection.kept is selection.learnt else start
-    return fit_and_estimate(kept, start, learnt, selection.groups, seed=seed, curve=curve)
+    learner = Choice(kept, start, learnt, selection.groups) if learnt else kept
+    chosen = selection.labelled.how_chosen(selection.labelled.images)
+    return fit_and_estimate(learner, selection.groups, chosen, seed=seed, curve=curve)
 
 
 def fit_plain(

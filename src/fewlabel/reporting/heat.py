@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewlabel.models.bundle import Classifier
+from fewlabel.models.classifier import Classifier
 from fewlabel.models.encoder import Encoder
 
 _BRIGHTEST = 0.96  # a ViT has a few huge patches, beside which all others would be dark

@@ -3,19 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fewlabel.errors import counted, some_of
-from fewlabel.pipeline.evidence import Evidence
+from fewlabel.classify.advice import command_for
+from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.results import (
     EMBEDDING_SIZE,
     Estimate,
     FitResult,
     PretrainResult,
     Scores,
-    more_labels_pay,
     wilson,
 )
-
-_WEAK_RECALL = 0.7
 
 
 @dataclass(frozen=True)
@@ -49,15 +46,14 @@ def verdict(result: FitResult | PretrainResult, evidence: Evidence) -> Verdict:
                 Step("Fit a classifier on them.", fit),
             ],
         )
+    result = with_verdict(result, evidence)
     accuracy = wilson(result.test.accuracy, result.test.count) if result.test else result.estimate
     return Verdict(
-        f"About {100 * accuracy.accuracy:.0f} in 100 images get the right class."
-        if accuracy
-        else "The labels are too few to say how accurate this model is.",
+        result.verdict,
         accuracy,
         _sureness(result, accuracy),
         f"{_choice(result)} {_comparison(result.start, result.learnt)} {_teaching(result)}",
-        list(_steps(result, evidence)),
+        list(_steps(result)),
     )
 
 
@@ -111,26 +107,7 @@ def _comparison(start: Scores | None, learnt: Scores | None) -> str:
     return ""
 
 
-def _steps(result: FitResult, evidence: Evidence) -> Iterator[Step]:
-    if count := evidence.doubt_count:
-        which = f"; the firmest {len(evidence.doubts)} are" if count > len(evidence.doubts) else ""
-        yield Step(f"Check the {counted(count, 'doubtful label')}{which} shown below.")
-    recall = result.recall or result.estimated_recall or {}
-    weak = sorted((name for name in recall if recall[name] < _WEAK_RECALL), key=recall.__getitem__)
-    label = "fewlabel label RUN IMAGES --labels LABELS"
-    audit = "fewlabel label RUN IMAGES --labels audit.csv --random"
-    if result.start.image_size == EMBEDDING_SIZE:
-        label = "fewlabel suggest none EMBEDDINGS --labels LABELS --out next.csv"
-        audit = "fewlabel suggest none EMBEDDINGS --random --out audit.csv"
-    if result.estimate is None:
-        yield Step("Label at least two images of each class.", label)
-    elif weak:
-        yield Step(f"Label more images. The model often misses {some_of(weak)}.", label)
-    elif more_labels_pay(result.learning_curve):
-        yield Step("Label more images: accuracy was still rising with their number.", label)
-    if result.test is None:
-        yield Step(
-            "Before you quote an accuracy, label a random sample and give it to fit as --test.",
-            audit,
-        )
-    yield Step("Use the model.", "fewlabel predict RUN IMAGES --out predictions.csv")
+def _steps(result: FitResult) -> Iterator[Step]:
+    if advice := result.advice:
+        embeddings = result.start.image_size == EMBEDDING_SIZE
+        yield Step(advice.text, command_for(advice, embeddings=embeddings))

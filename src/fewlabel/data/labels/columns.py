@@ -13,6 +13,8 @@ VAGUE_NAMES = ("imageid", "id", "name", "")  # may hold a row's number; pandas l
 LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # of a folder or column that is no class
 UNSURE_FOLDER = "_unsure"  # where --sort-into puts the images that it gave no class
+# How a row's image was picked, in the column `chosen`. Anything else there means unknown.
+SUGGESTED, RANDOM, AUDIT = WAYS_CHOSEN = ("suggested", "random", "audit")
 
 
 @dataclass(frozen=True)

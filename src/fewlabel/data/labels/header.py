@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fewlabel.data.images.kinds import is_image
-from fewlabel.data.labels.columns import LABEL_NAMES, PATH_NAMES, VAGUE_NAMES, Columns, plain
+from fewlabel.data.labels.columns import (
+    LABEL_NAMES,
+    PATH_NAMES,
+    VAGUE_NAMES,
+    WAYS_CHOSEN,
+    Columns,
+    plain,
+)
 from fewlabel.data.labels.tables import unprotect
 from fewlabel.errors import InputError, some_of
 
@@ -23,6 +30,7 @@ class Header:
     path: int
     label: int
     group: int | None
+    chosen: int | None
     is_vague: bool  # about the paths
 
     def path_column(self, cells: Sequence[str]) -> int:
@@ -32,6 +40,10 @@ class Header:
 
     def path_in(self, cells: Sequence[str]) -> str:
         return unprotect(cell_at(cells, self.path_column(cells)))
+
+    def chosen_in(self, cells: Sequence[str]) -> str:
+        how = "" if self.chosen is None else plain(cell_at(cells, self.chosen))
+        return how if how in WAYS_CHOSEN else ""
 
 
 def find_columns(cells: Sequence[str], columns: Columns, place: str) -> Header | None:
@@ -49,9 +61,9 @@ def find_columns(cells: Sequence[str], columns: Columns, place: str) -> Header |
             f"{place}: the columns {some_of(cells[at] for at in labels)} could each be the label. "
             "Name one with --label-column, or rename the others."
         )
-    group = others.index("group") if "group" in others else None
+    group, chosen = (others.index(n) if n in others else None for n in ("group", "chosen"))
     is_vague = not columns.path and names[path] in VAGUE_NAMES
-    return Header(len(cells), path, labels[0], group, is_vague)
+    return Header(len(cells), path, labels[0], group, chosen, is_vague)
 
 
 def cell_at(cells: Sequence[str], at: int) -> str:

@@ -66,7 +66,10 @@ class LabelFile:
         if stamp(self.path) != self._stamp:
             self._read()
 
-    def assign(self, names: Sequence[str], label: str, *, group: str = "") -> None:
+    def assign(
+        self, names: Sequence[str], label: str, *, group: str = "", chosen: str = ""
+    ) -> None:
+        """A blank row that already has a `group`, or says how it was `chosen`, keeps that."""
         self.refresh()
         if taken := [n for n in names if self.labelled.labels.get(n, label) != label]:
             raise InputError(
@@ -78,7 +81,10 @@ class LabelFile:
         if group and header.group is None:
             records[self._header_at] = self._record([*records[self._header_at].cells, "group"])
             header = replace(header, width=header.width + 1, group=header.width)
-        given, places, groups = {}, {}, {}
+        if chosen and header.chosen is None:
+            records[self._header_at] = self._record([*records[self._header_at].cells, "chosen"])
+            header = replace(header, width=header.width + 1, chosen=header.width)
+        given, places, groups, ways = {}, {}, {}, {}
         for name in names:
             places[name] = self._places.get(name, next(reversed(records)) + 1)
             blank = records.get(places[name])
@@ -89,6 +95,9 @@ class LabelFile:
             if header.group is not None:
                 cells[header.group] = cells[header.group].strip() or group
                 groups[name] = composed(cells[header.group]).casefold()
+            if header.chosen is not None:
+                cells[header.chosen] = cells[header.chosen].strip() or chosen
+                ways[name] = header.chosen_in(cells)
             records[places[name]] = self._record(cells)
             given[name] = _Answer(records[places[name]], blank)
         self._write(records)
@@ -100,6 +109,7 @@ class LabelFile:
             self.labelled.images | {name: self._images[name] for name in names},
             self.labelled.labels | dict.fromkeys(names, label),
             self.labelled.groups | {name: own for name, own in groups.items() if own},
+            self.labelled.chosen | {name: how for name, how in ways.items() if how},
         )
 
     def withdraw(self, names: Sequence[str]) -> None:

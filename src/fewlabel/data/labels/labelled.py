@@ -30,6 +30,7 @@ class Labelled:
     images: dict[str, Origin]
     labels: dict[str, str]  # by the same names
     groups: dict[str, str] = field(default_factory=dict)  # of those images that have one
+    chosen: dict[str, str] = field(default_factory=dict)  # how, where the label file says
 
     def __len__(self) -> int:
         return len(self.images)
@@ -37,7 +38,8 @@ class Labelled:
     def only(self, names: Iterable[str]) -> "Labelled":
         images = {name: self.images[name] for name in names}
         groups = {name: self.groups[name] for name in images if name in self.groups}
-        return Labelled(images, {name: self.labels[name] for name in images}, groups)
+        chosen = {name: self.chosen[name] for name in images if name in self.chosen}
+        return Labelled(images, {name: self.labels[name] for name in images}, groups, chosen)
 
     def first(self, count: int) -> "Labelled":
         return self.only(islice(self.images, count))
@@ -48,6 +50,7 @@ class Labelled:
             {prefix + name: path for name, path in self.images.items()},
             {prefix + name: label for name, label in self.labels.items()},
             {prefix + name: group for name, group in self.groups.items()},
+            {prefix + name: how for name, how in self.chosen.items()},
         )
 
     def named_as(self, other: "Labelled") -> "Labelled":
@@ -72,6 +75,10 @@ class Labelled:
     def related(self, names: Iterable[str]) -> list[str] | None:
         """What each image shares with those that a split must not part it from, if any do."""
         return [self.groups.get(name, f"\0{name}") for name in names] if self.groups else None
+
+    def how_chosen(self, names: Iterable[str]) -> list[str]:
+        """For each image, one of `WAYS_CHOSEN`, or a blank if that is unknown."""
+        return [self.chosen.get(name, "") for name in names]
 
     def counts(self) -> dict[str, int]:
         return dict(sorted(Counter(self.labels.values()).items()))
@@ -214,7 +221,9 @@ def _restored(rows: Sequence[Row], source: object) -> list[Row]:
         say(f"{source}: reading {', '.join(shown[:3])}{', and so on' if shown[3:] else ''}.")
     if labels or groups:
         rows = [
-            Row(r.line, r.path, labels.get(r.label.strip(), r.label), groups.get(r.group, r.group))
+            replace(
+                r, label=labels.get(r.label.strip(), r.label), group=groups.get(r.group, r.group)
+            )
             for r in rows
         ]
     return [row for row in rows if row.label]
@@ -259,7 +268,11 @@ def _from_rows(
         images, {n: (f"{unit} {r.line}", r.label) for n, r in found.items()}, source
     )
     groups = {name: composed(found[name].group).casefold() for name in labelled.images}
-    return replace(labelled, groups={name: group for name, group in groups.items() if group})
+    return replace(
+        labelled,
+        groups={name: group for name, group in groups.items() if group},
+        chosen={name: found[name].chosen for name in labelled.images if found[name].chosen},
+    )
 
 
 def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: object) -> Labelled:

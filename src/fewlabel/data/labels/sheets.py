@@ -42,6 +42,7 @@ class Row:
     path: str
     label: str
     group: str = ""
+    chosen: str = ""
 
 
 class NoHeader(InputError):
@@ -173,7 +174,7 @@ def _labelled(source: object, lines: Iterable[Line], header: Header) -> Iterator
             )
         if label.strip():
             group = "" if header.group is None else cell_at(cells, header.group).strip()
-            yield Row(line, path, label, group)
+            yield Row(line, path, label, group, header.chosen_in(cells))
 
 
 def _text_lines(source: Path) -> Iterator[str]:

@@ -1,0 +1,75 @@
+"""The verdict on a classifier and what to do next, in the words that every view of it uses."""
+
+from collections.abc import Mapping, Sequence
+
+from fewlabel.errors import counted, some_of
+from fewlabel.results import Advice, CurvePoint, Estimate
+
+WEAK_RECALL = 0.7
+ENOUGH_RANDOM = 30  # labels, for an accuracy that can be quoted
+_WORTHWHILE_GAIN = 0.02  # from the last doubling of the labels
+_MOST_NAMED = 3
+
+_COMMANDS = {
+    "label": "fewlabel label RUN IMAGES --labels LABELS",
+    "sample": "fewlabel label RUN IMAGES --labels audit.csv --random",
+    "use": "fewlabel predict RUN IMAGES --out predictions.csv",
+}
+_COMMANDS_FOR_EMBEDDINGS = _COMMANDS | {
+    "label": "fewlabel suggest none EMBEDDINGS --labels LABELS --out next.csv",
+    "sample": "fewlabel suggest none EMBEDDINGS --labels LABELS --random --out audit.csv",
+}
+
+
+def weak_classes(recall: Mapping[str, Estimate]) -> list[str]:
+    """The classes that are often missed, the weakest first."""
+    weak = (name for name in recall if recall[name].accuracy < WEAK_RECALL)
+    return sorted(weak, key=lambda name: recall[name].accuracy)
+
+
+def headline(accuracy: Estimate | None, recall: Mapping[str, Estimate]) -> str:
+    """How good the model is. Weak classes come first, since a high accuracy can hide them."""
+    if accuracy is None:
+        return "The labels are too few to say how accurate this model is."
+    overall = f"bout {100 * accuracy.accuracy:.0f} in 100 images get the right class."
+    if not (weak := weak_classes(recall)):
+        return f"A{overall}"
+    found = ", ".join(f"{recall[name].accuracy:.0%} of {name!r}" for name in weak[:_MOST_NAMED])
+    if others := len(weak[_MOST_NAMED:]):
+        found += f", and under {WEAK_RECALL:.0%} of {others:,} more"
+    return f"The model finds only {found}. In all, a{overall}"
+
+
+def advise(
+    counts: Mapping[str, int],  # of labels, by class
+    recall: Mapping[str, Estimate],  # of the classes that could be measured
+    *,
+    doubts: int = 0,
+    sampled: int = 0,  # labels that were drawn at random, or test images
+    curve: Sequence[CurvePoint] = (),
+) -> Advice:
+    """The one thing to do next."""
+    check = f"Check the {counted(doubts, 'doubtful label')} first. " if doubts else ""
+    if len(counts) < 2:
+        return Advice("label", "Label images of at least two classes.")
+    if not recall:
+        return Advice("label", "Label at least two unrelated images of each class.")
+    if weak := weak_classes(recall):
+        return Advice("label", f"{check}Label more images. The model often misses {some_of(weak)}.")
+    if unmeasured := sorted(counts.keys() - recall.keys()):
+        return Advice(
+            "label", f"{check}Label more images of {some_of(unmeasured)}: too few to measure."
+        )
+    if len(curve) > 1 and curve[-1].accuracy - curve[-2].accuracy >= _WORTHWHILE_GAIN:
+        return Advice("label", f"{check}Label more images: accuracy was still rising with them.")
+    if sampled < ENOUGH_RANDOM:
+        return Advice(
+            "sample",
+            f"{check}Before you quote an accuracy, label a random sample and give it to `audit`.",
+        )
+    return Advice("use", f"{check}Use the model.")
+
+
+def command_for(advice: Advice, *, embeddings: bool = False) -> str:
+    """The command that follows the advice, with placeholders in capitals."""
+    return (_COMMANDS_FOR_EMBEDDINGS if embeddings else _COMMANDS)[advice.action]
