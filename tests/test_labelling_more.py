@@ -47,7 +47,9 @@ def finished(tmp_path_factory, data):
 def test_from_no_labels_to_a_classifier(cli, data, dinov2, tmp_path):
     table = tmp_path / "first.csv"
     assert cli("suggest", dinov2, data / "train", "-n", 12, "--out", table).status == 0
-    assert [list(row.items())[1:] for row in rows(table)] == [[("label", "")]] * 12
+    assert [list(row.items())[1:] for row in rows(table)] == [
+        [("label", ""), ("chosen", "suggested")]
+    ] * 12
     result = fewlabel.fit(data / "train", fill_in(table), tmp_path / "run", steps=0, init=dinov2)
     assert (result.labelled, result.unlabelled_used) == (12, 0)
     more = fewlabel.suggest(tmp_path / "run", data / "train", labels=table, n=99)
@@ -61,9 +63,8 @@ def test_more_labels_need_no_more_embedding(finished, data, tmp_path, monkeypatc
     monkeypatch.setattr("fewlabel.features.store.extract", None)
     same = fewlabel.fit(images, data / "labels.csv", tmp_path / "same", init=run, steps=0)
     assert same.unlabelled_used == first.unlabelled_used == 198
-    assert fewlabel.predict(tmp_path / "same", data / "test") == fewlabel.predict(
-        run, data / "test"
-    )
+    again, before = (fewlabel.predict(each, data / "test") for each in (tmp_path / "same", run))
+    assert (again.labels, again.unfamiliar) == (before.labels, before.unfamiliar)
     fewlabel.suggest(run, images, tmp_path / "more.csv", labels=data / "labels.csv", n=6)
     assert (
         fewlabel.fit(
