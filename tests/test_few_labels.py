@@ -133,7 +133,7 @@ def test_related_images_stay_on_one_side_of_every_split():
     """Each patient's images are alike, and say nothing of the class."""
     groups = [number // 6 for number in range(120)]
     labels = [str(group % 2) for group in groups]
-    features = torch.randn(20, 32)[groups] + 0.5 * torch.randn(120, 32)
+    features = torch.randn(20, 32)[groups] + 0.35 * torch.randn(120, 32)
     for fold in folds(labels, groups, seed=0):
         assert not {groups[row] for row in fold.held} & {groups[row] for row in fold.rest}
     leaky, honest = (cross_validate(features, labels, seed=0, groups=g) for g in (None, groups))
