@@ -35,7 +35,7 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
         *,
         budget: str | float | None = None,
         steps: int | None = None,
-        init: str | Path | None = "auto",
+        init: str | Path | torch.nn.Module | None = "auto",
         method: str | None = None,
         image_size: int | None = None,
         bands: Sequence[int] | None = None,

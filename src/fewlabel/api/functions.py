@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import wraps
 from importlib import import_module
@@ -9,6 +10,7 @@ from inspect import signature
 from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from fewlabel.api.modules import as_folders
 from fewlabel.errors import FewlabelError, is_out_of_memory
 from fewlabel.options.declaration import Options, public_signature
 from fewlabel.runtime.launch import launch
@@ -32,20 +34,32 @@ class Command:
 
     def execute(self, *arguments: Any, **keywords: Any) -> tuple[Options, Any]:
         """The checked options, and the command's result."""
+
+        def describe() -> str:
+            words = [*map(str, arguments), *(f"{k}={v}" for k, v in sorted(keywords.items()))]
+            return f"{self.name}({', '.join(words)})"
+
+        given = signature(self.options).bind(*arguments, **keywords).arguments
+        with ExitStack() as stack:
+            for name in given.keys() & {"init", "model", "run"}:
+                folders = as_folders(given[name], image_size=given.get("image_size"))
+                given[name] = stack.enter_context(folders)
+            return self._execute(given, describe)
+
+    def _execute(self, given: dict[str, Any], describe: Callable[[], str]) -> tuple[Options, Any]:
         if launch().size == 1 or not self.distributed:
-            options = self.options(*arguments, **keywords)
+            options = self.options(**given)
             return options, self._run(options)
         from fewlabel.runtime.distributed import run_together
         from fewlabel.runtime.process_group import current_group
 
         def run() -> Any:
             nonlocal options
-            options = self.options(*arguments, **keywords)
+            options = self.options(**given)
             current_group().gather(None)  # all have looked at the outputs before one is written
             return self._run(options)
 
-        words = [*map(str, arguments), *(f"{k}={v}" for k, v in sorted(keywords.items()))]
-        result = run_together(run, f"{self.name}({', '.join(words)})")
+        result = run_together(run, describe())
         return options, result
 
     def _run(self, options: Options) -> Any:

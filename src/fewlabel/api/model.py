@@ -6,21 +6,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fewlabel.api.functions import taking
+from fewlabel.api.modules import as_folders
 from fewlabel.options.applying import ModelEmbedOptions, ModelPredictOptions
 from fewlabel.results import Embeddings, Predictions
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from fewlabel.models.bundle import Bundle
     from fewlabel.runtime.hardware import Hardware
 
 
-def load(model: str | Path, *, device: str = "auto", precision: str = "auto") -> Model:
-    """Open a run folder, a hub id, a timm model's name or a weights file."""
+def load(model: str | Path | nn.Module, *, device: str = "auto", precision: str = "auto") -> Model:
+    """Open a run folder, a hub id, a timm model's name, a weights file or a module."""
     from fewlabel.models.bundle import load_bundle
     from fewlabel.runtime.hardware import select_hardware
 
     hardware = select_hardware(device, precision)
-    return Model(load_bundle(model), hardware)
+    with as_folders(model) as name:
+        return Model(load_bundle(name), hardware)
 
 
 class Model:

@@ -8,8 +8,9 @@ from pydantic import Field
 from torch import Tensor
 
 from fewlabel.errors import InputError, some_of
+from fewlabel.models import graph, transformers_weights
 from fewlabel.models.convnet import ConvNetSpec, named_convnet
-from fewlabel.models.encoder import Architecture, Encoder, Weights
+from fewlabel.models.encoder import Architecture, Encoder, Weights, band_shares
 from fewlabel.models.identity import IdentitySpec
 from fewlabel.models.pretrained import Pretrained
 from fewlabel.models.timm_backbone import TimmSpec, named_timm, read_timm
@@ -20,14 +21,26 @@ Reader = Callable[[Weights, dict[str, Any], str], Pretrained]  # from weights, c
 
 # What model.json may hold.
 SavedArchitecture = Annotated[
-    ViTSpec | ConvNetSpec | TimmSpec | IdentitySpec, Field(discriminator="kind")
+    ViTSpec | ConvNetSpec | TimmSpec | graph.GraphSpec | IdentitySpec, Field(discriminator="kind")
 ]
 # Public weights, by the model_type in their config.json.
 READERS: dict[str, Reader] = {
     "dinov2": read_vit,
     "dinov2_with_registers": read_vit,
     "vit_msn": read_vit,
+    "vit": read_vit,
+    "dinov3_vit": transformers_weights.read_dinov3,
+    **dict.fromkeys(("clip", "clip_vision_model"), transformers_weights.read_clip),
+    **dict.fromkeys(
+        ("siglip", "siglip_vision_model", "siglip2", "siglip2_vision_model"),
+        transformers_weights.read_siglip,
+    ),
+    **dict.fromkeys(
+        ("convnext", "convnextv2", "dinov3_convnext"), transformers_weights.read_convnext
+    ),
+    "resnet": transformers_weights.read_resnet,
     "timm": read_timm,
+    graph.MODEL_TYPE: graph.read_graph,
 }
 # The recipe key `architecture`. timm comes last, since importing it takes seconds.
 _BY_NAME = (named_convnet, named_vit, named_timm)
@@ -74,7 +87,7 @@ def with_channels(
             f"The model reads {encoder.channels} bands, and these images have {channels}. Pick "
             f"{encoder.channels} with --bands, or start from a model for colour pictures."
         )
-    mix = torch.eye(channels).repeat_interleave(3, dim=0).view(3, channels, channels).mean(dim=1)
+    mix = band_shares(channels)
     spec = spec.model_copy(update={"channels": channels})
     with torch.device("meta"):
         wanted = spec.build().state_dict()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, first_line
 from fewlabel.runtime.config import Settings
 
 if TYPE_CHECKING:
@@ -46,6 +46,11 @@ def mean_token(tokens: Tensor) -> Tensor:
 def mean_cell(maps: Tensor) -> Tensor:
     """The spatial mean [B, C] of feature `maps` [B, C, H, W]."""
     return maps.float().mean(dim=(2, 3))
+
+
+def band_shares(channels: int) -> Tensor:
+    """The weights [3, channels] that share bands out, in order, among red, green and blue."""
+    return torch.eye(channels).repeat_interleave(3, dim=0).view(3, channels, channels).mean(dim=1)
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,7 @@ class Encoder(nn.Module, ABC):
     patch_size: int  # image sizes are multiples of this; 1 for a convnet
     finetuning_rate, finetuning_layer_decay = 1e-3, 1.0  # the defaults for tuning on labels
     takes_embeddings = False  # in place of images
+    has_one_size = False  # whether it resizes images of any other, so that those save no time
     _recomputes = _compiles = False
 
     @abstractmethod
@@ -157,6 +163,21 @@ class Encoder(nn.Module, ABC):
                 f"{option} is {size}, but this encoder needs a multiple of its patch size, "
                 f"{patch}. Use {below} or {below + patch}."
             )
+
+    @torch.no_grad()
+    def _try_size(self, size: int, *, option: str) -> None:
+        """`require_size` for a network that tells its limits only by failing."""
+        Encoder.require_size(self, size, option=option)
+        was_training, like = self.training, next(self.parameters(), torch.empty(0))
+        try:
+            self.eval()(like.new_zeros(1, self.channels, size, size))
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(
+                f"This backbone cannot take images of {size} px ({first_line(error)}). "
+                f"Set {option} to a larger size, such as 224."
+            ) from error
+        finally:
+            self.train(was_training)
 
     def freeze(self, fraction: float) -> None:
         """Stop training the stem and this share of the blocks; 0 trains everything.

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,26 +11,35 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fewlabel.errors import InputError, first_line
+from fewlabel.models import earlier_loading
 from fewlabel.models.architectures import READERS, Reader
 from fewlabel.models.encoder import Weights
 from fewlabel.models.pretrained import SUPPORTED, Pretrained
+from fewlabel.models.processor import read_processor
 from fewlabel.models.vit_weights import msn_heads
+from fewlabel.runtime.progress import say_once
 
 _WEIGHTS, _OLDER_WEIGHTS, _CONFIG = "model.safetensors", "pytorch_model.bin", "config.json"
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+# Their processors say what we assume without one, so a cache of their weights alone will do.
+_USUAL_PROCESSING = "facebook/dinov2-"
 
 
 def load_public(name: str) -> Pretrained:
     """Read a weights file, a folder as the hub lays it out, a hub id or a timm model's name."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return _from_file(weights_file(path), _read_config(path / _CONFIG), name)
+        return _from_folder(weights_file(path), name)
     if path.is_file():
         has_config = path.name in (_WEIGHTS, _OLDER_WEIGHTS)
-        return _from_file(path, _read_config(path.with_name(_CONFIG)) if has_config else {}, name)
+        return _from_folder(path, name) if has_config else _from_file(path, {}, None, name)
     repository = _repository(name)
     config = _read_config(_download(repository, _CONFIG))
     _reader(config, name)  # refuses another kind of model before its download
-    return _from_file(_download(repository, _WEIGHTS, _OLDER_WEIGHTS), config, name)
+    weights = _download(repository, _WEIGHTS, _OLDER_WEIGHTS)
+    needs_processor = "architecture" not in config and not repository.startswith(_USUAL_PROCESSING)
+    processor = _download_processor(repository) if needs_processor else None
+    return _from_file(weights, config, processor, name)
 
 
 def weights_file(folder: Path) -> Path:
@@ -79,18 +87,44 @@ def _repository(name: str) -> str:
 
 def _download(repository: str, *filenames: str) -> Path:
     """The first of these files that the repository has."""
+    if not (path := _fetch(repository, *filenames)):
+        raise InputError(f"{repository!r} on huggingface.co has no {filenames[0]}. {SUPPORTED}")
+    return path
+
+
+def _download_processor(repository: str) -> Path | None:
+    try:
+        return _fetch(repository, *_PROCESSORS)
+    except InputError:
+        say_once(
+            f"Warning: the {_PROCESSORS[0]} of {repository} could not be fetched, so images are "
+            "prepared as is usual for its family. Check the network."
+        )
+        return None
+
+
+def _fetch(repository: str, *filenames: str) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
     try:
         # The cache first, so that a machine without a network does not wait for one.
-        for filename in filenames:
-            if isinstance(cached := try_to_load_from_cache(repository, filename), str):
+        known = {name: try_to_load_from_cache(repository, name) for name in filenames}
+        for cached in known.values():
+            if isinstance(cached, str):
                 return Path(cached)
-        for filename in filenames[:-1]:
-            with suppress(EntryNotFoundError):
+        for filename in (name for name in filenames if known[name] is None):  # not known to lack
+            try:
                 return Path(hf_hub_download(repository, filename))
-        return Path(hf_hub_download(repository, filenames[-1]))
+            except EntryNotFoundError as error:
+                if isinstance(error, LocalEntryNotFoundError):  # the hub did not answer
+                    raise
+        return None
+    except GatedRepoError as error:
+        raise InputError(
+            f"{repository!r} is gated. Accept its terms at https://huggingface.co/{repository}, "
+            "then log in with `hf auth login`, or set HF_TOKEN to a token of that account."
+        ) from error
     except Exception as error:  # the hub client passes on its HTTP library's errors
         raise InputError(
             f"Could not fetch {repository!r} from huggingface.co ({type(error).__name__}), and "
@@ -113,7 +147,13 @@ def _reader(config: dict[str, Any], name: str) -> Reader:
     return READERS[kind]
 
 
-def _from_file(path: Path, config: dict[str, Any], name: str) -> Pretrained:
+def _from_folder(weights: Path, name: str) -> Pretrained:
+    config = _read_config(weights.with_name(_CONFIG))
+    processors = [] if "architecture" in config else map(weights.with_name, _PROCESSORS)
+    return _from_file(weights, config, next(filter(Path.exists, processors), None), name)
+
+
+def _from_file(path: Path, config: dict[str, Any], processor: Path | None, name: str) -> Pretrained:
     if not path.exists():
         raise InputError(f"{name} holds no finished model. {SUPPORTED}")
     read = _reader(config, name)
@@ -121,4 +161,17 @@ def _from_file(path: Path, config: dict[str, Any], name: str) -> Pretrained:
     if isinstance(content, dict) and "target_encoder" in content:  # as MSN's authors publish it
         content, prototypes = content["target_encoder"], content.get("prototypes")
     weights = _named_tensors(content, path)
-    return replace(read(weights, config, name), heads=msn_heads(weights, prototypes))
+    try:
+        found = replace(read(weights, config, name), heads=msn_heads(weights, prototypes))
+    except KeyError as error:
+        raise InputError(f"{name} is incomplete: it lacks {error}. Copy it again.") from error
+    if not processor or earlier_loading.in_force():
+        return found
+    stated = _read_config(processor)
+    try:
+        own = read_processor(
+            stated.get("image_processor", stated), found.preprocessing, found.patch_size
+        )
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{processor} is damaged: {first_line(error)}. Copy it again.") from error
+    return replace(found, preprocessing=own)

@@ -1,5 +1,6 @@
 """Any of timm's models as an encoder. timm is imported late, since that takes seconds."""
 
+import copy
 import re
 from typing import Any, Literal
 
@@ -7,7 +8,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.errors import InputError, first_line
+from fewlabel.errors import InputError
+from fewlabel.models import earlier_loading
 from fewlabel.models.encoder import (
     Architecture,
     Layer,
@@ -19,9 +21,19 @@ from fewlabel.models.encoder import (
     mean_token,
     spread_layers,
 )
+from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.pretrained import SUPPORTED, Pretrained, published_preprocessing
 from fewlabel.models.vit_weights import convert_vit
 from fewlabel.models.winograd import use_winograd
+
+# What lets a family of fixed-size models take any size, by the timm module that defines it.
+_RESIZES_POSITIONS, _PADS_WINDOWS = {"dynamic_img_size": True}, {"strict_img_size": False}
+_FOR_ANY_SIZE = {
+    **dict.fromkeys(("vision_transformer", "deit", "eva"), _RESIZES_POSITIONS),
+    **dict.fromkeys(
+        ("swin_transformer", "swin_transformer_v2", "swin_transformer_v2_cr"), _PADS_WINDOWS
+    ),
+}
 
 
 class TimmSpec(Architecture):
@@ -30,6 +42,9 @@ class TimmSpec(Architecture):
     arguments: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     channels: PositiveInt = 3
     small_stem: bool = False  # a ResNet's 3x3 stem without pooling, as is usual at 32 px
+    any_size: bool = (
+        False  # where timm can. Before format 4, images were resized to the model's own
+    )
 
     def build(self) -> "TimmBackbone":
         return TimmBackbone(self)
@@ -41,7 +56,9 @@ def named_timm(name: str, image_size: int, channels: int) -> TimmSpec | None:
         return TimmSpec(name=match[1], channels=channels, small_stem=True)
     import timm
 
-    return TimmSpec(name=name, channels=channels) if name in timm.list_models() else None
+    if name not in timm.list_models():
+        return None
+    return TimmSpec(name=name, channels=channels, any_size=not earlier_loading.in_force())
 
 
 class TimmBackbone(PixelMaskedEncoder):
@@ -51,7 +68,10 @@ class TimmBackbone(PixelMaskedEncoder):
         super().__init__()
         self.spec, self.channels = spec, spec.channels
         ours = {"num_classes": 0, "in_chans": spec.channels}
-        self.model = timm.create_model(spec.name, **(spec.arguments | ours))
+        family = timm.models.model_entrypoint(spec.name.partition(".")[0]).__module__
+        sizing = _FOR_ANY_SIZE.get(family.rpartition(".")[2], {}) if spec.any_size else {}
+        self._arguments = spec.arguments | sizing
+        self.model = timm.create_model(spec.name, **(self._arguments | ours))
         if spec.small_stem:
             stem = self.model.conv1
             self.model.conv1 = nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=False)
@@ -60,7 +80,14 @@ class TimmBackbone(PixelMaskedEncoder):
         # Some backbones (MobileNet, VGG) widen their features after pooling.
         self.width = getattr(self.model, "head_hidden_size", None) or self.model.num_features
         config = self.model.pretrained_cfg
-        self.only_size = config["input_size"][1:] if config.get("fixed_input_size") else None
+        is_fixed = config.get("fixed_input_size") and not sizing
+        own_size = spec.arguments.get("img_size", config["input_size"][1:])
+        self.only_size = timm.layers.to_2tuple(own_size) if is_fixed else None
+        self.has_one_size = bool(is_fixed and spec.any_size)
+        self._is_vit = sizing == _RESIZES_POSITIONS
+        if self._is_vit:
+            self.patch_size = self.model.patch_embed.patch_size[0]
+            self.finetuning_rate, self.finetuning_layer_decay = 1e-4, 0.75
         has_layers = hasattr(self.model, "forward_intermediates")
         places = getattr(self.model, "feature_info", []) if has_layers else []
         self._strides = [place["reduction"] for place in places]
@@ -103,19 +130,29 @@ class TimmBackbone(PixelMaskedEncoder):
                 "timm cannot checkpoint this backbone's activations. Use --micro-batch instead."
             ) from error
 
-    @torch.no_grad()
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
-        super().require_size(size, option=option)
-        was_training = self.training
-        try:
-            self.eval()(next(self.parameters()).new_zeros(1, self.channels, size, size))
-        except (RuntimeError, AssertionError) as error:
-            raise InputError(
-                f"This backbone cannot take images of {size} px ({first_line(error)}). "
-                f"Set {option} to a larger size, such as 224."
-            ) from error
-        finally:
-            self.train(was_training)
+        if self._is_vit:
+            super().require_size(size, option=option)
+        else:
+            self._try_size(size, option=option)
+
+    def heat_layers(self) -> list[nn.Module]:
+        if self._is_vit:
+            return [block.norm1 for block in self.model.blocks[-2:] if hasattr(block, "norm1")]
+        return super().heat_layers()
+
+    def sum_by_cell(self, values: Tensor) -> Tensor | None:
+        if not self._is_vit:
+            return super().sum_by_cell(values)
+        patches = values[0, self.model.num_prefix_tokens :].sum(dim=1)
+        return patches.view(-1, round(len(patches) ** 0.5))
+
+    def at_fixed_size(self, image_size: int) -> "TimmBackbone":
+        if not self._is_vit:
+            return self
+        fixed = copy.deepcopy(self)
+        fixed.model.set_input_size(img_size=(image_size, image_size))
+        return fixed
 
     def stages(self) -> list[list[nn.Parameter]]:
         from timm.models import group_parameters
@@ -131,14 +168,20 @@ class TimmBackbone(PixelMaskedEncoder):
                 f"timm's {self.spec.name} takes only {self.only_size[0]} px. Give that as "
                 "--image-size, or use --format onnx."
             )
-        return TimmModel(self.spec.name, self.spec.arguments, self.model.state_dict())
+        return TimmModel(self.spec.name, self._arguments, self.model.state_dict())
 
 
 def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
     """The encoder in a timm checkpoint. A plain ViT becomes ours, which can drop patches."""
     import timm
 
-    spec = TimmSpec(name=config["architecture"], arguments=config.get("model_args", {}))
+    arguments, is_earlier = config.get("model_args", {}), earlier_loading.in_force()
+    spec = TimmSpec(
+        name=config["architecture"],
+        arguments=arguments,
+        channels=arguments.get("in_chans", 3),
+        any_size=not is_earlier,
+    )
     if not timm.is_model(spec.name):
         raise InputError(f"The installed timm does not know {spec.name!r}. Upgrade timm.")
     classes = {"num_classes": config["num_classes"]} if "num_classes" in config else {}
@@ -149,14 +192,34 @@ def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained
         raise InputError(f"The weights in {name} do not fit {spec.name}. {SUPPORTED}") from error
     model.reset_classifier(0)
     published = model.pretrained_cfg | config.get("pretrained_cfg", {})
-    preprocessing = published_preprocessing(
-        published["input_size"][-1], mean=published["mean"], std=published["std"]
-    )
+    if is_earlier:
+        published = {key: published[key] for key in ("input_size", "mean", "std")}
+    size = published["input_size"][-1]
     if _is_plain_vit(model):
         heads, eps = model.blocks[0].attn.num_heads, model.norm.eps
-        vit = convert_vit(model.state_dict(), heads=heads, norm_eps=eps, antialias_positions=True)
-        return Pretrained(*vit, preprocessing)
+        vit, ours = convert_vit(
+            model.state_dict(), heads=heads, norm_eps=eps, antialias_positions=True
+        )
+        return Pretrained(vit, ours, timm_preprocessing(published, size, vit.patch_size))
+    with torch.device("meta"):
+        encoder = spec.build()
+    preprocessing = timm_preprocessing(
+        published, size, encoder.patch_size, has_one_size=encoder.has_one_size
+    )
     return Pretrained(spec, model.state_dict(prefix="model."), preprocessing)
+
+
+def timm_preprocessing(
+    config: dict[str, Any], size: int, patch_size: int = 1, *, has_one_size: bool = False
+) -> Preprocessing:
+    """What a `pretrained_cfg` of timm's describes."""
+    stated = {key: config[key] for key in ("mean", "std") if key in config}
+    if config.get("crop_mode") == "squash":
+        stated["crop"] = None
+    elif config.get("crop_pct"):
+        stated["crop"] = config["crop_pct"]
+    preprocessing = published_preprocessing(size, patch_size, **stated)
+    return preprocessing.model_copy(update={"image_size": size}) if has_one_size else preprocessing
 
 
 def _is_plain_vit(model: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewlabel.errors import InputError
 from fewlabel.models.encoder import Weights
-from fewlabel.models.pretrained import Pretrained, published_preprocessing
+from fewlabel.models.pretrained import Pretrained, published_preprocessing, require_config
 from fewlabel.models.vit import ViTSpec
 
 # The names of DINOv2 and MSN, in transformers' files and in their authors', to timm's.
@@ -30,7 +30,7 @@ _RENAMES = {
     r"output\.dense": "mlp.fc2",
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
 }
-_UNUSED = ("mask_token", "head.", "classifier.", "fc.")
+_UNUSED = ("mask_token", "head.", "classifier.", "pooler.", "fc.")
 _MSN_HEAD_LAYERS = {"fc1": 0, "bn1": 1, "fc2": 3, "bn2": 4, "fc3": 6}
 
 
@@ -45,7 +45,8 @@ def msn_heads(weights: Mapping[str, Tensor], prototypes: object) -> Weights:
 
 
 def read_vit(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
-    """The encoder in a DINOv2 or MSN checkpoint, or in a bare file of a ViT's weights."""
+    """The encoder in a ViT, DINOv2 or MSN checkpoint, or in a bare file of a ViT's weights."""
+    require_config(config, name, hidden_act=["gelu"])
     fields = {"num_attention_heads": "heads", "layer_norm_eps": "norm_eps"}
     try:
         spec, weights = convert_vit(
@@ -56,7 +57,11 @@ def read_vit(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
             f"{name} does not hold a ViT that fewlabel can load: it lacks {error}. For a timm "
             "model, give a folder with its model.safetensors and config.json."
         ) from error
-    return Pretrained(spec, weights, published_preprocessing(spec.grid * spec.patch_size))
+    size, patch = spec.grid * spec.patch_size, spec.patch_size
+    usual = published_preprocessing(size, patch)
+    if config.get("model_type") == "vit":
+        usual = published_preprocessing(size, patch, crop=None, mean=[0.5] * 3, std=[0.5] * 3)
+    return Pretrained(spec, weights, usual, patch_size=patch)
 
 
 def convert_vit(weights: Mapping[str, Tensor], **known: Any) -> tuple[ViTSpec, Weights]:

@@ -63,6 +63,7 @@ class StudyOutcome(_Stored):
 class RunRecord(_Stored):
     data: dict[str, str | None]  # each input's fingerprint
     options: dict[str, Any]  # by flag or recipe key
+    model_format: int | None = None  # when the run began; kept from format 4 on
     began_ns: int | None = None  # kept if the fingerprints cover only a sample of the contents
     whole: bool | None = None  # whether the encoder sees whole images, if labels chose that
     recipe: dict[str, Any] | None = None

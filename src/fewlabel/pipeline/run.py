@@ -10,7 +10,8 @@ from fewlabel.data.images.fingerprints import SAMPLED, changed_since
 from fewlabel.data.images.origins import file_of
 from fewlabel.errors import InputError, some_of
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import identify
+from fewlabel.models import earlier_loading
+from fewlabel.models.bundle import FORMAT_VERSION, identify
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import CONTENTS, Inputs, read_inputs
@@ -52,7 +53,9 @@ def open_run(
     }
     if saved and saved.last_block and settings.last_block:  # the planner chose its method
         recorded["method"] = settings.last_block.method
-    folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded), saved)
+    asked = RunRecord(data=inputs.fingerprints, options=recorded, model_format=FORMAT_VERSION)
+    folder = RunFolder(out, asked, saved)
+    earlier_loading.choose(earlier=folder.record.model_format is None)
     if _knows_only_a_sample(folder.record, inputs):
         began_ns = folder.keep_start_time()
         if saved:
@@ -96,9 +99,10 @@ def _warn_of_newer_files(inputs: Inputs, out: Path, began_ns: int) -> None:
 def working_in(out: Path) -> Iterator[None]:
     """Lock a run's folder. If a new run is refused before it has done any work, leave nothing."""
     if current_group().rank:
-        yield
+        with earlier_loading.scope():
+            yield
         return
-    with locked(out):
+    with locked(out), earlier_loading.scope():
         is_new = not (out / RUN_RECORD).exists()
         try:
             yield

@@ -17,6 +17,8 @@ _BATCH_PIXELS = 16 * 224**2  # with a small ViT, a training step of this many fi
 
 def size_ladder(start: Bundle, short_edge: int) -> list[int]:
     """Sizes worth using with pretrained weights: from the least that keeps detail to their own."""
+    if start.encoder.has_one_size:
+        return [start.image_size]
     patch = start.encoder.patch_size if start.encoder.patch_size > 1 else _CONVNET_STRIDE
     visible = short_edge * start.preprocessing.crop_fraction
     smallest = max(_FEWEST_PATCHES * patch, min(visible, _DETAIL_PIXELS))
