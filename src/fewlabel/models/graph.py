@@ -85,7 +85,7 @@ class Graph(PixelMaskedEncoder):
                 self.register_parameter(f"weight{number}", nn.Parameter(tensor))
             else:
                 self.register_buffer(f"weight{number}", tensor)
-        self._last_uses = {}
+        self._last_uses: dict[int, int] = {}
         for number, step in enumerate(spec.steps):
             operation(step.operation)
             used = _results_in([*step.arguments, *step.keywords.values()])

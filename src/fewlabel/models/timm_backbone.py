@@ -213,7 +213,7 @@ def timm_preprocessing(
     config: dict[str, Any], size: int, patch_size: int = 1, *, has_one_size: bool = False
 ) -> Preprocessing:
     """What a `pretrained_cfg` of timm's describes."""
-    stated = {key: config[key] for key in ("mean", "std") if key in config}
+    stated: dict[str, Any] = {key: config[key] for key in ("mean", "std") if key in config}
     if config.get("crop_mode") == "squash":
         stated["crop"] = None
     elif config.get("crop_pct"):

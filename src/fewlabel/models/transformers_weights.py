@@ -79,7 +79,7 @@ _UNUSED = re.compile(r"^(text_|visual_projection|logit_|classifier\.)|position_i
 
 def read_clip(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
     """The vision tower. Its output is the class token, before the projection to text's space."""
-    tower = {"patch_size": 32, "hidden_act": "quick_gelu"} | _vision_config(config)
+    tower = _vision_config(config, patch_size=32, hidden_act="quick_gelu")
     require_config(tower, name, layer_norm_eps=[1e-5], hidden_act=[*_ACTIVATIONS])
     ours = _tower_weights(weights)
     ours["cls_token"] = ours["cls_token"].view(1, 1, -1)
@@ -92,7 +92,7 @@ def read_clip(weights: Weights, config: dict[str, Any], name: str) -> Pretrained
 
 def read_siglip(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
     """The vision tower of SigLIP or SigLIP 2, with its attention pooling."""
-    tower = {"patch_size": 16, "hidden_act": "gelu_pytorch_tanh"} | _vision_config(config)
+    tower = _vision_config(config, patch_size=16, hidden_act="gelu_pytorch_tanh")
     require_config(
         tower, name, layer_norm_eps=[1e-6], hidden_act=[*_ACTIVATIONS], vision_use_head=[True]
     )
@@ -162,9 +162,10 @@ def read_resnet(weights: Weights, config: dict[str, Any], name: str) -> Pretrain
     return Pretrained(spec, _prefixed(_renamed(weights, _RESNET)), published_preprocessing(224))
 
 
-def _vision_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Files leave out the values that are their class's defaults."""
-    return config.get("vision_config", config) | (config.get("vision_config_dict") or {})
+def _vision_config(config: dict[str, Any], **defaults: Any) -> dict[str, Any]:
+    """Files leave out the values that are their class's `defaults`."""
+    stated = config.get("vision_config", config) | (config.get("vision_config_dict") or {})
+    return {"num_attention_heads": 12} | defaults | stated
 
 
 def _tower_weights(weights: Weights) -> Weights:
@@ -177,7 +178,7 @@ def _tower_weights(weights: Weights) -> Weights:
 
 
 def _tower_arguments(tower: dict[str, Any], ours: Weights) -> dict[str, Any]:
-    return _transformer_sizes({"num_attention_heads": 12} | tower, ours) | {
+    return _transformer_sizes(tower, ours) | {
         "img_size": math.isqrt(ours["pos_embed"].shape[1]) * tower["patch_size"],
         "act_layer": _ACTIVATIONS[tower["hidden_act"]],
     }
