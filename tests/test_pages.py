@@ -105,27 +105,3 @@ def test_labels_from_nothing_survive_a_kill(browser, data, dinov2, tmp_path):
         assert (status, json.loads(out)["added"], trouble) == (0, 23, [])
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", urlsplit(address).port))
-
-
-def test_the_report_stands_alone_and_shows_names_as_text(browser, data, dinov2, tmp_path):
-    images = shutil.copytree(data / "train", tmp_path / "images")
-    shutil.copy(images / "down" / "down00.png", images / HOSTILE_FILE)
-    (images / f"broken{HOSTILE_FILE}").touch()
-    labels = {name: c.replace("down", HOSTILE) for name, c in saved(data / "labels.csv").items()}
-    result = fewlabel.fit(images, labels, tmp_path / "<b>run", init=dinov2, steps=20)
-    alone = shutil.move(result.report, tmp_path / "alone.html")
-    shutil.rmtree(images)
-    with watched(browser, viewport={"width": 380, "height": 740}) as (page, trouble):
-        page.goto(alone.as_uri())
-        assert f"{100 * result.estimate.accuracy:.0f} in 100" in page.inner_text("h1")
-        assert HOSTILE in page.locator(".classes th").all_inner_texts()
-        assert HOSTILE_FILE in page.text_content("#map") and "<b>run" in page.inner_text(".run")
-        assert f"broken{HOSTILE_FILE}" in page.text_content("details")
-        assert page.locator("script, [onerror]").count() == 0
-        for part in ("heat", "uncertain", "views", "prototypes", "masking"):
-            widths = page.locator(f"#{part} img").evaluate_all(
-                "all => all.map(i => i.naturalWidth)"
-            )
-            assert widths and min(widths) > 0, part
-        assert page.evaluate("document.documentElement.scrollWidth") == 380
-        assert trouble == []

@@ -11,8 +11,8 @@ from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.classifier import Classifier
-from fewlabel.reporting import charts
 from fewlabel.reporting.atlas import grid_places
+from fewlabel.reporting.confusions import confusion_matrix
 from fewlabel.reporting.heat import heat_map
 
 pytestmark = pytest.mark.usefixtures("five_folds")
@@ -36,8 +36,9 @@ def sections(path):
 def test_a_fit_shows_its_method(method, recipe, own, masks, data, dinov2, tmp_path):
     options = {"init": dinov2, "steps": 2, "method": method, "recipe": recipe}
     result = fewlabel.fit(data / "train", data / "labels.csv", tmp_path / "run", **options)
-    first = ["classes", "heat", "uncertain", "doubts", "map", "training", "views"]
-    assert sections(result.report) == [*first, *own, "masking"]
+    first = ["classes", "matrix", "heat", "doubts", "uncertain", "map", "training", "views"]
+    found = [name for name in sections(result.report) if name != "mistakes"]  # there may be none
+    assert found == [*first, *own, "masking"]
     assert ("px, masked" in Path(result.report).read_text()) == masks
 
 
@@ -63,7 +64,7 @@ def test_a_failed_report_costs_no_result(
         return fewlabel.fit(data / "train", data / "labels.csv", tmp_path, init=dinov2, steps=0)
 
     with monkeypatch.context() as patch:
-        patch.setattr("fewlabel.reporting.gallery.heat_map", None)
+        patch.setattr("fewlabel.reporting.heat_maps.heat_map", None)
         with pytest.raises(TypeError):  # as in every other test
             fit()
         patch.setattr("fewlabel.commands.fit.warn_of_failed_report", report_warning)
@@ -81,6 +82,7 @@ def test_pretraining_has_a_report(data, tmp_path):
 def test_earlier_runs_have_reports(version, tmp_path):
     sample = Path(__file__).parent / "formats" / version
     result = fewlabel.report(sample / "finished", tmp_path / "r.html", images=sample / "images")
+    assert "An earlier release" in Path(result.out).read_text()
     assert {"classes", "heat", "map", "views"} <= set(sections(result.out))
     with pytest.raises(fewlabel.InputError, match="unfinished"):
         fewlabel.report(sample / "unfinished", tmp_path / "other.html")
@@ -97,7 +99,7 @@ def test_a_wrong_label_is_doubted_and_no_other():
 
 
 def test_the_matrix_has_true_classes_as_rows():
-    matrix = charts.confusion(tally(predicted=list("aaabc"), truth=list("abbbb")))
+    matrix = confusion_matrix(tally(predicted=list("aaabc"), truth=list("abbbb")))
     assert matrix.shares == [[1, 0, 0], [0.5, 0.25, 0.25], [None] * 3]
 
 
@@ -113,7 +115,7 @@ def test_the_heat_is_where_the_evidence_is(architecture):
     aside = torch.randn(encoder.width) * towards.norm()
     aside -= towards * (aside @ towards) / (towards @ towards)
     classifier = Classifier(("a", "b"), features[1] + aside, torch.stack([towards, -towards]))
-    heat = heat_map(encoder, classifier, images[0])
+    heat = heat_map(encoder, classifier, images[0], "a")
     quarters = torch.nn.functional.adaptive_avg_pool2d(heat[None], 2).flatten()
     assert quarters.argmax() == 1 and heat.max() == 1
 

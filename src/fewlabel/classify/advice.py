@@ -1,5 +1,6 @@
 """The verdict on a classifier and what to do next, in the words that every view of it uses."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from fewlabel.errors import counted, some_of
@@ -31,9 +32,13 @@ def headline(accuracy: Estimate | None, recall: Mapping[str, Estimate]) -> str:
     """How good the model is. Weak classes come first, since a high accuracy can hide them."""
     if accuracy is None:
         return "The labels are too few to say how accurate this model is."
-    overall = f"bout {100 * accuracy.accuracy:.0f} in 100 images get the right class."
+    overall = f"bout {_in_so_many(accuracy.accuracy)} images get the right class."
+    if math.isclose(accuracy.accuracy, 1, abs_tol=1e-6):
+        overall = "ll of the images that were checked got the right class."
     if not (weak := weak_classes(recall)):
         return f"A{overall}"
+    if _is_like_guessing(recall):
+        return f"The model is not clearly better than guessing. A{overall}"
     found = ", ".join(f"{recall[name].accuracy:.0%} of {name!r}" for name in weak[:_MOST_NAMED])
     if others := len(weak[_MOST_NAMED:]):
         found += f", and under {WEAK_RECALL:.0%} of {others:,} more"
@@ -55,6 +60,7 @@ def advise(
     if not recall:
         return Advice("label", "Label at least two unrelated images of each class.")
     if weak := weak_classes(recall):
+        check = f"Do not use this model yet. {check}" if _is_like_guessing(recall) else check
         return Advice("label", f"{check}Label more images. The model often misses {some_of(weak)}.")
     if unmeasured := sorted(counts.keys() - recall.keys()):
         return Advice(
@@ -73,3 +79,17 @@ def advise(
 def command_for(advice: Advice, *, embeddings: bool = False) -> str:
     """The command that follows the advice, with placeholders in capitals."""
     return (_COMMANDS_FOR_EMBEDDINGS if embeddings else _COMMANDS)[advice.action]
+
+
+def _is_like_guessing(recall: Mapping[str, Estimate]) -> bool:
+    """Whether the recalls might add up to one, as those of any rule that ignores the image do."""
+    margin = math.hypot(*(each.accuracy - each.low for each in recall.values()))
+    return len(recall) > 1 and sum(each.accuracy for each in recall.values()) - margin <= 1
+
+
+def _in_so_many(share: float) -> str:
+    """As in "93 in 100", out of as many as it takes to show that some are missed."""
+    total = 100
+    while share < 1 and round(share * total) == total:
+        total *= 10
+    return f"{round(share * total):,} in {total:,}"

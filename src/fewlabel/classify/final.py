@@ -53,6 +53,7 @@ class FittedClassifier:
     doubts: list[tuple[int, str, float]] = field(default_factory=list)
     held_out: Tally = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
+    predicted: list[tuple[int, str]] = field(default_factory=list)  # for each row, when held out
 
     @property
     def verdict(self) -> str:
@@ -102,6 +103,7 @@ def fit_and_estimate(
         _learning_curve(learner, splits[:_CURVE_FOLDS], logits[:_CURVE_FOLDS], seed)
         if curve
         else [],
+        predicted=list(zip(held.rows, held.named()[0], strict=True)),
     )
 
 

@@ -13,6 +13,7 @@ from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.fit import fit
 from fewlabel.pipeline.planner import report_seconds
 from fewlabel.pipeline.run import Run, open_run, working_in
+from fewlabel.reporting.finding import RunImages
 from fewlabel.reporting.page import write_report
 from fewlabel.results import EMBEDDING_SIZE, FitResult
 from fewlabel.runtime.process_group import on_first
@@ -58,7 +59,8 @@ def _report(opened: Run, *, wanted: bool) -> str | None:
     folder, inputs = opened.folder, opened.inputs
     page, seconds = folder.path / REPORT, report_seconds(opened.settings.length.budget)
     if wanted and inputs.labelled and not page.exists():
-        images = None if are_embeddings(inputs.images) else inputs.images | inputs.labelled.images
+        found = RunImages(inputs.images, inputs.every_image, inputs.source)
+        images = None if are_embeddings(inputs.images) else found
         try:
             write_report(folder.path, folder.record, page, images, opened.store, seconds)
         except Exception as error:  # whatever it is, it must not hide a finished run's result

@@ -1,14 +1,13 @@
 """`report`: a finished run, as one HTML file."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
 from fewlabel.options.applying import ReportOptions
 from fewlabel.options.overwriting import require_not_among
 from fewlabel.pipeline.record import read_record
+from fewlabel.reporting.finding import find_run_images
 from fewlabel.reporting.page import write_report
 from fewlabel.results import ReportResult
 from fewlabel.runtime.hardware import select_hardware
@@ -19,7 +18,7 @@ from fewlabel.runtime.run_files import METRICS, REPORT
 
 @on_first
 def run(options: ReportOptions) -> ReportResult:
-    folder, source, out = options.run, options.images, options.out or options.run / REPORT
+    folder, out = options.run, options.out or options.run / REPORT
     record = read_record(folder)
     if not record or record.command not in ("fit", "pretrain"):
         raise InputError(f"{folder} is not a run. Give the folder that `fit` or `pretrain` wrote.")
@@ -28,18 +27,15 @@ def run(options: ReportOptions) -> ReportResult:
             f"The run in {folder} is unfinished, or it collapsed. Its command, run again, resumes "
             f"it or says why not; its curves so far are in {METRICS}."
         )
-    earlier = record.evidence.images if record.evidence else None
-    if source is None and earlier and Path(earlier).exists():
-        source = Path(earlier)
-    if source is None and out.exists() and not options.overwrite:
+    images = find_run_images(record, options.images)
+    if images is None and out.exists() and not options.overwrite:
         raise InputError(
             f"The run's images were not found, so {out} would lose its pictures. Give --images, "
             "or add --overwrite."
         )
-    if source is None:
+    if images is None:
         say("The run's images were not found, so the report has no pictures. Give --images.")
-    images = None if source is None else in_sample_order(scan(source), record.seed)
-    require_not_among(out, images or {})
+    require_not_among(out, images.every if images else {})
     store = FeatureStore(select_hardware(options.device, options.precision))
     write_report(folder, record, out, images, store)
     return ReportResult(str(out), out.stat().st_size)

@@ -20,6 +20,7 @@ from fewlabel.data.labels.labelled import (
 )
 from fewlabel.errors import InputError
 from fewlabel.options.learning import TrainingOptions
+from fewlabel.pipeline.sources import Sources, describe_sources
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
 
@@ -38,6 +39,7 @@ class Inputs:
     bands: Bands  # of the images to learn from
     fingerprints: dict[str, str | None]
     notes: tuple[str, ...]  # what the user should know about the result
+    sources: Sources
 
     @property
     def unlabelled(self) -> Images:
@@ -60,7 +62,7 @@ class Inputs:
 def read_inputs(options: TrainingOptions) -> Inputs:
     folder, labels, test, columns = options.images, options.labels, options.test, options.columns
     images = scan(folder, path_column=columns.path, or_embeddings=options.has_embeddings)
-    labelled = held_out = None
+    scanned, labelled, held_out = images, None, None
     notes: list[str] = []
     if labels:
         require_labels_apart(images, labels, columns.label)
@@ -106,6 +108,7 @@ def read_inputs(options: TrainingOptions) -> Inputs:
         measured,
         fingerprints,
         tuple(notes),
+        describe_sources(options, scanned, images, labelled, prefix),
     )
 
 

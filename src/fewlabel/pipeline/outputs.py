@@ -13,6 +13,7 @@ from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import some_of
 from fewlabel.features.predict import write_predictions
+from fewlabel.pipeline.answers import Answer, some_answers
 from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.inputs import CONTENTS, Inputs
 from fewlabel.pipeline.plan import Plan
@@ -82,7 +83,8 @@ def save_fit_result(
     )
     result = with_verdict(result, evidence)
     save_test_predictions(folder.path, inputs, tested)
-    folder.save_stage(evidence=evidence, result=result)
+    shown = _answers(inputs, labelled, fitted, tested)
+    folder.save_stage(evidence=evidence, sources=inputs.sources, answers=shown, result=result)
     if not kept_start:  # the same encoder is now in the run's folder itself
         on_first(shutil.rmtree)(folder.path / LEARNT_MODEL)
     return result
@@ -126,6 +128,16 @@ def _start_notes(start: Start, test: Labelled | None) -> Iterator[str]:
             "The start is an earlier fit's. The estimate does not repeat its choices."
             f"{seen if test else ''}"
         )
+
+
+def _answers(
+    inputs: Inputs, labelled: Labelled, fitted: FittedClassifier, tested: Tested
+) -> list[Answer]:
+    if inputs.test and (test := tested.predictions):
+        return some_answers(test.paths, inputs.test.of(test.paths), test.labels)
+    names = list(labelled.images)
+    paths = [names[row] for row, _ in fitted.predicted]
+    return some_answers(paths, labelled.of(paths), (name for _, name in fitted.predicted))
 
 
 def _doubts(labelled: Labelled, fitted: FittedClassifier) -> list[Doubt]:

@@ -52,7 +52,7 @@ def pretrain(run: Run, options: DryRunOptions) -> PretrainResult:
         model=str(folder.path),
         uses_labels=learnt.bundle.uses_labels,
     )
-    folder.save_stage(evidence=Evidence(inputs.path), result=result)
+    folder.save_stage(evidence=Evidence(inputs.path), sources=inputs.sources, result=result)
     return result
 
 

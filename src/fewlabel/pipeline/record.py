@@ -8,8 +8,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle, save_bundle
+from fewlabel.pipeline.answers import Answer
 from fewlabel.pipeline.evidence import Evidence, HeadExamples
 from fewlabel.pipeline.plan import LastBlockPlan, Plan, TuningPlan
+from fewlabel.pipeline.sources import Sources
 from fewlabel.recipes.cost import Cost
 from fewlabel.results import FitResult, PretrainResult, ProtocolScore
 from fewlabel.runtime.files import read_json, remove_scratch, require_writable, write_json
@@ -72,6 +74,8 @@ class RunRecord(_Stored):
     image_list: ImageList | None = None
     training: Training | None = None
     evidence: Evidence | None = None
+    sources: Sources | None = None
+    answers: list[Answer] | None = None  # of the test or, without one, of the held-out labels
     result: FitResult | PretrainResult | None = None
     outcome: StudyOutcome | None = None
 

@@ -1,16 +1,55 @@
 """A map of a collection: a grid on which similar images lie near each other."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 from sklearn.manifold import TSNE
 from torch import Tensor
 
 from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.reporting.gallery import Gallery
+from fewlabel.reporting.pictures import address
 
 _FEWEST_FOR_TSNE, _DIRECTIONS = 100, 32
+_TILE, _MOST_TILES, _TILES_A_SECOND = 56, 600, 100
+
+
+@dataclass(frozen=True)
+class Tile:
+    column: int
+    row: int
+    name: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Atlas:
+    address: str
+    columns: int
+    rows: int
+    tiles: list[Tile]
+    classes: list[str]  # that were predicted for them
+
+
+def draw_atlas(gallery: Gallery) -> Atlas | None:
+    count = min(_MOST_TILES, max(64, int(_TILES_A_SECOND * gallery.seconds)))
+    numbers = {name: number for number, name in enumerate(gallery.pool.names[:count])}
+    squares = gallery.squares(numbers, _TILE, gallery.seconds / 4)
+    if not squares:
+        return None
+    places = grid_places(gallery.pool.features[[numbers[name] for name in squares]])
+    columns, rows = (1 + max(each) for each in zip(*places, strict=True))
+    sheet, tiles = Image.new("RGB", (_TILE * columns, _TILE * rows), "white"), []
+    for (name, square), (column, row) in zip(squares.items(), places, strict=True):
+        sheet.paste(square, (_TILE * column, _TILE * row))
+        label = gallery.predictions.labels[numbers[name]] if gallery.predictions else ""
+        tiles.append(Tile(column, row, name, label))
+    classes = sorted({tile.label for tile in tiles} - {""})
+    return Atlas(address(sheet), columns, rows, tiles, classes)
 
 
 def grid_places(features: Tensor) -> list[tuple[int, int]]:

@@ -1,20 +1,28 @@
 """Writing a finished run's report from its record and its images."""
 
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fewlabel.data.images.origins import Images
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import load_bundle
-from fewlabel.pipeline.evidence import Evidence, HeadExamples
+from fewlabel.pipeline.evidence import Evidence, HeadExamples, with_verdict
 from fewlabel.pipeline.planner import REPORT_SECONDS
 from fewlabel.pipeline.record import RunRecord
-from fewlabel.reporting import charts
-from fewlabel.reporting.gallery import Gallery, Picture
+from fewlabel.reporting import wording
+from fewlabel.reporting.atlas import draw_atlas
+from fewlabel.reporting.classes import class_rows
+from fewlabel.reporting.confusions import confusion_matrix, ranked_confusions
+from fewlabel.reporting.curves import learning_curve, training_curves
+from fewlabel.reporting.doubts import doubtful_labels
+from fewlabel.reporting.finding import RunImages
+from fewlabel.reporting.gallery import Gallery
+from fewlabel.reporting.heat_maps import heat_maps
+from fewlabel.reporting.masking import masked_neighbours
+from fewlabel.reporting.mistakes import pictured_mistakes
+from fewlabel.reporting.steps import next_steps
+from fewlabel.reporting.uncertain import least_certain
 from fewlabel.reporting.verdict import verdict
 from fewlabel.reporting.views import training_views
 from fewlabel.results import EMBEDDING_SIZE, FitResult
@@ -29,67 +37,75 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["percent"] = "{:.0%}".format
-_TEMPLATES.filters["thousands"] = "{:,}".format
+_TEMPLATES.filters.update(
+    percent=wording.percent,
+    shortened=wording.shortened,
+    letters=wording.letters,
+    thousands="{:,}".format,
+)
 
 
 def write_report(
     folder: Path,
     record: RunRecord,
     out: Path,
-    images: Images | None,  # any first part is an even sample; without them, it has no pictures
+    images: RunImages | None,  # without them, it has no pictures
     store: FeatureStore,
     seconds: float = REPORT_SECONDS,  # with fewer, it shows fewer images
 ) -> None:
     gallery = None
     if images:
         bundle = load_bundle(folder)
-        bundle.require_compatible(images)
+        bundle.require_compatible(images.training)
         gallery = Gallery(store, bundle, images, seconds)
-    page = _render(folder, record, gallery)
+    result, evidence = record.result, record.evidence or Evidence()
+    assert result
+    fitted = with_verdict(result, evidence) if isinstance(result, FitResult) else None
+    page = _TEMPLATES.get_template("report.html").render(
+        name=folder.resolve().name,
+        result=result,
+        recipe=record.recipe,
+        verdict=verdict(fitted or result),
+        steps=next_steps(fitted or result, folder, record, images.source if images else None),
+        curves=list(training_curves(read_metrics(folder / METRICS))),
+        fitted=fitted,
+        of_embeddings=fitted and fitted.start.image_size == EMBEDDING_SIZE,
+        judged=fitted and _judgement(fitted, record, gallery),
+        shown=gallery and _collection(record, gallery),
+    )
     with atomic(out) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")  # names may not be Unicode
 
 
-def _render(folder: Path, record: RunRecord, gallery: Gallery | None) -> str:
-    result, evidence = record.result, record.evidence or Evidence()
-    assert result
-    fitted = result if isinstance(result, FitResult) else None
-    return _TEMPLATES.get_template("report.html").render(
-        name=folder.resolve().name,
-        result=result,
-        fitted=fitted,
-        of_embeddings=fitted and fitted.start.image_size == EMBEDDING_SIZE,
-        recipe=record.recipe,
-        verdict=verdict(result, evidence),
-        classes=fitted and charts.class_rows(fitted, evidence),
-        confusion=charts.confusion(evidence.tested or evidence.held_out),
-        learning_curve=fitted and charts.learning_curve(fitted.learning_curve),
-        curves=list(charts.training_curves(read_metrics(folder / METRICS))),
-        doubts=list(_doubts(evidence, gallery)) if evidence.held_out else None,
-        shown=gallery and _pictures(record, gallery),
-    )
+def _judgement(result: FitResult, record: RunRecord, gallery: Gallery | None) -> dict[str, Any]:
+    """For the sections on the classifier."""
+    evidence, answers = record.evidence or Evidence(), record.answers or []
+    counts = evidence.tested or evidence.held_out
+    ranked = ranked_confusions(counts)
+    classes = class_rows(result, counts, ranked)
+    labelled = set(record.sources.labelled if record.sources else ())
+    return {
+        "source": "the test images" if result.recall_intervals else "the held-out labels",
+        "classes": classes,
+        "matrix": confusion_matrix(counts),
+        "learning_curve": learning_curve(result.learning_curve),
+        "mistakes": pictured_mistakes(ranked, classes, answers, gallery),
+        "heat_maps": gallery and list(heat_maps(gallery, answers, ranked)),
+        "least_certain": gallery and least_certain(gallery, labelled),
+        "doubts": doubtful_labels(evidence, gallery) if evidence.held_out else None,
+        "doubt_count": evidence.doubt_count,
+    }
 
 
-def _doubts(evidence: Evidence, gallery: Gallery | None) -> Iterator[Picture]:
-    found = gallery.pictures(doubt.path for doubt in evidence.doubts) if gallery else {}
-    for doubt in evidence.doubts:
-        yield replace(
-            found.get(doubt.path, Picture("", doubt.path)),
-            label=f"labelled {doubt.label}",
-            detail=f"looks like {doubt.likely} ({doubt.confidence:.0%})",
-        )
-
-
-def _pictures(record: RunRecord, gallery: Gallery) -> dict[str, Any]:
+def _collection(record: RunRecord, gallery: Gallery) -> dict[str, Any]:
+    """For the sections on the images and on what was learnt from them."""
     examples = (record.training and record.training.examples) or HeadExamples("", [])
     return {
-        "count": len(gallery.pool.names),
-        "heat_maps": list(gallery.heat_maps()),
-        "least_certain": gallery.least_certain(),
-        "atlas": gallery.atlas(),
+        "colours": gallery.viewer.explanation(),
+        "knows_sets": record.sources is not None,
+        "atlas": draw_atlas(gallery),
         "views": list(training_views(record, gallery)),
         "example_kind": examples.kind,
         "examples": [list(gallery.pictures(row).values()) for row in examples.rows],
-        "masked_neighbours": list(gallery.masked_neighbours()),
+        "masked_neighbours": list(masked_neighbours(gallery)),
     }

@@ -1,75 +1,65 @@
-"""The report's opening, in plain words: how accurate, how sure, what helped, what to do next."""
+"""The report's opening, in plain words: how accurate, how sure, and what helped."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fewlabel.classify.advice import command_for
-from fewlabel.pipeline.evidence import Evidence, with_verdict
-from fewlabel.results import (
-    EMBEDDING_SIZE,
-    Estimate,
-    FitResult,
-    PretrainResult,
-    Scores,
-    wilson,
-)
-
-
-@dataclass(frozen=True)
-class Step:
-    advice: str
-    command: str = ""
+from fewlabel.reporting.wording import percent
+from fewlabel.results import Estimate, FitResult, PretrainResult, Scores, wilson
 
 
 @dataclass(frozen=True)
 class Verdict:
     headline: str
-    accuracy: Estimate | None
+    accuracies: dict[str, Estimate]  # by what each describes
     sureness: str
     pretraining: str
-    steps: list[Step]
 
 
-def verdict(result: FitResult | PretrainResult, evidence: Evidence) -> Verdict:
+def verdict(result: FitResult | PretrainResult) -> Verdict:
     if isinstance(result, PretrainResult):
-        fit = "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2"
         return Verdict(
             "This run holds an encoder. It has no classifier yet.",
-            None,
+            {},
             "It trained on labels, so it is an upper bound, not a method."
             if result.uses_labels
             else "Its accuracy depends on the labels that you give it.",
             _comparison(result.start, result.learnt)
             or f"It took {result.steps:,} steps. Nothing was measured to compare it by.",
-            [
-                Step("Label some images.", "fewlabel label RUN IMAGES --labels LABELS"),
-                Step("Fit a classifier on them.", fit),
-            ],
         )
-    result = with_verdict(result, evidence)
-    accuracy = wilson(result.test.accuracy, result.test.count) if result.test else result.estimate
     return Verdict(
         result.verdict,
-        accuracy,
-        _sureness(result, accuracy),
+        _accuracies(result),
+        _sureness(result),
         f"{_choice(result)} {_comparison(result.start, result.learnt)} {_teaching(result)}",
-        list(_steps(result)),
     )
 
 
-def _sureness(result: FitResult, accuracy: Estimate | None) -> str:
-    if accuracy is None:
-        return "With one label, or one group, for each class, none can be held out to test on."
-    span = f"The true accuracy is likely between {accuracy.low:.0%} and {accuracy.high:.0%}"
-    if result.test:
+def _accuracies(result: FitResult) -> dict[str, Estimate]:
+    test = result.test
+    accuracies = {
+        "Measured on the test images": test and wilson(test.accuracy, test.count),
+        "Estimated for the collection": result.estimate,
+        "Estimated with classes equal": result.balanced_estimate,
+    }
+    return {title: each for title, each in accuracies.items() if each}
+
+
+def _sureness(result: FitResult) -> str:
+    ranges = "Each range is a 95% interval, on a scale from 0 to 100%."
+    if test := result.test:
+        estimates = " Trust it over the estimates, which come from the labels alone."
         return (
-            f"{span} (a 95% interval). That was measured on {result.test.count:,} test images, "
-            "whose labels the model never saw."
+            f"{ranges} The first was measured on {test.count:,} test images, whose labels the "
+            f"model never saw; with classes equal it is {percent(test.balanced_accuracy)}."
+            f"{estimates if result.estimate else ''}"
         )
+    if result.estimate is None:
+        return "With one label, or one group, for each class, none can be held out to test on."
+    held_out = f"{ranges} There was no test set, so a fifth of the labels was held out at a time."
+    if result.random_labels == result.labelled:
+        return f"{held_out} The labels are a random sample of the collection."
     return (
-        f"{span} (a 95% interval). That comes from holding out a fifth of the "
-        "labels at a time, so it describes images like the labelled ones. The labelling page "
-        "favours hard images, so on the rest the model may do better."
+        f"{held_out} They are not known to be a random sample, so the accuracy on other images "
+        "may differ."
     )
 
 
@@ -96,18 +86,13 @@ def _teaching(result: FitResult) -> str:
 def _comparison(start: Scores | None, learnt: Scores | None) -> str:
     if start and learnt and start.test and learnt.test:
         return (
-            f"The start scores {start.test.accuracy:.0%} on {start.test.count:,} test images, "
-            f"and the learnt encoder {learnt.test.accuracy:.0%} on {learnt.test.count:,}."
+            f"The start scores {percent(start.test.accuracy)} on {start.test.count:,} test "
+            f"images, and the learnt encoder {percent(learnt.test.accuracy)} on "
+            f"{learnt.test.count:,}."
         )
     if start and learnt and start.estimate and learnt.estimate:
         return (
-            f"From the labels, the start scores {start.estimate.accuracy:.0%} and the learnt "
-            f"encoder {learnt.estimate.accuracy:.0%}."
+            f"From the labels, the start scores {percent(start.estimate.accuracy)} and the "
+            f"learnt encoder {percent(learnt.estimate.accuracy)}."
         )
     return ""
-
-
-def _steps(result: FitResult) -> Iterator[Step]:
-    if advice := result.advice:
-        embeddings = result.start.image_size == EMBEDDING_SIZE
-        yield Step(advice.text, command_for(advice, embeddings=embeddings))

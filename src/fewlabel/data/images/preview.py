@@ -42,6 +42,24 @@ class Viewer:
         """From `values` [H, W, C] in 0..1."""
         return self._of_pixels((values.clip(0, 1) * 65535).astype(np.uint16))
 
+    def explanation(self) -> str:
+        """How the pictures were made from the bands. Empty if they show the images as they are."""
+        names = [_named([self._numbers[channel] for channel in group]) for group in self._groups()]
+        sentences = []
+        if len(set(names)) == 1 and self.bands.count != 1:
+            sentences.append(f"The pictures show {names[0]} in grey.")
+        elif len(set(names)) > 1 and (self.shown or not self.bands.are_colours):
+            red, green, blue = names
+            sentences.append(
+                f"The pictures are in false colour: red is {red}, green is {green} and blue is "
+                f"{blue}."
+            )
+        if self.bands.stack != "first":
+            sentences.append(f"Each picture is the {self.bands.stack} of a stack.")
+        if self.bands.wide:
+            sentences.append("Brightness is stretched, by one rule for all the images.")
+        return " ".join(sentences)
+
     def _of_pixels(self, pixels: Pixels) -> Image.Image:
         if pixels.dtype == np.uint8 and self.bands.are_colours and not self.shown:
             return Image.fromarray(pixels)
@@ -73,6 +91,14 @@ class Viewer:
         mean = np.take(self.bands.mean, [0, 1, 2] if self.bands.are_colours else group).mean()
         gamma = math.log(_USUAL_LEVEL) / math.log(np.clip(mean, 1e-6, _USUAL_LEVEL))
         return max(gamma, _LEAST_GAMMA)
+
+
+def _named(bands: list[int]) -> str:
+    if len(bands) == 1:
+        return f"band {bands[0]}"
+    if bands == list(range(bands[0], bands[-1] + 1)):
+        return f"the mean of bands {bands[0]} to {bands[-1]}"
+    return f"the mean of bands {', '.join(map(str, bands))}"
 
 
 def as_jpeg(image: Image.Image, quality: int) -> bytes:

@@ -1,0 +1,70 @@
+"""Heat maps of a few right and wrong answers."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from fewlabel.pipeline.answers import Answer
+from fewlabel.reporting.confusions import Confusion
+from fewlabel.reporting.gallery import Gallery
+from fewlabel.reporting.heat import heat_map
+from fewlabel.reporting.pictures import address
+
+_OF_EACH_KIND = 4
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    answer: Answer  # with no label if the true class is unknown
+    plain: str  # addresses of pictures
+    lit: str
+
+
+def heat_maps(
+    gallery: Gallery, answers: Sequence[Answer], ranked: Sequence[Confusion]
+) -> Iterator[HeatMap]:
+    """What counts for the predicted class. Right and wrong take turns, until the time is up."""
+    if not (classifier := gallery.bundle.classifier):
+        return
+    readable = [answer for answer in answers if answer.path in gallery.images]
+    chosen = _right_and_wrong(readable, ranked) or _unchecked(gallery)
+    by_path = {answer.path: answer for answer in chosen}
+    deadline = time.monotonic() + gallery.seconds / 5
+    for done, (path, inputs, plain) in enumerate(gallery.inputs(by_path), 1):
+        answer = by_path[path]
+        heat = heat_map(gallery.encoder, classifier, inputs, answer.predicted)
+        if heat is None:
+            return
+        yield HeatMap(answer, address(plain), address(_lit(plain, heat)))
+        if time.monotonic() > deadline and done >= 2:
+            return
+
+
+def _right_and_wrong(answers: Sequence[Answer], ranked: Sequence[Confusion]) -> list[Answer]:
+    """An image of each commonest confusion, and right answers, first of the same classes."""
+    first = {(each.label, each.predicted): each for each in reversed(answers)}
+    pairs = ((each.label, each.predicted) for each in ranked)
+    wrong = [first[pair] for pair in pairs if pair in first][:_OF_EACH_KIND]
+    classes = dict.fromkeys([*(each.predicted for each in wrong), *(a.label for a in answers)])
+    right = [first[name, name] for name in classes if (name, name) in first][:_OF_EACH_KIND]
+    return [answer for answer in chain(*zip_longest(right, wrong)) if answer]
+
+
+def _unchecked(gallery: Gallery) -> list[Answer]:
+    """An image of each predicted class, for a run that has no answers with a known truth."""
+    assert gallery.predictions
+    paths = dict(zip(gallery.predictions.labels, gallery.predictions.paths, strict=True))
+    return [Answer(path, "", name) for name, path in paths.items()][: 2 * _OF_EACH_KIND]
+
+
+def _lit(image: Image.Image, heat: Tensor) -> Image.Image:
+    smooth = Image.fromarray(heat.sqrt().numpy()).resize(image.size, Image.Resampling.BICUBIC)
+    strength = np.asarray(smooth).clip(0, 1)[..., None]
+    grey = 0.7 * np.asarray(image.convert("L"))[..., None]
+    glow = np.array([255, 40, 0]) + strength**3 * np.array([0, 200, 40])
+    return Image.fromarray((grey + 0.8 * strength * (glow - grey)).astype(np.uint8))

@@ -1,0 +1,51 @@
+"""What to do next, as commands that can be pasted."""
+
+import os
+import shlex
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from fewlabel.classify.advice import command_for
+from fewlabel.data.images.origins import Collection
+from fewlabel.pipeline.record import RunRecord
+from fewlabel.results import EMBEDDING_SIZE, FitResult, PretrainResult
+
+_AFTER_PRETRAINING = {
+    "Label some images.": "fewlabel label RUN IMAGES --labels LABELS",
+    "Then fit.": "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    advice: str
+    command: str
+    unknown: list[str]  # the placeholders that are left in it
+
+
+def next_steps(
+    result: FitResult | PretrainResult, folder: Path, record: RunRecord, images: Collection | None
+) -> list[Step]:
+    commands, of_embeddings = _AFTER_PRETRAINING, False
+    if isinstance(result, FitResult):
+        assert result.advice
+        of_embeddings = result.start.image_size == EMBEDDING_SIZE
+        commands = {result.advice.text: command_for(result.advice, embeddings=of_embeddings)}
+    run, sources = folder.resolve(), record.sources
+    known = {"RUN": [str(run)], "RUN2": [f"{run}-fit"], "LABELS": ["more-labels.csv"]}
+    if of_embeddings and sources and sources.images:
+        images = Path(sources.images)
+    if isinstance(images, Path):
+        known["IMAGES"] = known["EMBEDDINGS"] = [str(images.resolve())]
+    # `label` adds to a CSV file only, while `suggest` reads any labels.
+    labels = Path(sources.labels) if sources and sources.labels else None
+    if sources and labels and labels.exists() and (of_embeddings or labels.suffix == ".csv"):
+        known["LABELS"] = [str(labels), *sources.column_flags]
+    return [_filled_in(advice, command, known) for advice, command in commands.items()]
+
+
+def _filled_in(advice: str, command: str, known: dict[str, list[str]]) -> Step:
+    words = [each for word in command.split() for each in known.get(word, [word])]
+    quoted = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return Step(advice, quoted, [w for w in command.split() if w.isupper() and w not in known])
