@@ -2,7 +2,6 @@
 
 import io
 import socket
-import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,17 +20,15 @@ from fewlabel.labelling.app import make_app
 from fewlabel.labelling.session import open_session
 from fewlabel.options.labelling import LabelOptions
 
-A, B, C = (f"down/down0{number}.png" for number in range(3))
+A, B, C, D = (f"down/down0{number}.png" for number in range(4))
 
 
 @pytest.fixture
 def serving(dinov2, data, tmp_path):
     @contextmanager
-    def serve(images=data / "train", *, show_bands=(), at_random=False):
-        asked = {"show_bands": show_bands, "random": at_random, "device": "cpu"}
-        with open_session(
-            LabelOptions(dinov2, images, tmp_path / "labels.csv", **asked)
-        ) as session:
+    def serve(images=data / "train", *, model=dinov2, **asked):
+        options = LabelOptions(model, images, tmp_path / "labels.csv", device="cpu", **asked)
+        with open_session(options) as session:
             yield make_app(session, "token", finish=lambda: None).test_client()
 
     return serve
@@ -48,7 +45,7 @@ def as_fit_reads(path, data):
 def test_only_the_token_on_this_host_reaches_only_the_images(serving, tmp_path):
     with serving() as client:
         assert client.get("/token/image/47/large").mimetype == "image/jpeg"
-        for path in ("/", "/state", "/other/state", "/tokén/", "/static/label.js"):
+        for path in ("/", "/state", "/other/state", "/tokén/", "/static/main.js"):
             assert client.get(path).status_code == 403
         assert client.post("/other/answer", json={"ids": [0], "label": "a"}).status_code == 403
         assert client.get("/token/state", headers={"Host": "example.org"}).status_code == 400
@@ -63,18 +60,6 @@ def test_only_the_token_on_this_host_reaches_only_the_images(serving, tmp_path):
             assert client.post("/token/answer", json={"ids": ids, "label": "a"}).status_code == 400
         assert client.post("/token/answer", data='{"ids":[0],"label":"a"}').status_code == 415
     assert (tmp_path / "labels.csv").read_text() == "path,label\n"
-
-
-def test_an_audit_is_random_and_shows_no_guesses(serving, data, tmp_path):
-    (tmp_path / "labels.csv").write_text((data / "labels.csv").read_text())
-    queues = []
-    for at_random in (True, False):
-        with serving(at_random=at_random) as client:
-            while (state := client.get("/token/state").json)["estimate"] is None:
-                assert not state["problem"]
-                time.sleep(0.05)  # or this loop would keep the model's thread from running
-            queues.append(client.get("/token/state").json["queue"])
-    assert not any(item["guess"] for item in queues[0]) and queues[1][0]["guess"]
 
 
 def test_deep_and_many_band_images_are_shown_readably(serving, tmp_path):
@@ -105,33 +90,43 @@ def test_a_spreadsheets_file_keeps_its_form(data, tmp_path):
     path.chmod(0o640)
     file = opened(path, data)
     assert file.asked == [B]
-    file.assign([B], "b;c")
-    file.assign([C], "=1+1")
+    changes = [file.assign([B], "b;c"), file.assign([C], "=1+1")]
     expected = original.replace(b"01.png;", b'01.png;"b;c"') + f";{C};'=1+1\r\n".encode()
     assert path.read_bytes() == expected and path.stat().st_mode & 0o777 == 0o640
     assert as_fit_reads(path, data).labels == file.labelled.labels == {A: "a", B: "b;c", C: "=1+1"}
     with pytest.raises(InputError, match="already labelled"):
         file.assign([A], "other")
-    file.withdraw([A, B, C])
+    changes += [file.relabel([A, B], "d"), file.replace_class("d", "e", note_old=False)]
+    assert as_fit_reads(path, data).labels == {A: "e", B: "e", C: "=1+1"}
+    for change in reversed(changes):
+        file.revert(change)
     assert path.read_bytes() == original
 
 
 def test_an_edit_by_another_program_is_kept(data, tmp_path):
     file = opened(path := tmp_path / "labels.csv", data)
-    file.assign([A], "a")
-    path.write_text(f"path,label\n{B},b\n{A},a")
+    change = file.assign([A, D], "a")
+    path.write_text(f"label,note,path\nb,,{B}\na,,{A}\na,mine,{D}")
     file.assign([C], "c")
-    file.withdraw([A])
-    assert as_fit_reads(path, data).labels == {B: "b", C: "c"}
+    file.revert(change)
+    assert path.read_text() == f"label,note,path\nb,,{B}\n,mine,{D}\nc,,{C}\n"
+
+
+def test_an_image_with_two_rows_is_changed_in_both(data, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(f"path,label\n{A},\n{A},a\n{A},a\n")
+    file = opened(path, data)
+    change = file.relabel([A], "b")
+    assert path.read_text() == f"path,label\n{A},\n{A},b\n{A},b\n"
+    file.revert(change)
+    assert path.read_text() == f"path,label\n{A},\n{A},a\n{A},a\n"
 
 
 def test_undo_spares_a_row_that_was_edited_since(data, tmp_path):
     file = opened(path := tmp_path / "labels.tsv", data)
-    file.assign([A], "a")
+    change = file.assign([A], "a")
     assert path.read_text() == f"path\tlabel\n{A}\ta\n"
     path.write_text(f"path\tlabel\n{A}\tcorrected\n")
-    with pytest.raises(InputError, match="edited since"):
-        file.withdraw([A])
+    assert file.revert(change) == {}
     assert as_fit_reads(path, data).labels == {A: "corrected"}
 
 
@@ -142,16 +137,6 @@ def test_new_rows_follow_the_old_ones_or_are_refused(data, tmp_path):
     path.write_text(f'path,label,note\n{A},a,"open')
     with pytest.raises(InputError, match="quote is left open"):
         opened(path, data)
-
-
-def test_a_class_keeps_its_key_and_a_mistyped_one_goes(serving, tmp_path):
-    (path := tmp_path / "labels.csv").write_text(f"path,label\n{A},cat\n{B},dog\n")
-    with serving() as client:
-        free = client.get("/token/state").json["queue"][0]["id"]
-        path.write_text(f"path,label\n{B},dog\n{A},cat\n\n")
-        for verb, expected in (("answer", ["cat", "dog", "dgo"]), ("undo", ["cat", "dog"])):
-            state = client.post(f"/token/{verb}", json={"ids": [free], "label": "dgo"}).json
-            assert [each["name"] for each in state["classes"]] == expected
 
 
 def test_images_confirmed_together_are_one_group(serving, data, tmp_path):

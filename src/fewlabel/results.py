@@ -302,6 +302,8 @@ class LabelResult:
     counts: dict[str, int]
     estimate: Estimate | None
     skipped: list[Skipped]
+    advice: str = ""
+    next_command: str = ""
 
 
 @dataclass(frozen=True)

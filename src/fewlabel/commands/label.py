@@ -1,15 +1,12 @@
 """`label`: the labelling page."""
 
-import shlex
 from collections.abc import Iterator
-from pathlib import Path
 
 from fewlabel.commands.summaries import skipped_summary
 from fewlabel.labelling.server import listen, serve
 from fewlabel.labelling.session import open_session
 from fewlabel.options.labelling import LabelOptions
 from fewlabel.results import LabelResult
-from fewlabel.runtime.run_files import RUN_RECORD
 
 
 def run(options: LabelOptions) -> LabelResult:
@@ -21,13 +18,9 @@ def run(options: LabelOptions) -> LabelResult:
 def summary(result: LabelResult, options: LabelOptions) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     yield f"{options.labels} has {sum(result.counts.values()):,} labels, {result.added:,} new."
-    if options.random:
-        yield "Give it to `fit` as --test."
-    elif len(result.counts) > 1:
-        fit = ["fewlabel", "fit", str(options.images), "--labels", str(options.labels)]
-        fit += ["--bands", *map(str, options.bands)] if options.bands else []
-        fit += ["--path-column", options.path_column] if options.path_column else []
-        fit += ["--label-column", options.label_column] if options.label_column else []
-        if Path(options.model, RUN_RECORD).exists():
-            fit += ["--init", options.model, "--steps", "0"]
-        yield f"Next: {shlex.join(fit)} --out NEW_RUN"
+    if estimate := result.estimate:
+        interval = f"{estimate.low:.0%} to {estimate.high:.0%}"
+        yield f"Estimated accuracy: {estimate.accuracy:.0%} ({interval})."
+    yield result.advice
+    if result.next_command:
+        yield f"Next: {result.next_command}"

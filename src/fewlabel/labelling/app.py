@@ -1,9 +1,11 @@
 """The labelling page's routes. Every address starts with the token."""
 
+import mimetypes
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from flask import Flask, Response, abort, jsonify, request
 from pydantic import Field, ValidationError
@@ -11,6 +13,7 @@ from pydantic import Field, ValidationError
 from fewlabel.data.images.decode import decoded_or_reason
 from fewlabel.data.images.preview import as_jpeg
 from fewlabel.errors import InputError
+from fewlabel.labelling.presenter import Json, Presenter
 from fewlabel.labelling.session import LabellingSession
 from fewlabel.runtime.config import Settings
 
@@ -22,16 +25,22 @@ _HEADERS = {
 }
 
 
-class _Action(Settings):
+class _Images(Settings):
     ids: list[int] = Field(min_length=1)
     label: str = ""
 
 
+class _Class(Settings):
+    old: str
+    label: str = ""
+
+
 def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) -> Flask:
-    root = f"/{token}"
+    root, presenter, lock = f"/{token}", Presenter(session), threading.Lock()
+    mimetypes.add_type("text/javascript", ".js")  # Windows may say otherwise, and modules need it
     app = Flask(__name__, static_url_path=f"{root}/static")
     # Without the check of the host, another site could reach us by pointing its name here.
-    app.config.update(TRUSTED_HOSTS=["127.0.0.1", "localhost"], MAX_CONTENT_LENGTH=1 << 16)
+    app.config.update(TRUSTED_HOSTS=["127.0.0.1", "localhost"], MAX_CONTENT_LENGTH=1 << 20)
 
     @app.before_request
     def require_token() -> None:
@@ -55,20 +64,36 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
     def page() -> Response:
         return app.send_static_file("label.html")
 
+    @contextmanager
+    def turn() -> Iterator[None]:
+        with lock:
+            session.refresh()
+            yield
+
+    def state(returned: Sequence[str] = ()) -> Json:
+        return presenter.state(presenter.names(request.args.getlist("held", type=int)), returned)
+
     @app.get(f"{root}/state")
-    def state() -> dict[str, Any]:
-        return session.state() | {"held": session.describe(request.args.getlist("held", type=int))}
+    def poll() -> Json:
+        with turn():
+            return state()
+
+    @app.get(f"{root}/gallery")
+    def gallery() -> Json:
+        with turn():
+            return presenter.gallery()
 
     @app.get(f"{root}/similar/<int:number>")
-    def similar(number: int) -> list[dict[str, Any]]:
-        return session.similar(number)
+    def similar(number: int) -> list[Json]:
+        with turn():
+            return presenter.similar(*presenter.names([number]))
 
     @app.get(f"{root}/image/<int:number>/<size>")
     def image(number: int, size: str) -> Response:
-        if number >= len(session.origins) or size not in _LONGEST_EDGES:
+        if number >= len(session.images) or size not in _LONGEST_EDGES:
             abort(404)
         decode = partial(session.viewer.whole, longest=_LONGEST_EDGES[size])
-        picture = decoded_or_reason(decode, session.origins[number])
+        picture = decoded_or_reason(decode, session.images[presenter.names([number])[0]])
         if isinstance(picture, str):
             abort(422, picture)
         small = max(picture.size) <= _LONGEST_EDGES["small"]  # which the page will magnify
@@ -78,18 +103,43 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
             headers={"Cache-Control": "private, max-age=3600"},
         )
 
-    @app.post(f"{root}/<any(answer, skip, undo):verb>")
-    def act(verb: str) -> dict[str, Any]:
-        action = _Action.model_validate(request.get_json())
-        if verb == "answer":
-            session.answer(action.ids, action.label)
-        else:
-            (session.skip if verb == "skip" else session.undo)(action.ids)
-        return state()
+    @app.post(f"{root}/<any(answer, change, clear, skip):verb>")
+    def on_images(verb: str) -> Json:
+        asked = _Images.model_validate(request.get_json())
+        names = presenter.names(asked.ids)
+        with turn():
+            if verb in ("answer", "change"):
+                (session.answer if verb == "answer" else session.change)(names, asked.label)
+            else:
+                (session.clear if verb == "clear" else session.skip)(names)
+            return state()
+
+    @app.post(f"{root}/<any(rename, merge, remove):verb>")
+    def on_class(verb: str) -> Json:
+        asked = _Class.model_validate(request.get_json())
+        with turn():
+            if verb == "remove":
+                session.remove(asked.old)
+            else:
+                (session.rename if verb == "rename" else session.merge)(asked.old, asked.label)
+            return state()
+
+    @app.post(f"{root}/<any(undo, redo, again, restore, forget):verb>")
+    def on_history(verb: str) -> Json:
+        actions: dict[str, Callable[[], list[str] | None]] = {
+            "undo": session.undo,
+            "redo": session.redo,
+            "again": session.offer_skipped,
+            "restore": session.restore_lost,
+            "forget": session.forget_lost,
+        }
+        with turn():
+            return state(actions[verb]() or ())
 
     @app.post(f"{root}/finish")
     def end() -> Response:
-        response = jsonify({})
+        with lock:  # with no refresh: a file that cannot be read must not keep the user here
+            response = jsonify(state())
         response.call_on_close(finish)
         return response
 

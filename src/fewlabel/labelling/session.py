@@ -1,37 +1,36 @@
-"""The labelling session, apart from the web: which image comes next, and what an answer does."""
+"""The labelling session, apart from the web: what each of the user's actions does."""
 
 import random
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
-from itertools import chain, islice
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from filelock import Timeout
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.labels.columns import AUDIT, RANDOM, SUGGESTED
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
-from fewlabel.errors import InputError, some_of
+from fewlabel.errors import InputError, counted, some_of
 from fewlabel.features.store import FeatureStore
+from fewlabel.labelling.history import History, Step
+from fewlabel.labelling.keys import ClassKeys
+from fewlabel.labelling.order import Order
+from fewlabel.labelling.standing import Standing, is_sample, of_predictions, of_sample, of_training
 from fewlabel.labelling.suggester import Suggester
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.options.labelling import LabelOptions
-from fewlabel.results import LabelResult, skipped_list
+from fewlabel.results import Doubt, LabelResult, skipped_list
 from fewlabel.runtime.files import holding
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import say
 
-_QUEUE, _GRID = 10, 24
-_MOST_ASKED = 500  # blank rows; more is a list of the collection, not a choice from it
-
 
 class LabellingSession:
-    """One person's labelling. Images go by their number, so no caller can name another file."""
+    """One person's labelling. Its methods are for one thread at a time."""
 
     def __init__(
         self,
@@ -40,114 +39,202 @@ class LabellingSession:
         images: Images,
         file: LabelFile,
         viewer: Viewer,
-        *,
-        at_random: bool,
-        seed: int,
+        options: LabelOptions,
     ) -> None:
-        self.file, self.viewer, self.origins = file, viewer, list(images.values())
-        self._names, self._numbers = list(images), {name: n for n, name in enumerate(images)}
-        self._at_random, self._unreadable = at_random, store.skipped
-        self._passed: set[str] = set()
-        self._lock = threading.Lock()
-        classifier = bundle.classifier
-        self._model_classes = classifier.classes if classifier else ()
-        self._classes = list(self._model_classes)
+        self.images, self.file, self.viewer, self.options = images, file, viewer, options
+        self.order = Order(list(images), file, store.skipped)
+        self.history, self.last = History(), Step("")
+        self._keys, self._unreadable = ClassKeys(file.path), store.skipped
+        self._has_classifier = bundle.classifier is not None
+        self._checked: dict[str, str] = {}  # labels that were given or confirmed in the gallery
+        # Classes that are listed even without a label. All others last only as long as their rows.
+        self._offered = bundle.classifier.classes if bundle.classifier else ()
         self.suggester = Suggester(
             store,
             bundle,
             images,
             lambda: file.labelled,
-            self._passed,
-            suggests=not at_random,
-            seed=seed,
+            self.order.skipped,
+            suggests=not options.random,
+            seed=options.seed,
         )
 
-    def state(self) -> dict[str, Any]:
-        suggester = self.suggester
-        with self._lock:
-            self.file.refresh()
-            asked = self.file.asked if len(self.file.asked) <= _MOST_ASKED else []
-            order = (name for name in asked if name in self._numbers)
-            free = filter(self._is_free, chain(order, suggester.suggested, self._names))
-            queue = list(dict.fromkeys(islice(free, 3 * _QUEUE)))[:_QUEUE]
-            counts = self.file.labelled.counts()
-            classes = [{"name": n, "count": counts.get(n, 0)} for n in self._known_classes()]
-        suggester.shown = () if self._at_random else queue
-        suggester.wake()
-        return {
-            "file": self.file.path.name,
-            "images": len(self._names),
-            "classes": classes,
-            "queue": self.describe([self._numbers[name] for name in queue]),
-            "estimate": suggester.estimate and asdict(suggester.estimate),
-            "progress": suggester.progress,
-            "problem": suggester.problem,
-            "random": self._at_random,
-        }
+    def classes(self) -> dict[str, str]:
+        """Each class with its key. The file's spelling wins over the model's."""
+        names = {spelling(name): name for name in (*self._offered, *self.file.classes)}
+        return self._keys.of(names.values())
 
-    def describe(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
-        """An audit shows no guesses, which would sway its labels."""
-        names = self._named(numbers)
-        guesses = (None if self._at_random else self.suggester.guess(name) for name in names)
+    def refresh(self) -> None:
+        """Take in what another program has done to the file."""
+        before = set(self.file.classes)
+        self.file.refresh()
+        gone = before - set(self.file.classes)
+        self._offered = tuple(name for name in self._offered if name not in gone)
+
+    def how_chosen(self, name: str) -> str:
+        """Why an image without a label is offered. A blank row says so itself, or nobody knows."""
+        if self.file.how_chosen(name) or name in self.order.asked:
+            return self.file.how_chosen(name)
+        return RANDOM if self.options.random else SUGGESTED
+
+    def is_blind(self, name: str) -> bool:
+        """Whether the model must not sway this image's label, which is to measure it."""
+        return self.options.random or self.file.how_chosen(name) in (RANDOM, AUDIT)
+
+    def doubts(self) -> list[Doubt]:
+        """The doubtful labels that still stand and have not been checked, the worst first."""
+        labels, classes = self.file.labelled.labels, self.classes()
         return [
-            {
-                "id": number,
-                "name": name,
-                "guess": guess and asdict(guess),
-                "free": self._is_free(name),
-            }
-            for number, name, guess in zip(numbers, names, guesses, strict=True)
+            doubt
+            for doubt in self.suggester.assessment.doubts
+            if labels.get(doubt.path) == doubt.label
+            and doubt.likely in classes
+            and self._checked.get(doubt.path) != doubt.label
+            and not self.is_blind(doubt.path)
         ]
 
-    def similar(self, number: int) -> list[dict[str, Any]]:
-        names = self.suggester.similar(self._named([number])[0], self._is_free, _GRID - 1)
-        return self.describe([number, *(self._numbers[name] for name in names)])
+    def standing(self) -> Standing:
+        labelled = self.file.labelled
+        if self.file.is_predictions:
+            return of_predictions(self.file)
+        if self._only_measures():
+            return of_sample(labelled, self.options)
+        return of_training(labelled, self.suggester.assessment, len(self.doubts()), self.options)
 
-    def answer(self, numbers: Sequence[int], label: str) -> None:
+    def answer(self, names: Sequence[str], typed: str) -> None:
         """Images that were confirmed together are a group, or they would flatter the estimate."""
-        names = self._named(numbers)
-        with self._lock:
-            group = f"like {names[0]}" if len(names) > 1 else ""
-            self.file.assign(names, class_name(label, self._known_classes()), group=group)
+        label, shown = self._class_for(typed)
+        group = f"like {names[0]}" if names[1:] else ""
+        change = self.file.assign(names, label, group=group, chosen=self.how_chosen(names[0]))
+        self._record(Step(f"{shown} for {_some(names)}", change, tuple(names)))
 
-    def skip(self, numbers: Sequence[int]) -> None:
-        self._passed.update(self._named(numbers))
+    def change(self, names: Sequence[str], typed: str) -> None:
+        label, shown = self._class_for(typed)
+        old = {self.file.labelled.labels.get(name) for name in names} - {label, None}
+        instead = f", in place of “{old.pop()}”" if len(old) == 1 else ""
+        change = self.file.relabel(names, label)
+        self._checked |= dict.fromkeys(names, label)
+        text = (
+            f"{shown} for {_some(names)}{instead}" if change else f"Kept {shown} for {_some(names)}"
+        )
+        self._record(Step(text, change, tuple(names)))
 
-    def undo(self, numbers: Sequence[int]) -> None:
-        names = self._named(numbers)
-        with self._lock:
-            labels = set(self.file.labelled.of(self.file.labelled.labels.keys() & names))
-            self.file.withdraw(names)
-            # A class that was mistyped a moment ago goes again. No other key moves.
-            unused = labels - {*self.file.classes, *self._model_classes}
-            if self._classes and self._classes[-1] in unused:
-                self._classes.pop()
-            self._passed.difference_update(names)
+    def clear(self, names: Sequence[str]) -> None:
+        change = self.file.relabel(names, "")
+        self._record(Step(f"Cleared the label of {_some(names)}", change, tuple(names)))
+
+    def skip(self, names: Sequence[str]) -> None:
+        self.order.skip(names)
+        self._record(Step(f"Skipped {_some(names)}", images=tuple(names), is_skip=True))
+
+    def skipped(self) -> list[str]:
+        return [name for name in self.order.skipped if name not in self.file.labelled.labels]
+
+    def offer_skipped(self) -> list[str]:
+        if names := self.skipped():
+            self.order.bring_back(names)
+            self.last = Step(f"Offering {_some(names)} again")
+        return names
+
+    def rename(self, old: str, typed: str) -> None:
+        others = [name for name in self._with(old) if name != old]
+        new = class_name(typed, others)
+        if new in others:
+            raise InputError(f"“{new}” is a class already. To join the two, merge them.")
+        if new != old:
+            self._keys.hand_on(old, new)
+            self._replace(old, new, f"Renamed “{old}” to “{new}”", loses_class=False)
+
+    def merge(self, old: str, into: str) -> None:
+        if into == old or into not in self._with(old):
+            raise InputError("Choose another class to merge it with.")
+        self._replace(old, into, f"Merged “{old}” into “{into}”", loses_class=True)
+
+    def remove(self, old: str) -> None:
+        self._with(old)
+        self._replace(old, "", f"Removed the class “{old}”", loses_class=True)
+
+    def restore_lost(self) -> None:
+        if rows := self.history.lost(self.file.labelled.labels):
+            text = f"Put back {counted(len(rows), 'answer')}"
+            self._record(Step(text, self.file.rewrite(rows), tuple(rows)))
+
+    def forget_lost(self) -> None:
+        self.history.forget_lost(self.file.labelled.labels)
+
+    def undo(self) -> list[str]:
+        """Returns the image to show again, if there is one."""
+        return self._reverse(self.history.done, self.history.undone, is_undo=True)
+
+    def redo(self) -> list[str]:
+        return self._reverse(self.history.undone, self.history.done, is_undo=False)
 
     def result(self) -> LabelResult:
-        with self._lock:
-            return LabelResult(
-                str(self.file.path),
-                self.file.added,
-                self.file.labelled.counts(),
-                self.suggester.estimate,
-                skipped_list(self._unreadable),
-            )
+        now = self.standing()
+        return LabelResult(
+            str(self.file.path),
+            self.file.added,
+            self.file.labelled.counts(),
+            now.estimate,
+            skipped_list(self._unreadable),
+            f"{now.basis} {now.advice}",
+            now.command,
+        )
 
-    def _known_classes(self) -> list[str]:
-        """A class keeps its place, and so its key. The file's spelling wins over the model's."""
-        names = (*self._classes, *self.file.classes)
-        self._classes = [*{spelling(name): name for name in names}.values()]
-        return self._classes
+    def _only_measures(self) -> bool:
+        """Whether the file is a sample to measure a finished model on, and nothing else."""
+        labelled = self.file.labelled
+        begun = self.options.random or labelled or any(map(self.is_blind, self.file.asked[:1]))
+        return self._has_classifier and bool(begun) and is_sample(labelled)
 
-    def _is_free(self, name: str) -> bool:
-        taken = (self.file.labelled.labels, self._passed, self._unreadable)
-        return name in self._numbers and not any(name in each for each in taken)
+    def _class_for(self, typed: str) -> tuple[str, str]:
+        """The class that was meant, and how to tell of it."""
+        known = list(self.classes())
+        label = class_name(typed, known)
+        return label, f"“{label}”" if label in known else f"New class “{label}”"
 
-    def _named(self, numbers: Sequence[int]) -> list[str]:
-        if not all(0 <= number < len(self._names) for number in numbers):
-            raise InputError("There is no such image. Reload the page.")
-        return [self._names[number] for number in dict.fromkeys(numbers)]
+    def _with(self, name: str) -> list[str]:
+        """The classes, of which this must be one."""
+        if name not in self.classes():
+            raise InputError(f"There is no class “{name}” any more. Choose another.")
+        return list(self.classes())
+
+    def _replace(self, old: str, new: str, text: str, *, loses_class: bool) -> None:
+        change, before = self.file.replace_class(old, new, note_old=loses_class), self._offered
+        renamed = (new if spelling(name) == spelling(old) else name for name in before)
+        self._offered = tuple(filter(None, renamed))
+        self._record(Step(f"{text} ({counted(len(change), 'label')})", change, offered=before))
+
+    def _record(self, step: Step) -> None:
+        if step.change or step.is_skip or step.offered is not None:
+            self.history.add(step)
+        self.last = step
+
+    def _reverse(self, source: list[Step], target: list[Step], *, is_undo: bool) -> list[str]:
+        if not source:
+            return []
+        step = source[-1]  # which stays there if the file cannot be written
+        change, offered = self.file.revert(step.change), None
+        source.pop()
+        if step.offered is not None:
+            offered, self._offered = self._offered, step.offered
+        text = f"{'Undone' if is_undo else 'Redone'}: {step.text}"
+        if spared := [name for name in step.change if name not in change]:
+            kept = f"Your edit of {_some(spared)} in {self.file.path.name} is kept."
+            text = f"{text}. {kept}" if change else f"Nothing was changed. {kept}"
+        if change or not spared:
+            target.append(replace(step, change=change, offered=offered))
+        self.last = Step(text, images=step.images)
+        if not is_undo:
+            self.order.skip(step.images if step.is_skip else ())
+            return []
+        returned = [name for name in step.images[:1] if name not in self.file.labelled.labels]
+        self.order.bring_back(returned)
+        return returned
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{len(names):,} images"
 
 
 @contextmanager
@@ -165,9 +252,7 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     viewer = Viewer(bundle.bands, options.show_bands)
     with _locked(path):
         file = LabelFile(path, every, source, options.columns)
-        session = LabellingSession(
-            store, bundle, images, file, viewer, at_random=options.random, seed=seed
-        )
+        session = LabellingSession(store, bundle, images, file, viewer, options)
         with session.suggester.working():
             yield session
 

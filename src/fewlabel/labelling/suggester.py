@@ -9,7 +9,6 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
@@ -18,10 +17,10 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError, first_line
 from fewlabel.features.extract import inference_batch_size
 from fewlabel.features.store import FeatureStore
+from fewlabel.labelling.assessment import Assessment, assess
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
-from fewlabel.results import Estimate
 from fewlabel.runtime.progress import say, silence
 
 _POOL = 5000  # images to choose among, unless more are stored
@@ -58,7 +57,7 @@ class Suggester:
         self._wake, self._stop = threading.Event(), threading.Event()
         self.shown: Sequence[str] = ()  # set by the page; embedded before the others
         self.suggested: list[str] = []
-        self.estimate: Estimate | None = None
+        self.assessment = Assessment()
         self.problem: str | None = None
 
     @contextmanager
@@ -80,12 +79,23 @@ class Suggester:
         """How many images it has looked at, and means to."""
         return len(self._features), len(self._features) + len(self._waiting)
 
-    def guess(self, name: str) -> Guess | None:
+    def guesses(self, name: str, classes: Container[str]) -> list[Guess]:
+        """The likeliest classes; or none, if the likeliest has gone since the model was fitted."""
         classifier, features = self._classifier, self._features.get(name)
         if classifier is None or features is None:
-            return None
-        confidence, number = classifier.probabilities(features[None])[0].max(dim=0)
-        return Guess(classifier.classes[number], float(confidence) if self._calibrated else None)
+            return []
+        best = classifier.probabilities(features[None])[0].sort(descending=True)
+        found = [
+            Guess(classifier.classes[number], chance if self._calibrated else None)
+            for chance, number in zip(
+                best.values[:3].tolist(), best.indices[:3].tolist(), strict=True
+            )
+        ]
+        return (
+            [guess for guess in found if guess.label in classes]
+            if found[0].label in classes
+            else []
+        )
 
     def similar(self, name: str, wanted: Callable[[str], bool], count: int) -> list[str]:
         features = self._features
@@ -139,26 +149,18 @@ class Suggester:
         readable = labelled.images.keys() - self._store.skipped.keys()
         if known == self._fitted or len(known) < len(readable):
             return
-        self._fitted, classifier, estimate = known, None, None
+        self._fitted, assessment = known, Assessment()
         if len(known.counts()) > 1:
-            names = list(known.images)
-            self_training = SelfTraining(
-                torch.stack([self._features[n] for n in names]), known.of(names)
-            )
-            fitted = fit_and_estimate(
-                self_training,
-                known.related(names),
-                known.how_chosen(names),
-                seed=self._seed,
-                curve=False,
-            )
-            classifier, estimate = fitted.classifier, fitted.estimate
+            features = torch.stack([self._features[name] for name in known.images])
+            learner = SelfTraining(features, known.of(known.images))
+            assessment = assess(learner, known, seed=self._seed)
         # A run's own classifier guesses better until the labels cover its classes.
         if own and not known.counts().keys() >= set(own.classes):
             self._classifier, self._calibrated = own, True
         else:
-            self._classifier, self._calibrated = classifier, estimate is not None
-        self.estimate = estimate
+            self._classifier = assessment.classifier
+            self._calibrated = assessment.judged is not None
+        self.assessment = assessment
 
     def _suggest(self, labelled: Labelled) -> None:
         def is_free(name: str) -> bool:

@@ -12,6 +12,7 @@ PATH_NAMES = (
 VAGUE_NAMES = ("imageid", "id", "name", "")  # may hold a row's number; pandas leaves that blank
 LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # of a folder or column that is no class
+PREVIOUS_LABEL = "previous_label"  # where `label` notes a class that was merged or removed
 UNSURE_FOLDER = "_unsure"  # where --sort-into puts the images that it gave no class
 # How a row's image was picked, in the column `chosen`. Anything else there means unknown.
 SUGGESTED, RANDOM, AUDIT = WAYS_CHOSEN = ("suggested", "random", "audit")

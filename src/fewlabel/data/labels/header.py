@@ -18,7 +18,7 @@ from fewlabel.errors import InputError, some_of
 # What Label Studio writes beside the answers, whose column has the name that the project chose.
 _BOOKKEEPING = (
     *("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement", "state"),
-    *("url", "imageurl", "group", *PATH_NAMES, *VAGUE_NAMES),
+    *("url", "imageurl", "group", "chosen", "previouslabel", *PATH_NAMES, *VAGUE_NAMES),
 )
 
 Line = tuple[int, list[str]]  # its number, and its cells

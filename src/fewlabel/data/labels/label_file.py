@@ -1,36 +1,36 @@
-"""A user's CSV file of labels, changed one answer at a time. Other rows keep their very bytes."""
+"""A user's CSV file of labels, changed in steps that can be taken back."""
 
-import csv
-import io
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from fewlabel.data.images.origins import Images, stamp
-from fewlabel.data.labels.columns import Columns
-from fewlabel.data.labels.header import Header
+from fewlabel.data.labels.columns import PREVIOUS_LABEL, WAYS_CHOSEN, Columns, plain
+from fewlabel.data.labels.csv_text import CsvText, Record
+from fewlabel.data.labels.header import cell_at
 from fewlabel.data.labels.labelled import Labelled, read_labels, spelling
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, text_layout
-from fewlabel.data.labels.tables import protect, write_table
+from fewlabel.data.labels.tables import protect, unprotect, write_table
 from fewlabel.data.labels.values import MISSING, one_label, restored
 from fewlabel.errors import InputError
-from fewlabel.runtime.files import atomic
 
-_BYTE_ORDER_MARK = "\ufeff"
 _LONGEST_CLASS = 200
+_PREDICTS_COLUMNS = {"confidence", "unfamiliar"}
+
+Cells = Mapping[str, str]  # of one row, by column; "label" stands for the file's own name for it
 
 
 @dataclass(frozen=True)
-class _Record:
-    text: str
-    cells: list[str]
+class Edit:
+    """What was done to one image's row."""
+
+    before: Cells
+    after: Cells
+    original: Record | None  # None if the row was added
 
 
-@dataclass(frozen=True)
-class _Answer:
-    row: _Record
-    blank: _Record | None  # the row that it replaced
+Change = dict[str, Edit]  # by image
 
 
 def can_name(name: str) -> bool:
@@ -41,17 +41,17 @@ def can_name(name: str) -> bool:
 class LabelFile:
     """Each change is on disk when its call returns. One that another program made is taken in."""
 
-    labelled: Labelled  # replaced, never changed, so that another thread may read it
-    classes: list[str]  # in the order that they first appear
-    asked: list[str]  # the images whose row has a blank label, as `suggest` writes them
-    _records: dict[int, _Record]  # by line
-    _header: Header
-    _header_at: int
-    _path_at: int
+    labelled: Labelled  # the user's; replaced, never changed, so that another thread may read it
+    predicted: dict[str, str]  # in a file that `predict` wrote, the answers that are the model's
+    asked: list[str]  # the images whose row has a blank label, in the file's order
+    is_predictions: bool
+    _text: CsvText
+    _at: dict[str, int]  # the places of the columns that may be written
+    _places: dict[str, list[int]]  # each image's lines, a labelled one first
 
     def __init__(self, path: Path, images: Images, folder: Path, columns: Columns) -> None:
         self.path, self._images, self._folder, self._columns = path, images, folder, columns
-        self._given: dict[str, _Answer] = {}
+        self._given: set[str] = set()
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
             names = (columns.path or "path", columns.label or "label")
@@ -60,7 +60,22 @@ class LabelFile:
 
     @property
     def added(self) -> int:
-        return len(self._given.keys() & self.labelled.labels.keys())
+        return len(self._given & self.labelled.labels.keys())
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted({*self.labelled.labels.values(), *self.predicted.values()})
+
+    def cell(self, name: str, column: str) -> str:
+        """The text in an image's row, which is blank if it has no such row or column."""
+        if name not in self._places or column not in self._at:
+            return ""
+        return cell_at(self._text.records[self._places[name][0]].cells, self._at[column])
+
+    def how_chosen(self, name: str) -> str:
+        """One of `WAYS_CHOSEN` or a blank, for a row with or without a label."""
+        how = plain(self.cell(name, "chosen"))
+        return how if how in WAYS_CHOSEN else ""
 
     def refresh(self) -> None:
         if stamp(self.path) != self._stamp:
@@ -68,114 +83,156 @@ class LabelFile:
 
     def assign(
         self, names: Sequence[str], label: str, *, group: str = "", chosen: str = ""
-    ) -> None:
-        """A blank row that already has a `group`, or says how it was `chosen`, keeps that."""
+    ) -> Change:
+        """Label images that have no label. A row keeps its own `group`, and how it was `chosen`."""
         self.refresh()
-        if taken := [n for n in names if self.labelled.labels.get(n, label) != label]:
-            raise InputError(
-                f"{taken[0]!r} is already labelled {self.labelled.labels[taken[0]]!r}. "
-                f"To change that, edit {self.path.name}."
-            )
-        names = [name for name in names if name not in self.labelled.labels]
-        records, header = dict(self._records), self._header
-        if group and header.group is None:
-            records[self._header_at] = self._record([*records[self._header_at].cells, "group"])
-            header = replace(header, width=header.width + 1, group=header.width)
-        if chosen and header.chosen is None:
-            records[self._header_at] = self._record([*records[self._header_at].cells, "chosen"])
-            header = replace(header, width=header.width + 1, chosen=header.width)
-        given, places, groups, ways = {}, {}, {}, {}
-        for name in names:
-            places[name] = self._places.get(name, next(reversed(records)) + 1)
-            blank = records.get(places[name])
-            cells = [*(blank.cells if blank else ()), *[""] * header.width][: header.width]
-            if not blank:
-                cells[self._path_at] = protect(name)
-            cells[header.label] = protect(label)
-            if header.group is not None:
-                cells[header.group] = cells[header.group].strip() or group
-                groups[name] = composed(cells[header.group]).casefold()
-            if header.chosen is not None:
-                cells[header.chosen] = cells[header.chosen].strip() or chosen
-                ways[name] = header.chosen_in(cells)
-            records[places[name]] = self._record(cells)
-            given[name] = _Answer(records[places[name]], blank)
-        self._write(records)
-        self._given |= given
-        self._places |= places
-        self._header = header
-        self.classes = list(dict.fromkeys([*self.classes, label]))
+        old = self.labelled
+        if taken := [name for name in names if old.labels.get(name, label) != label]:
+            raise InputError(f"{taken[0]!r} is already labelled {old.labels[taken[0]]!r}.")
+        rows = {
+            name: self._answer(label)
+            | {"group": self.cell(name, "group").strip() or group}
+            | {"chosen": self.cell(name, "chosen").strip() or chosen}
+            for name in names
+            if name not in old.labels
+        }
+        change = self._write(rows)
+        # Reading a large file again would keep the next answer waiting.
         self.labelled = Labelled(
-            self.labelled.images | {name: self._images[name] for name in names},
-            self.labelled.labels | dict.fromkeys(names, label),
-            self.labelled.groups | {name: own for name, own in groups.items() if own},
-            self.labelled.chosen | {name: how for name, how in ways.items() if how},
+            old.images | {name: self._images[name] for name in rows},
+            old.labels | dict.fromkeys(rows, label),
+            old.groups
+            | {n: composed(r["group"]).casefold() for n, r in rows.items() if r["group"]},
+            old.chosen | {name: how for name in rows if (how := self.how_chosen(name))},
         )
+        self.predicted = {name: own for name, own in self.predicted.items() if name not in change}
+        self.asked = [name for name in self.asked if name not in change]
+        return change
 
-    def withdraw(self, names: Sequence[str]) -> None:
-        """Take back answers that were given here. Labels that were in the file before stay."""
+    def relabel(self, names: Sequence[str], label: str) -> Change:
+        """Replace these images' labels. A blank one clears them, and leaves their rows."""
         self.refresh()
-        records = dict(self._records)
-        given = self._given.keys() & self._places.keys() & set(names)
-        for name in given:
-            answer, at = self._given[name], self._places[name]
-            if records[at].cells != answer.row.cells:
-                raise InputError(f"The row of {name!r} has been edited since. Change it there.")
-            if answer.blank:
-                records[at] = answer.blank
-            else:
-                del records[at]
-        if not given:
-            return
-        self._write(records)
-        self._given = {name: answer for name, answer in self._given.items() if name not in given}
+        names = [name for name in names if self.labelled.labels.get(name, "") != label]
+        return self.rewrite({name: self._answer(label) for name in names})
+
+    def replace_class(self, old: str, new: str, *, note_old: bool) -> Change:
+        """With `note_old`, another column keeps what the label no longer tells."""
+        self.refresh()
+        rows = {}
+        for name, label in (self.labelled.labels | self.predicted).items():
+            if label == old:
+                rows[name] = {"label": protect(new)}
+                if note_old:
+                    earlier = unprotect(self.cell(name, PREVIOUS_LABEL))
+                    rows[name][PREVIOUS_LABEL] = protect(f"{earlier} > {old}" if earlier else old)
+        return self.rewrite(rows)
+
+    def rewrite(self, rows: Mapping[str, Cells]) -> Change:
+        self.refresh()
+        change = self._write(rows)
         self._read()
+        return change
+
+    def revert(self, change: Change) -> Change:
+        """Take a change back, but for what was edited since. Reverting the result redoes it."""
+        self.refresh()
+        rows = {
+            name: {c: old for c, old in edit.before.items() if self.cell(name, c) == edit.after[c]}
+            for name, edit in change.items()
+            if self.cell(name, "label") == edit.after["label"]
+        }
+        reverted = self._write(rows, {name: change[name].original for name in rows})
+        self._read()
+        return reverted
+
+    def _answer(self, label: str) -> dict[str, str]:
+        """Among predictions, a label with no confidence is the user's."""
+        return {"label": protect(label)} | ({"confidence": ""} if self.is_predictions else {})
+
+    def _write(
+        self, rows: Mapping[str, Cells], originals: Mapping[str, Record | None] | None = None
+    ) -> Change:
+        """Set these cells. A row that is as in `originals` again gets those bytes, or goes."""
+        if not rows:
+            return {}
+        text, at, places, change = self._text, dict(self._at), dict(self._places), {}
+        records = dict(text.records)
+        header, end = records[self._header_line].cells, max(records)
+        for column in dict.fromkeys(c for row in rows.values() for c in row if row[c]):
+            if column not in at:
+                at[column], header = len(header), [*header, column]
+                records[self._header_line] = text.record(header)
+
+        def padded(cells: Sequence[str]) -> list[str]:
+            return [cell_at(cells, number) for number in range(len(header))]
+
+        for name, row in rows.items():
+            if name not in places:
+                end += 1
+                places[name] = [end]
+            line, *repeats = places[name]
+            bare = padded([*[""] * self._path_at, protect(name)])
+            change[name] = Edit({c: self.cell(name, c) for c in row}, row, records.get(line))
+            cells = padded(records[line].cells if line in records else bare)
+            for column in row.keys() & at.keys():
+                cells[at[column]] = row[column]
+            records[line] = text.record(cells)
+            if originals and (original := originals[name]) and padded(original.cells) == cells:
+                records[line] = original
+            elif originals and not originals[name] and cells == bare:
+                del records[line]
+            for repeat in repeats:  # rows that disagreed would make the file unreadable
+                cells = padded(records[repeat].cells)
+                if cells[at["label"]].strip():
+                    cells[at["label"]] = row["label"]
+                    records[repeat] = text.record(cells)
+        text.write(records)
+        self._at, self._places, self._stamp = at, places, stamp(self.path)
+        self._given |= rows.keys() - self.labelled.labels.keys()
+        return change
 
     def _read(self) -> None:
         began = stamp(self.path)
-        labelled = read_labels(self.path, self._images, self._folder, self._columns)
+        every = read_labels(self.path, self._images, self._folder, self._columns)
         try:
-            self._delimiter, line, self._header = text_layout(self.path, self._columns)
+            delimiter, line, header = text_layout(self.path, self._columns)
         except NoHeader as error:
             raise InputError(
                 f"{self.path} has a column for each class, and answers are written to one column. "
                 "Give a new file, or one with the columns path,label."
             ) from error
-        text = self.path.read_bytes().decode()
-        self._mark = _BYTE_ORDER_MARK * text.startswith(_BYTE_ORDER_MARK)
-        self._ending = "\r\n" if "\r\n" in text else "\n"
-        self._records = dict(_records(text.removeprefix(self._mark), self._delimiter))
-        self._header_at, (last, ending) = line, next(reversed(self._records.items()))
-        if len([*_records(f"{ending.text}\nnext", self._delimiter)]) == 1:
-            raise InputError(f"{self.path}, line {last}: a quote is left open. Close it.")
+        self._text, self._header_line = CsvText(self.path, delimiter), line
+        rows = {number: record.cells for number, record in self._text.records.items()}
+        names = [plain(cell) for cell in rows.pop(line)]
         # Under a vague header such as id, the paths may be in another column.
-        rows = (record.cells for at, record in self._records.items() if at > line)
-        self._path_at = self._header.path_column(next(filter(any, rows), []))
-        paths = {at: self._header.path_in(r.cells) for at, r in self._records.items() if at != line}
+        self._path_at = header.path_column(
+            next((r for n, r in rows.items() if n > line and any(r)), [])
+        )
+        self._at = {"label": header.label}
+        for column in ("group", "chosen", PREVIOUS_LABEL, *_PREDICTS_COLUMNS):
+            if plain(column) in names and names.index(plain(column)) != header.label:
+                self._at[column] = names.index(plain(column))
+        paths = {number: header.path_in(cells) for number, cells in rows.items()}
         matcher = Matcher(
             self._images, paths.values(), folder=self._folder, beside=self.path.parent
         )
-        self._places: dict[str, int] = {}
-        for at, path in paths.items():
+        self._places = {}
+        for number, path in paths.items():
             if path.strip() and len(found := matcher.find(path)) == 1:
-                self._places.setdefault(found[0], at)
-        self.asked = [name for name in self._places if name not in labelled.labels]
-        in_order = (labelled.labels[name] for name in self._places if name in labelled.labels)
-        self.classes = list(dict.fromkeys([*in_order, *labelled.counts()]))
-        self.labelled, self._stamp = labelled, began
-
-    def _record(self, cells: list[str]) -> _Record:
-        text = io.StringIO()
-        csv.writer(text, delimiter=self._delimiter, lineterminator=self._ending).writerow(cells)
-        return _Record(text.getvalue(), cells)
-
-    def _write(self, records: Mapping[int, _Record]) -> None:
-        texts = (record.text for record in records.values())
-        ended = (text if text.endswith(("\n", "\r")) else text + self._ending for text in texts)
-        mode = self.path.stat().st_mode
-        with atomic(self.path, mode=mode) as scratch:
-            scratch.write_bytes((self._mark + "".join(ended)).encode())
-        self._records, self._stamp = dict(records), stamp(self.path)
+                self._places.setdefault(found[0], []).append(number)
+        for lines in self._places.values():
+            lines.sort(key=lambda number: not cell_at(rows[number], header.label).strip())
+        self.is_predictions = self._at.keys() >= _PREDICTS_COLUMNS
+        self.predicted = {
+            name: every.labels[name]
+            for name in self._places
+            if self.is_predictions
+            and name in every.labels
+            and self.cell(name, "confidence").strip()
+        }
+        self.asked = [name for name in self._places if name not in every.labels]
+        self.labelled = every.only(name for name in every.images if name not in self.predicted)
+        self._stamp = began
 
 
 def class_name(typed: str, known: Sequence[str]) -> str:
@@ -191,12 +248,3 @@ def class_name(typed: str, known: Sequence[str]) -> str:
     if name in MISSING or one_label(name, "This name") != name:
         raise InputError(f"{name!r} would be read as no class, or as a list of them. Type another.")
     return restored([*known, name]).get(name, name)
-
-
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, _Record]]:
-    """Each by the number of its last line."""
-    lines, start = io.StringIO(text, newline="").readlines(), 0
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        yield reader.line_num, _Record("".join(lines[start : reader.line_num]), cells)
-        start = reader.line_num

@@ -63,8 +63,7 @@ def read_rows(source: Path, columns: Columns, *, one_hot: bool = True) -> Iterat
         yield from rows_of_table(partial(_readings, source), source, columns, one_hot=one_hot)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(
-            f"{source} is not a UTF-8 CSV file ({first_line(error)}). "
-            "Save it as 'CSV UTF-8' or as .xlsx."
+            f"{source} is not a UTF-8 CSV file ({first_line(error)}). Save it as 'CSV UTF-8'."
         ) from error
 
 

@@ -45,7 +45,8 @@ def write_table(
     if not all(str(cell).isascii() for row in rows for cell in row):
         say(
             f"{path} has accents or other letters that Excel garbles, unless the file is imported "
-            "as UTF-8. For Excel, `predict`, `suggest` and `search` take --out FILE.xlsx."
+            "as UTF-8. For Excel, `predict`, `suggest` and `search` take --out FILE.xlsx. "
+            "Keep to CSV for a file that `label` is to open."
         )
 
 

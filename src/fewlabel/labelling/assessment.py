@@ -1,0 +1,63 @@
+"""What the labels so far say of the model that `fit` would make from them."""
+
+from dataclasses import dataclass, field, replace
+
+from fewlabel.classify.final import FittedClassifier, Learner, fit_and_estimate
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.models.classifier import Classifier
+from fewlabel.results import Advice, Doubt
+
+_LEAST_ANSWERS = 30
+_LEAST_FOR_A_CLASS = 3
+_MOST_IN_SPARSE_CLASSES = 0.1  # of the answers
+
+
+@dataclass(frozen=True)
+class Assessment:
+    classifier: Classifier | None = None
+    judged: FittedClassifier | None = None  # None while cross-validation would mislead
+    doubts: list[Doubt] = field(default_factory=list)
+
+    def advice(self, *, doubts: int) -> Advice:
+        """As `fit` would advise, with so many of the doubtful labels left to check."""
+        assert self.judged
+        return replace(self.judged, doubts=self.judged.doubts[:doubts]).advice
+
+
+def assess(learner: Learner, labelled: Labelled, *, seed: int) -> Assessment:
+    """`learner` has the images of `labelled`, in that order."""
+    if why_no_estimate(labelled):
+        return Assessment(learner.fit())
+    names = list(labelled.images)
+    fitted = fit_and_estimate(
+        learner, labelled.related(names), labelled.how_chosen(names), seed=seed
+    )
+    doubts = [
+        Doubt(names[row], learner.labels[row], likely, chance)
+        for row, likely, chance in fitted.doubts
+    ]
+    return Assessment(fitted.classifier, fitted if fitted.estimate else None, doubts)
+
+
+def why_no_estimate(labelled: Labelled) -> str:
+    """What these labels lack, or a blank.
+
+    Cross-validation sees only classes that have several labels. While many answers are the first
+    of their class, others are still to be found, and it would report the easy ones alone.
+    """
+    answers: dict[str, set[str]] = {}
+    for name, label in labelled.labels.items():
+        answers.setdefault(label, set()).add(labelled.groups.get(name, name))
+    count = sum(map(len, answers.values()))
+    if len(answers) < 2:
+        return "An estimate needs labels of two classes."
+    if count < _LEAST_ANSWERS:
+        grouped = " A group of images is one answer." if count < len(labelled) else ""
+        return f"An estimate would mislead before {_LEAST_ANSWERS} answers.{grouped}"
+    sparse = [len(own) for own in answers.values() if len(own) < _LEAST_FOR_A_CLASS]
+    if sum(sparse) > _MOST_IN_SPARSE_CLASSES * count:
+        return (
+            f"An estimate would mislead while {len(sparse)} of the {len(answers)} classes have "
+            f"under {_LEAST_FOR_A_CLASS} answers."
+        )
+    return ""

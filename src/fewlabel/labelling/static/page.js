@@ -1,0 +1,33 @@
+// All that the page knows. Actions change it and call redraw(); the views only read it.
+
+export const page = {
+  state: null, // the server's latest
+  queue: [], // the image on show, and those that follow
+  view: "one", // or "similar", or "review"
+  similar: [], // the images of the view "similar"
+  gallery: null, // those of the view "review"
+  selected: new Map(), // images by id, in either of these views
+  zoomed: false,
+  typed: "",
+  marked: 0, // which of the classes on offer Enter gives
+  warning: "", // why a key or click did nothing
+  sending: null, // the last action, until the server tells of it
+  unsaved: 0,
+  waiting: 0, // for so many actions that may change which image is on show
+  failure: "", // no answer is taken until it has been seen, since the image on show has changed
+  unreachable: "", // why the latest poll failed
+  finished: false,
+};
+
+export const redraw = () => document.dispatchEvent(new Event("redraw"));
+
+export function update(changes) {
+  Object.assign(page, changes);
+  redraw();
+}
+
+// The images that a class would be given to.
+export function targets() {
+  if (page.finished) return [];
+  return page.view === "one" ? page.queue.slice(0, 1) : [...page.selected.values()];
+}

@@ -1,0 +1,77 @@
+// The model's guesses, the box to type in, and the list of classes.
+
+import { give } from "../actions.js";
+import { giveTyped, guesses, hasManyClasses, isNewName, listed, typedName } from "../choices.js";
+import { $, counted, element, fill, percent, write } from "../dom.js";
+import { page, targets } from "../page.js";
+
+const LONGEST_IN_COLUMNS = 40; // characters of a name
+
+function classButton(name, key, note, onclick = () => give(name)) {
+  const badge = element("kbd", { textContent: key ?? "", className: /^\d$/.test(key) ? "digit" : "" });
+  const parts = [badge, element("span", {}, name), element("small", {}, note)];
+  return element("button", { className: "class", title: name, onclick }, ...parts);
+}
+
+function question() {
+  const count = targets().length;
+  if (page.view === "review") return count ? `Choose the class of ${counted(count, "image")}.` : "Select images to change.";
+  return count ? "What is this?" : "";
+}
+
+function hint() {
+  if (typedName()) return listed().length ? "Enter gives the marked class, and ↑ ↓ move the mark." : "";
+  if (page.view === "similar") return `Click any that do not belong. Then choose the class of all ${targets().length}.`;
+  if (page.view === "review") return "Click pictures to select them, or a run of them with Shift.";
+  if (!targets().length) return "";
+  if (!page.state.classes.length) return "Type its class. Shift+Enter makes a new class.";
+  return "Press a digit, or type a few letters. To type a digit first, press /.";
+}
+
+function drawGuesses() {
+  const shown = guesses();
+  const marked = typedName() ? null : page.marked;
+  fill("guesses", [shown, marked, question()], () => {
+    if (!shown.length) return [element("p", {}, question())];
+    return shown.map(({ label, confidence }, at) => {
+      const note = confidence === null ? (at ? "" : "a guess") : percent(confidence);
+      const button = classButton(label, at === marked ? "Enter" : "", note);
+      button.classList.toggle("marked", at === marked);
+      return button;
+    });
+  });
+}
+
+function drawList() {
+  const classes = listed();
+  const areShort = classes.every(({ name }) => name.length <= LONGEST_IN_COLUMNS);
+  $("classes").classList.toggle("columns", hasManyClasses() && areShort && !typedName());
+  fill("classes", [classes.map(({ name, key }) => [name, key]), typedName()], () => {
+    const buttons = classes.map(({ name, key }) => classButton(name, key, ""));
+    if (!isNewName()) return buttons;
+    const maker = classButton(`New class “${typedName()}”`, "Shift Enter", "", giveTyped);
+    maker.classList.add("new");
+    return [...buttons, maker];
+  });
+  classes.forEach(({ count }, at) => {
+    const button = $("classes").children[at];
+    button.lastChild.textContent = count.toLocaleString();
+    button.disabled = !targets().length;
+    const isMarked = Boolean(typedName()) && at === page.marked;
+    if (isMarked && !button.matches(".marked")) button.scrollIntoView({ block: "nearest" });
+    button.classList.toggle("marked", isMarked);
+  });
+}
+
+export function drawClasses() {
+  document.querySelector("main").classList.toggle("many", hasManyClasses());
+  if ($("typed").value !== page.typed) {
+    $("typed").value = page.typed;
+    $("typed").blur(); // the digits are keys again
+  }
+  $("typed").disabled = page.finished;
+  write("hint", page.warning || hint());
+  $("hint").classList.toggle("warning", Boolean(page.warning) || page.view === "similar");
+  drawGuesses();
+  drawList();
+}

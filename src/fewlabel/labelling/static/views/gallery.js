@@ -1,0 +1,50 @@
+// The labelled images: the doubtful ones, the latest, the skipped ones, and then each class.
+
+import { $, element, fill } from "../dom.js";
+import { page, redraw } from "../page.js";
+import { openEditor } from "./editor.js";
+import { tiles } from "./tiles.js";
+
+const AT_FIRST = 24; // images of a section; each "more" shows four times as many
+const limits = {};
+
+const given = ({ label }) => [element("small", { title: label }, label)];
+const likelier = ({ likely }) => (likely ? [element("small", { className: "likely", title: likely }, `${likely}?`)] : []);
+
+function section(id, title, items, captions, ...controls) {
+  const limit = limits[id] ?? AT_FIRST;
+  const heading = element("h2", {}, title, element("small", {}, items.length.toLocaleString()), ...controls);
+  const shown = tiles(items.slice(0, limit), captions);
+  if (items.length > limit) {
+    const onclick = () => ((limits[id] = 4 * limit), redraw());
+    shown.push(element("button", { onclick }, `${(items.length - limit).toLocaleString()} more…`));
+  }
+  const made = element("section", {}, heading, element("div", { className: "tiles" }, ...shown));
+  made.dataset.section = id;
+  return made;
+}
+
+function sections({ doubtful, latest, skipped, classes }) {
+  const special = [
+    ["doubtful", "Doubtful: correct them, or give the same class again", doubtful, (item) => [...given(item), ...likelier(item)]],
+    ["latest", "Your latest answers", latest, given],
+    ["skipped", "Skipped", skipped, () => []],
+  ];
+  const editing = (name) => element("button", { onclick: () => openEditor(name) }, "Edit class");
+  return [
+    ...special.filter(([, , items]) => items.length).map((parts) => section(...parts)),
+    ...classes.map(({ name, images }) => section(`class ${name}`, name, images, likelier, editing(name))),
+  ];
+}
+
+export function drawGallery() {
+  $("gallery").hidden = page.view !== "review" || page.zoomed;
+  if (page.view !== "review" || !page.gallery) return;
+  // The model's second thoughts wait while the user is choosing among the pictures.
+  if (page.selected.size && $("gallery").limits === JSON.stringify(limits)) return;
+  $("gallery").limits = JSON.stringify(limits);
+  fill("gallery", [page.gallery.revision, limits], () => {
+    const made = sections(page.gallery);
+    return made.length ? made : [element("p", { className: "soft" }, "Nothing is labelled yet.")];
+  });
+}

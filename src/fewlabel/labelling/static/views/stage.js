@@ -1,0 +1,58 @@
+// The image on show, or what is said when there is none.
+
+import { $, counted, element, fill, write } from "../dom.js";
+import { toggleZoom } from "../navigation.js";
+import { page, targets } from "../page.js";
+import { AHEAD } from "../queue.js";
+
+const LEAST_ZOOMED_WIDTH = 1024;
+const MOST_KEPT = 30;
+const pictures = new Map();
+
+function picture(item, size) {
+  const src = `image/${item.id}/${size}`;
+  if (!pictures.has(src)) {
+    const image = element("img", { src, alt: item.name, onclick: toggleZoom });
+    image.onerror = () => (image.alt = `${item.name} cannot be read. Skip it.`);
+    image.decode().catch(() => {}); // onerror tells of a failure
+    pictures.set(src, image);
+  }
+  return pictures.get(src);
+}
+
+function magnified(item) {
+  const image = element("img", { src: `image/${item.id}/full`, alt: item.name, onclick: toggleZoom });
+  image.onload = () => {
+    image.style.width = `${Math.max(image.naturalWidth, LEAST_ZOOMED_WIDTH)}px`;
+    image.scrollIntoView({ block: "center", inline: "center" });
+  };
+  return image;
+}
+
+function ending() {
+  const { file, skipped, advice, command } = page.state;
+  if (page.finished) return [`Finished. Your labels are in ${file}.`, advice, command];
+  if (page.unsaved) return ["…"];
+  if (skipped) return [`No image is left, but for ${counted(skipped, "skipped one")}.`];
+  return ["No image is left.", "Review your labels, or finish."];
+}
+
+function endingCard([title, text = "", command = ""]) {
+  return element("div", {}, element("h2", {}, title), element("p", {}, text), element("code", { textContent: command }));
+}
+
+export function drawStage() {
+  const item = targets().at(-1);
+  const shown = page.view === "one" || page.zoomed;
+  $("stage").hidden = !shown;
+  $("stage").classList.toggle("zoomed", page.zoomed);
+  write("name", page.view === "similar" && !shown ? "" : item?.name);
+  write("origin", page.view === "review" ? item?.label : page.view === "one" ? item?.origin : "");
+  if (!shown) return;
+  fill("stage", item ? [item.id, page.zoomed] : ending(), () => {
+    if (!item) return [endingCard(ending())];
+    return [page.zoomed ? magnified(item) : picture(item, "large")];
+  });
+  if (!page.finished) page.queue.slice(0, 2 * AHEAD).forEach((next) => picture(next, "large"));
+  for (const src of [...pictures.keys()].slice(0, -MOST_KEPT)) pictures.delete(src);
+}

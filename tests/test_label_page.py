@@ -1,0 +1,230 @@
+"""The labelling page in a real browser, used with the mistakes that people make."""
+
+import csv
+import json
+import shutil
+import socket
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import numpy as np
+import psutil
+import pytest
+from browsing import HOSTILE, HOSTILE_FILE, chromium, labelling, watched
+from PIL import Image
+from playwright.sync_api import expect
+from processes import ended
+from samples import write_classes
+
+import fewlabel
+
+pytestmark = pytest.mark.xdist_group("processes")
+expect.set_options(timeout=60_000)  # only a hang takes this long
+A, B, C = (f"down/down0{number}.png" for number in range(3))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "labels.csv"
+
+
+@pytest.fixture
+def opened(browser, data, dinov2, file):
+    @contextmanager
+    def open_page(labels, images=data / "train"):
+        file.write_text("path,label\n" + "".join(f"{n},{c}\n" for n, c in labels.items()))
+        words = dinov2, images, "--labels", file
+        with labelling(*words) as (_, address), watched(browser) as (page, trouble):
+            page.goto(address)
+            expect(page.locator("#stage img")).to_be_visible()
+            yield page
+            assert [line for line in trouble if "status of 400" not in line] == []
+
+    return open_page
+
+
+def saved(path):
+    return {row["path"]: row["label"] for row in csv.DictReader(path.read_text().splitlines())}
+
+
+def done(page, last_action):
+    expect(page.locator("#last")).to_contain_text(last_action)
+    expect(page.locator("#saved")).to_contain_text("Saved")
+
+
+def click(page, selector, **how):
+    page.mouse.click(2, 2)  # elsewhere, so that two clicks on one spot are not a double click
+    page.click(selector, **how)
+
+
+def test_labels_from_nothing_survive_a_kill(browser, data, dinov2, file, tmp_path):
+    images = shutil.copytree(data / "train", tmp_path / "images")
+    words, given, keys = (dinov2, images, "--labels", file), {}, {}
+    with labelling(*words) as (server, address), watched(browser) as (page, trouble):
+        page.goto(address)
+        expect(page.locator("#stage img")).to_be_visible()
+        while len(given) < 20:
+            name = page.inner_text("#name")
+            given[name] = label = name.split("/")[0].replace("down", HOSTILE)
+            if label in keys:
+                page.keyboard.press(keys[label])
+            else:
+                keys[label] = str(len(keys) + 1)
+                page.keyboard.type(label)
+                page.keyboard.press("Shift+Enter")
+                done(page, "New class")
+            expect(page.locator("#name")).not_to_have_text(name)
+        expect(page.locator("#count")).to_have_text("20 of 48 labelled")
+        expect(page.locator("#estimate")).to_have_text("No estimate yet")
+        assert trouble == []
+        listening = [c for c in psutil.Process(server.pid).net_connections() if not c.raddr]
+        assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+        with pytest.raises(fewlabel.InputError, match="Another `fewlabel label`"):
+            fewlabel.label(dinov2, images, file, browser=False)
+
+        server.kill()
+        server.wait()
+        name = page.inner_text("#name")
+        page.keyboard.press("1")
+        expect(page.locator("#problem")).to_contain_text("Not saved")
+        expect(page.locator("#name")).to_have_text(name)
+    assert saved(file) == given
+
+    shutil.copy(images / "down" / "down00.png", images / HOSTILE_FILE)
+    file.write_text(file.read_text() + f"{HOSTILE_FILE},\n")  # a blank row is shown first
+    with labelling(*words, "--json") as (server, address), watched(browser) as (page, trouble):
+        page.goto(address)
+        expect(page.locator("#name")).to_have_text(HOSTILE_FILE)
+        assert page.locator("#classes span").all_inner_texts() == list(keys)
+
+        page.keyboard.press("Space")
+        zoomed = page.locator("#stage.zoomed img[src$='/full']")
+        expect(zoomed).to_have_js_property("naturalWidth", 24)
+        page.keyboard.press("ArrowRight")
+        expect(page.locator("#name")).not_to_have_text(HOSTILE_FILE)
+        page.click("#again")
+        expect(page.locator("#name")).to_have_text(HOSTILE_FILE)
+
+        guess = page.inner_text("#guesses .marked span")
+        page.keyboard.press("Enter")
+        done(page, f"“{guess}” for {HOSTILE_FILE}")
+        assert saved(file)[HOSTILE_FILE] == guess
+        page.keyboard.press("Control+z")
+        done(page, "Undone")
+        assert saved(file) == given | {HOSTILE_FILE: ""}
+        assert page.inner_text("#name") == HOSTILE_FILE
+
+        expect(page.locator("#progress")).to_be_empty()
+        page.keyboard.press("+")
+        tiles = page.locator("#grid button")
+        expect(tiles).to_have_count(24)
+        left_out = tiles.nth(5).get_attribute("title")
+        tiles.nth(5).click()
+        page.keyboard.press("2")
+        expect(page.locator("#count")).to_have_text("43 of 49 labelled")
+        assert left_out not in saved(file)
+
+        page.click("#finish")
+        expect(page.locator("#stage code")).to_contain_text("fewlabel fit")
+        status, out, _ = ended(server)
+        assert (status, json.loads(out)["added"], trouble) == (0, 23, [])
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", urlsplit(address).port))
+
+
+def test_slips_of_the_hand_do_no_harm(opened, file):
+    with opened({A: "Pasture", B: "2", C: "Forest"}) as page:
+        name = page.inner_text("#name")
+        page.keyboard.type("Past\n\n")  # the second Enter is a bounce
+        done(page, f"“Pasture” for {name}")
+        before, name = saved(file), page.inner_text("#name")
+        assert len(before) == 4
+
+        page.keyboard.type("unsung zebra 1\n")
+        expect(page.locator("#hint")).to_contain_text("No class matches")
+        for key in ("Backspace", "Delete", "Escape", "Backspace", "Delete"):
+            page.keyboard.press(key)
+        done(page, "“Pasture” for")
+        assert (saved(file), page.inner_text("#name")) == (before, name)
+
+        page.keyboard.press("2")
+        done(page, f"“2” for {name}")
+        page.dblclick("#classes button:has-text('Forest')")
+        done(page, "“Forest” for")
+        assert len(saved(file)) == 6
+
+        file.write_text(f"path,label\n{B},2\n{A},Pasture\n")
+        expect(page.locator("#classes span")).to_have_text(["2", "Pasture"])
+        page.click("#restore")
+        done(page, "Put back 3 answers")
+        assert len(saved(file)) == 5
+
+
+def test_labels_and_classes_are_corrected_in_the_gallery(opened, file, tmp_path):
+    kinds = ("across", "checks", "down")
+    labels = {f"{kind}/{kind}{n:02}.png": kind for kind in kinds for n in range(11)}
+    random = np.random.default_rng(0)
+    for name in (*labels, "down/spare.png"):  # of plain colours, which even the tiny model tells
+        colour = 150 * np.eye(3)[kinds.index(name.split("/")[0])] + random.uniform(0, 80, 3)
+        (image := tmp_path / "plain" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (24, 24), tuple(colour.astype(int))).save(image)
+    with opened(labels | {A: "across"}, tmp_path / "plain") as page:
+        expect(page.locator("#estimate")).to_contain_text("Accuracy about")
+        expect(page.locator("#basis")).to_contain_text("not a random sample")
+        page.click("#to-review")
+        worst = page.locator("[data-section=doubtful] .tile").first
+        expect(worst).to_have_attribute("title", A)
+        worst.click()
+        page.keyboard.press("3")
+        done(page, "in place of “across”")
+        assert saved(file) == labels
+
+        click(page, f"[data-section='class down'] .tile[title='{B}']")
+        page.keyboard.press("Delete")
+        done(page, "Cleared")
+        assert saved(file) == labels | {B: ""}
+        page.reload()  # the history is the server's
+        done(page, "Cleared")
+        for key, text, label in (
+            ("z", "Undone", "down"),
+            ("y", "Redone", ""),
+            ("z", "Undone", "down"),
+        ):
+            page.keyboard.press(f"Control+{key}")
+            done(page, text)
+            assert saved(file)[B] == label
+
+        click(page, "#edit")
+        page.fill("#new-name", "Down")
+        page.keyboard.press("Enter")
+        expect(page.locator("#refusal")).to_contain_text("a class already")
+        page.select_option("#merged-into", "checks")
+        click(page, "#merge button")
+        done(page, "Merged “across” into “checks” (11 labels)")
+        expect(page.locator("#classes span")).to_have_text(["checks", "down"])
+        expect(page.locator("#editor")).to_be_hidden()
+        page.keyboard.press("Control+z")
+        done(page, "Undone")
+        assert saved(file) == labels
+
+
+def test_fifty_long_names_are_quick_to_give_on_any_screen(opened, file, tmp_path):
+    names = write_classes(tmp_path / "more", count=18, seed=2)
+    classes = [f"Weld seam with a long crack along its edge of grade {n}" for n in range(50)]
+    with opened(dict(zip(names, classes, strict=False)), tmp_path / "more") as page:
+        expect(page.locator("#guesses button")).to_have_count(3)
+        for width, height in ((1280, 640), (360, 640)):
+            page.set_viewport_size({"width": width, "height": height})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            for part in ("#stage img", "#guesses .marked", "#typed", "#skip", "#undo", "#estimate"):
+                expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+        name = page.inner_text("#name")
+        page.keyboard.type("cra 4\n")
+        done(page, name)
+        assert saved(file)[name] == classes[4]
