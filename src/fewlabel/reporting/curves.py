@@ -49,13 +49,22 @@ def learning_curve(points: Sequence[CurvePoint]) -> Curve | None:
         rows,
         "",
         percent,
+        least_span=0.2,  # so that noise does not look like a trend
     )
 
 
 def _curve(
-    title: str, meaning: str, rows: np.ndarray, unit: str, written: Callable[[float], str]
+    title: str,
+    meaning: str,
+    rows: np.ndarray,
+    unit: str,
+    written: Callable[[float], str],
+    least_span: float = 0,
 ) -> Curve:
     low, high = rows.min(axis=0), rows.max(axis=0)
+    if high[1] - low[1] < least_span:
+        low[1] = max(0, high[1] - least_span)
+        high[1] = low[1] + least_span
     points = np.divide(rows - low, high - low, out=np.full(rows.shape, 0.5), where=high > low)
     return Curve(
         title,
