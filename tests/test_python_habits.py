@@ -90,6 +90,7 @@ def test_a_file_of_embeddings_serves_the_command_line(cli):
     outcome = cli(*fit, "--json")
     assert outcome.json["test"] == {"accuracy": 1, "balanced_accuracy": 1, "count": 100}
     assert " px" not in outcome.err and Path("run/report.html").exists()
+    assert "not found" not in (again := cli("report", "run")).err and again.status == 0
     assert cli("predict", "run", "vectors.npz", "--out", "all.csv").status == 0
     assert pandas.read_csv("all.csv", index_col="path").label[PATHS].tolist() == TRUTH.tolist()
     for extra in ([], ["--random"]):

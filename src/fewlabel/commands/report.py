@@ -28,12 +28,13 @@ def run(options: ReportOptions) -> ReportResult:
             f"it or says why not; its curves so far are in {METRICS}."
         )
     images = find_run_images(record, options.images)
-    if images is None and out.exists() and not options.overwrite:
+    is_lost = images is None and not record.of_embeddings
+    if is_lost and out.exists() and not options.overwrite:
         raise InputError(
             f"The run's images were not found, so {out} would lose its pictures. Give --images, "
             "or add --overwrite."
         )
-    if images is None:
+    if is_lost:
         say("The run's images were not found, so the report has no pictures. Give --images.")
     require_not_among(out, images.every if images else {})
     store = FeatureStore(select_hardware(options.device, options.precision))

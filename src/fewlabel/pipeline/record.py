@@ -13,7 +13,7 @@ from fewlabel.pipeline.evidence import Evidence, HeadExamples
 from fewlabel.pipeline.plan import LastBlockPlan, Plan, TuningPlan
 from fewlabel.pipeline.sources import Sources
 from fewlabel.recipes.cost import Cost
-from fewlabel.results import FitResult, PretrainResult, ProtocolScore
+from fewlabel.results import EMBEDDING_SIZE, FitResult, PretrainResult, ProtocolScore
 from fewlabel.runtime.files import read_json, remove_scratch, require_writable, write_json
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, RUN_FILES, RUN_RECORD
@@ -82,6 +82,11 @@ class RunRecord(_Stored):
     @property
     def command(self) -> str | None:
         return self.options.get("command")
+
+    @property
+    def of_embeddings(self) -> bool:
+        """Whether it is a finished `fit` that was given embeddings in place of images."""
+        return isinstance(self.result, FitResult) and self.result.start.image_size == EMBEDDING_SIZE
 
     @property
     def seed(self) -> int:

@@ -26,6 +26,8 @@ class RunImages:
 def find_run_images(record: RunRecord, given: Collection | None) -> RunImages | None:
     """The images in `given`, or else where they were. None if they are no longer there."""
     was = Path(record.evidence.images) if record.evidence and record.evidence.images else None
+    if given is not None and record.of_embeddings:
+        raise InputError("The model was fitted on embeddings, and these are images. Drop --images.")
     if given is not None:
         return _read(record, given, was)
     with suppress(InputError):

@@ -25,7 +25,7 @@ from fewlabel.reporting.steps import next_steps
 from fewlabel.reporting.uncertain import least_certain
 from fewlabel.reporting.verdict import verdict
 from fewlabel.reporting.views import training_views
-from fewlabel.results import EMBEDDING_SIZE, FitResult
+from fewlabel.results import FitResult
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.run_files import METRICS
 from fewlabel.train.metrics import read_metrics
@@ -55,9 +55,7 @@ def write_report(
 ) -> None:
     gallery = None
     if images:
-        bundle = load_bundle(folder)
-        bundle.require_compatible(images.training)
-        gallery = Gallery(store, bundle, images, seconds)
+        gallery = Gallery(store, load_bundle(folder), images, seconds)
     result, evidence = record.result, record.evidence or Evidence()
     assert result
     fitted = with_verdict(result, evidence) if isinstance(result, FitResult) else None
@@ -69,7 +67,7 @@ def write_report(
         steps=next_steps(fitted or result, folder, record, images.source if images else None),
         curves=list(training_curves(read_metrics(folder / METRICS))),
         fitted=fitted,
-        of_embeddings=fitted and fitted.start.image_size == EMBEDDING_SIZE,
+        of_embeddings=record.of_embeddings,
         judged=fitted and _judgement(fitted, record, gallery),
         shown=gallery and _collection(record, gallery),
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from fewlabel.classify.advice import command_for
 from fewlabel.data.images.origins import Collection
 from fewlabel.pipeline.record import RunRecord
-from fewlabel.results import EMBEDDING_SIZE, FitResult, PretrainResult
+from fewlabel.results import FitResult, PretrainResult
 
 _AFTER_PRETRAINING = {
     "Label some images.": "fewlabel label RUN IMAGES --labels LABELS",
@@ -27,10 +27,9 @@ class Step:
 def next_steps(
     result: FitResult | PretrainResult, folder: Path, record: RunRecord, images: Collection | None
 ) -> list[Step]:
-    commands, of_embeddings = _AFTER_PRETRAINING, False
+    commands, of_embeddings = _AFTER_PRETRAINING, record.of_embeddings
     if isinstance(result, FitResult):
         assert result.advice
-        of_embeddings = result.start.image_size == EMBEDDING_SIZE
         commands = {result.advice.text: command_for(result.advice, embeddings=of_embeddings)}
     run, sources = folder.resolve(), record.sources
     known = {"RUN": [str(run)], "RUN2": [f"{run}-fit"], "LABELS": ["more-labels.csv"]}
