@@ -21,6 +21,7 @@ PAGE = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
 CLI = typer.main.get_command(app).commands
 FUNCTIONS = {name: getattr(fewlabel, name) for name in [*COMMANDS, "load"]} | {
     "Model.predict": fewlabel.Model.predict,
+    "Model.predict_proba": fewlabel.Model.predict_proba,
     "Model.embed": fewlabel.Model.embed,
     "FewLabelClassifier": fewlabel.FewLabelClassifier,
 }

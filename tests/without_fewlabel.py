@@ -31,7 +31,7 @@ def outputs(path, image):
     if path.is_file():
         session = onnxruntime.InferenceSession(path)
         rules = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
-        return rules["classes"], *session.run(None, {"images": prepared(image, rules)})
+        return rules["classes"], *session.run(None, {"images": prepared(image, rules)})[:2]
     config = json.loads((path / "config.json").read_text())
     rules = config["fewlabel"]
     mean, std = torch.tensor([rules["mean"], rules["std"]])[..., None, None]

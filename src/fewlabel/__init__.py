@@ -11,6 +11,7 @@ from fewlabel.options import labelling as _labelling
 from fewlabel.options import learning as _learning
 from fewlabel.results import (
     AblateResult,
+    AuditResult,
     CacheResult,
     DryRunResult,
     Embeddings,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AblateResult",
+    "AuditResult",
     "CacheResult",
     "DryRunResult",
     "Embeddings",
@@ -51,6 +53,7 @@ __all__ = [
     "Suggestions",
     "TrainingError",
     "ablate",
+    "audit",
     "cache",
     "demo",
     "dry_run",
@@ -80,6 +83,7 @@ dry_run = _public("dry_run", _learning.DryRunOptions, DryRunResult)
 evaluate = _public("evaluate", _comparing.EvaluateOptions, EvaluateResult)
 ablate = _public("ablate", _comparing.AblateOptions, AblateResult)
 predict = _public("predict", _applying.PredictOptions, Predictions)
+audit = _public("audit", _applying.AuditOptions, AuditResult)
 embed = _public("embed", _applying.EmbedOptions, Embeddings)
 search = _public("search", _applying.SearchOptions, SearchResult)
 export = _public("export", _applying.ExportOptions, ExportResult, distributed=False)

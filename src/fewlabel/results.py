@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 EMBEDDING_SIZE = 1  # the image size of a model that takes embeddings in place of images
+Z_95 = 1.959964  # standard deviations, either side of a 95% interval
 
 
 class _Table(ABC):
@@ -63,7 +64,7 @@ class Estimate:
 
 def wilson(accuracy: float, count: float) -> Estimate:
     """Wilson's score interval, which holds up for few images and near 0 and 1."""
-    z = 1.959964
+    z = Z_95
     centre = accuracy + z**2 / (2 * count)
     radius = z * math.sqrt(accuracy * (1 - accuracy) / count + z**2 / (4 * count**2))
     scale = 1 + z**2 / count
@@ -254,6 +255,8 @@ class Predictions(_Table):
     confidences: list[float]
     skipped: list[Skipped]
     unfamiliar: list[bool] = field(default_factory=list)
+    probabilities: dict[str, list[float]] = field(default_factory=dict)  # by class, if asked for
+    queue: list[str] = field(default_factory=list)  # those with no label, the most doubtful first
 
     def _columns(self) -> dict[str, list[Any]]:
         return {
@@ -261,7 +264,29 @@ class Predictions(_Table):
             "label": [label or None for label in self.labels],
             "confidence": self.confidences,
             "unfamiliar": self.unfamiliar,
+            **{f"p:{name}": own for name, own in self.probabilities.items()},
         }
+
+
+@dataclass(frozen=True)
+class Share:
+    """A class's share of a collection, with its 95% interval."""
+
+    share: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    images: int
+    shares: dict[str, Share]
+    accuracy: Estimate | None
+    sample: int  # labels that stand for other images
+    unfamiliar: int
+    drifted: bool | None  # None if the model has no alarm
+    notes: list[str]
+    skipped: list[Skipped]
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 
 from fewlabel.api.functions import taking
 from fewlabel.api.modules import as_folders
+from fewlabel.errors import InputError
 from fewlabel.options.applying import ModelEmbedOptions, ModelPredictOptions
 from fewlabel.results import Embeddings, Predictions
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import nn
 
     from fewlabel.models.bundle import Bundle
@@ -49,6 +52,19 @@ class Model:
         from fewlabel.commands.predict import predict
 
         return predict(self._bundle, self._hardware, options)
+
+    def predict_proba(self, images: object) -> NDArray[np.float32]:
+        """Each image's probabilities [N, classes], in the order of `predict`'s `paths`."""
+        import numpy as np
+
+        found = self.predict(images, probabilities=True)
+        if found.skipped:  # leaving its row out would shift all the later ones
+            entry = found.skipped[0]
+            raise InputError(
+                f"{entry.path!r} cannot be read: {entry.reason}. Remove it, or use "
+                "predict(probabilities=True), which skips such images."
+            )
+        return np.column_stack([*found.probabilities.values()]).astype(np.float32)
 
     @taking(ModelEmbedOptions)
     def embed(self, options: ModelEmbedOptions) -> Embeddings:

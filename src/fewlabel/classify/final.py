@@ -11,12 +11,13 @@ from torch import Tensor
 
 from fewlabel.classify import intervals
 from fewlabel.classify.advice import advise, headline
-from fewlabel.classify.calibration import inverse_temperature, with_alarm
+from fewlabel.classify.alarm import with_alarm
+from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.copies import with_copies
 from fewlabel.classify.estimate import HeldOut, Tally, tally
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
 from fewlabel.data.labels.columns import RANDOM
-from fewlabel.models.classifier import Classifier
+from fewlabel.models.classifier import SKETCH_WIDTH, Classifier
 from fewlabel.results import Advice, CurvePoint, Estimate
 
 _CURVE_SHARES, _CURVE_FOLDS = (0.25, 0.5), 10
@@ -46,6 +47,7 @@ class FittedClassifier:
     counts: dict[str, int]  # of labels, by class
     unlabelled: int  # images that it learnt from
     random: int  # labels that were drawn at random
+    copies: int  # labelled images that were found to repeat another
     estimate: Estimate | None = None  # for the collection as it is
     balanced_estimate: Estimate | None = None
     recall: dict[str, Estimate] = field(default_factory=dict)  # of the classes that were held out
@@ -77,10 +79,13 @@ def fit_and_estimate(
     """The calibrated classifier, with all that cross-validation says of it."""
     labels, features = learner.labels, learner.features
     known, classifier = len(labels), learner.fit()
+    classifier = replace(classifier, labelled=features[:known, :SKETCH_WIDTH].clone())
     is_random = torch.tensor([how == RANDOM for how in chosen or [""] * known])
     counts = dict(sorted(Counter(labels).items()))
-    sizes = counts, len(features) - known, int(is_random.sum())
+    unrelated = len(set(groups or range(known)))
     groups = with_copies(groups, features[:known], labels)
+    copies = unrelated - len(set(groups or range(known)))
+    sizes = counts, len(features) - known, int(is_random.sum()), copies
     if not (splits := folds(labels, groups, seed=seed)):
         return FittedClassifier(with_alarm(classifier, features), *sizes)
     logits = learner.logits(splits)

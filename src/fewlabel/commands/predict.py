@@ -1,19 +1,33 @@
 """`predict`: a label for every image."""
 
+import math
+import shlex
 from collections.abc import Iterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from fewlabel.classify.selective import error_bounds, labels_needed, least_confidence
 from fewlabel.commands.summaries import rows_fields, rows_summary
 from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.columns import SUGGESTED, UNFAMILIAR_FOLDER
+from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.exporting.sorting import require_sortable, sorted_into
 from fewlabel.features.extract import embed_images
-from fewlabel.features.predict import predict_from_features, write_predictions
+from fewlabel.features.predict import classifier_of, predict_from_features, write_predictions
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
+from fewlabel.models.classifier import Classifier
 from fewlabel.options.applying import ModelPredictOptions, PredictOptions
 from fewlabel.results import Predictions
+from fewlabel.runtime.files import require_writable
 from fewlabel.runtime.hardware import Hardware, select_hardware
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+
+_QUEUE_COLUMNS = ("path", "label", "chosen")
 
 
 def run(options: PredictOptions) -> Predictions:
@@ -22,11 +36,10 @@ def run(options: PredictOptions) -> Predictions:
 
 
 def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) -> Predictions:
-    if bundle.classifier is None:
-        raise InputError(
-            "This model has no classifier. Give it one with: "
-            "fewlabel fit IMAGES --labels LABELS --init MODEL --steps 0 --out RUN"
-        )
+    classifier, queue = classifier_of(bundle), options.queue_file
+    least = max(options.min_confidence, _vouched_for(classifier, options.max_error))
+    if queue:
+        _require_replaceable(queue, overwrite=options.overwrite)
     images = scan(options.images, or_embeddings=bundle.encoder.takes_embeddings)
     skipped: dict[str, str] = {}
     if options.sort_into:
@@ -39,24 +52,90 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
         )
     features = embed_images(ready_for(bundle, images), images, hardware, skipped)
     predictions = predict_from_features(
-        bundle.classifier, features, skipped, options.min_confidence
+        classifier,
+        features,
+        skipped,
+        least,
+        familiar_only=bool(options.max_error),
+        probabilities=options.probabilities,
     )
+    if classifier.alarm and classifier.alarm.has_drifted(torch.tensor(predictions.unfamiliar)):
+        say(
+            "Warning: these images have drifted from those that the model learnt from, so its "
+            "confidence and error rates may not hold. `fewlabel audit` measures them."
+        )
     folder = options.sort_into
     with sorted_into(folder, images, predictions) if folder else nullcontext():
         if options.out:
             write_predictions(options.out, predictions)
+        if queue:
+            rows = [(name, "", SUGGESTED) for name in predictions.queue]
+            on_first(write_table)(queue, _QUEUE_COLUMNS, rows)
     return predictions
+
+
+def _vouched_for(classifier: Classifier, max_error: float | None) -> float:
+    """The least confidence at which the labels vouch for `max_error`."""
+    if max_error is None:
+        return 0.0
+    if classifier.held_out is None:
+        raise InputError(
+            "--max-error needs a record of the model's errors, and this model has none: it is "
+            "from an earlier release, or had no label to hold out. Use --min-confidence, or: "
+            "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2"
+        )
+    if (least := least_confidence(classifier.held_out, max_error)) is not None:
+        return least
+    lowest = math.ceil(100 * min(error_bounds(classifier.held_out).values())) / 100
+    other = f"Use --max-error {lowest:g} or more, or label" if lowest < 1 else "Label"
+    raise InputError(
+        f"The labels cannot vouch for an error under {max_error:g}. {other} more images and fit "
+        f"again: it takes at least {labels_needed(max_error):,} confident, right answers on "
+        "labels that are spread like the collection, such as those of `label --random`."
+    )
+
+
+@on_first
+def _require_replaceable(queue: Path, *, overwrite: bool) -> None:
+    """Only an earlier queue is replaced, and only while nobody has answered it."""
+    require_writable(queue)
+    if not queue.exists():
+        return
+    lines = queue.read_text(errors="replace").splitlines() if queue.is_file() else []
+    is_blank = all(line.endswith(f",,{SUGGESTED}") for line in lines[1:])
+    if lines[:1] != [",".join(_QUEUE_COLUMNS)] or not is_blank:
+        raise InputError(f"{queue} has labels or other work of yours. Name a new --queue.")
+    if not overwrite:
+        raise InputError(f"{queue} already exists. Add --overwrite, or name a new --queue.")
 
 
 def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
     yield from rows_summary(result, options.out)
     if options.sort_into:
         yield f"Linked {len(result.paths):,} images into {options.sort_into}."
-    if blank := result.labels.count(""):
-        yield f"{blank:,} are below --min-confidence, and have no label."
+    if options.max_error:
+        yield (
+            f"Answered {_answered(result):.1%} of the images. Among those, the error should stay "
+            f"under {100 * options.max_error:g}%."
+        )
+    elif result.queue:
+        yield f"{len(result.queue):,} are below --min-confidence, and have no label."
     if strange := sum(result.unfamiliar):
-        yield f"{strange:,} are unlike those that it learnt from: see the column unfamiliar."
+        place = "the column unfamiliar" if options.out else f"the folder {UNFAMILIAR_FOLDER}"
+        yield f"{strange:,} are unlike those that it learnt from: see {place}."
+    if result.queue and (queue := options.queue_file):
+        label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
+        yield f"The other {len(result.queue):,} are in {queue}, the most doubtful first:"
+        yield f"  {shlex.join(map(str, label))}"
+
+
+def _answered(result: Predictions) -> float:
+    return 1 - len(result.queue) / len(result.paths)
 
 
 def json_fields(result: Predictions, options: PredictOptions) -> dict[str, Any]:
-    return rows_fields(result, options.out)
+    queue = options.queue_file
+    return rows_fields(result, options.out) | {
+        "answered": _answered(result),
+        "queue": queue and str(queue),
+    }

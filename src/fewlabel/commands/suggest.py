@@ -3,21 +3,23 @@
 import random
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
 
+from fewlabel.classify.shares import rows_to_audit
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.commands.summaries import skipped_summary
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images, are_embeddings
 from fewlabel.data.images.scan import first, in_sample_order, scan
-from fewlabel.data.labels.columns import RANDOM, SUGGESTED
+from fewlabel.data.labels.columns import AUDIT, RANDOM, SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
+from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle, ready_for
 from fewlabel.options.labelling import SuggestOptions
@@ -42,13 +44,15 @@ def run(options: SuggestOptions) -> Suggestions:
     store = FeatureStore(select_hardware(options.device, options.precision))
     if options.random:
         names, considered = _at_random(free, options, store.skipped), len(free)
+    elif options.audit:
+        names, considered = _for_audit(store, images, free, options)
     else:
         names, considered = _chosen(store, _model(images, options), labelled, free, options)
     if len(names) < options.n:
         say(f"Only {len(names):,} readable images have no label.")
     if options.out:
         blank = ("label", "group") if labelled.groups else ("label",)
-        how = RANDOM if options.random else SUGGESTED
+        how = RANDOM if options.random else AUDIT if options.audit else SUGGESTED
         rows = [(name, *[""] * len(blank), how) for name in names]
         on_first(write_table)(options.out, ("path", *blank, "chosen"), rows)
     return Suggestions(names, considered, skipped_list(store.skipped))
@@ -92,6 +96,23 @@ def _chosen(
     return [names[row] for row in rows], len(pool.names)
 
 
+def _for_audit(
+    store: FeatureStore, images: Images, free: Images, options: SuggestOptions
+) -> tuple[list[str], int]:
+    """Stored features count only within the even sample, since others may be hand-picked."""
+    if options.model.lower() == "none":
+        raise InputError("--audit needs the model that is to be audited. Give its run as MODEL.")
+    bundle, budget = load_bundle(options.model), options.budget
+    classifier, bundle = classifier_of(bundle), ready_for(bundle, images)
+    free = in_sample_order(free, options.seed)
+    store.read(bundle, first(free, _LEAST_CHOICE * options.n))
+    seconds = 0.95 * budget.seconds if budget.limited else _USUAL_SECONDS
+    reached = {*store.read(bundle, free, deadline=budget.began + seconds).names, *store.skipped}
+    pool = store.read(bundle, {name: free[name] for name in takewhile(reached.__contains__, free)})
+    rows = rows_to_audit(classifier.probabilities(pool.features), options.n, seed=options.seed)
+    return [pool.names[row] for row in rows], len(pool.names)
+
+
 def _at_random(free: Images, options: SuggestOptions, skipped: dict[str, str]) -> list[str]:
     order = {name: free[name] for name in random.Random(options.seed).sample([*free], len(free))}
     if are_embeddings(free):
@@ -106,15 +127,14 @@ def _at_random(free: Images, options: SuggestOptions, skipped: dict[str, str]) -
 def summary(result: Suggestions, options: SuggestOptions) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     yield f"Wrote {len(result.paths):,} images to {options.out}."
-    if options.random:
-        yield "Fill in the labels, and give the file to `fit` as --test."
-        return
-    then = "add the rows to those you have" if options.labels else "give the file to `fit`"
-    yield f"Fill in the labels, and {then}."
-    yield (
-        "They are not a random sample, so an estimate from them does not describe the "
-        "collection. `suggest --random` picks images that do."
-    )
+    if options.audit:
+        yield "Fill in the labels, and give the file to `audit` as --labels."
+    elif options.random:
+        yield "Fill in the labels, and give the file to `audit` as --labels, or to `fit` as --test."
+    else:
+        then = "add the rows to those you have" if options.labels else "give the file to `fit`"
+        yield f"Fill in the labels, and {then}."
+        yield "They are not a random sample. `suggest --random` and `--audit` draw samples."
 
 
 def json_fields(result: Suggestions, options: SuggestOptions) -> dict[str, Any]:

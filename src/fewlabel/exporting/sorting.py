@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from itertools import compress
 from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images
-from fewlabel.data.labels.columns import UNSURE_FOLDER
+from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import (
@@ -85,11 +86,15 @@ def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, s
         shown = some_of((each.relative_to(folder) for each in kept), limit=3)
         say(f"Keeping the links {shown} in {folder}, which fewlabel did not put there.")
     taken = [p.name for p in left if p.parent == folder and (p.is_symlink() or p.is_file())]
-    classes = _file_names(sorted(set(predictions.labels) - {""}), [UNSURE_FOLDER, *taken])
+    taken += [UNSURE_FOLDER, UNFAMILIAR_FOLDER]
+    classes = _file_names(sorted(set(predictions.labels) - {""}), taken)
     classes[""] = UNSURE_FOLDER
     names = _file_names(predictions.paths, [each.name for each in kept])
+    strange = set(compress(predictions.paths, predictions.unfamiliar))
     links = {
-        f"{classes[label]}/{names[path]}": str(images[path])
+        f"{UNFAMILIAR_FOLDER if path in strange else classes[label]}/{names[path]}": str(
+            images[path]
+        )
         for path, label in zip(predictions.paths, predictions.labels, strict=True)
     }
     _write_manifest(folder, _Manifest(links, finished=False))

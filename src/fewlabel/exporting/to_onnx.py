@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fewlabel.errors import InputError, first_line
 from fewlabel.exporting.shared import description, difference, trial_images
 from fewlabel.models.bundle import Bundle
+from fewlabel.models.classifier import Classifier
 from fewlabel.models.encoder import Encoder
 
 _MOST_BYTES = 2_000_000_000  # of a protocol buffer
@@ -24,9 +25,18 @@ class _Whole(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         features = self.encoder((images - self.mean) / self.std)
-        return (
-            (self.classifier.probabilities(features), features) if self.classifier else (features,)
-        )
+        if not (classifier := self.classifier):
+            return (features,)
+        answers = classifier.probabilities(features), features
+        if not classifier.alarm:
+            return answers
+        return *answers, classifier.alarm.excess(features, classifier.logits(features)) > 0
+
+
+def _output_names(classifier: Classifier | None) -> list[str]:
+    if classifier is None:
+        return ["embeddings"]
+    return ["probabilities", "embeddings", *(["unfamiliar"] if classifier.alarm else [])]
 
 
 def write(bundle: Bundle, path: Path) -> float:
@@ -43,9 +53,7 @@ def write(bundle: Bundle, path: Path) -> float:
                 _Whole(bundle, bundle.encoder.at_fixed_size(bundle.image_size)).eval(),
                 (trial_images(bundle, 2),),
                 input_names=["images"],
-                output_names=["probabilities", "embeddings"]
-                if bundle.classifier
-                else ["embeddings"],
+                output_names=_output_names(bundle.classifier),
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )
@@ -65,8 +73,12 @@ def write(bundle: Bundle, path: Path) -> float:
     for count in (1, 3):
         images = trial_images(bundle, count)
         features = bundle.encoder(bundle.preprocessing.normalise(images))
-        *answers, embeddings = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))
-        gaps.append(difference(embeddings, features))
-        if bundle.classifier:
-            gaps.append(difference(answers[0], bundle.classifier.probabilities(features)))
+        outputs = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))
+        found = dict(zip(_output_names(bundle.classifier), outputs, strict=True))
+        gaps.append(difference(found["embeddings"], features))
+        if classifier := bundle.classifier:
+            gaps.append(difference(found["probabilities"], classifier.probabilities(features)))
+        if classifier and classifier.alarm:
+            rings = classifier.unfamiliar(found["embeddings"])
+            gaps.append(difference(found["unfamiliar"].float(), rings.float()))
     return max(gaps)

@@ -3,11 +3,23 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from fewlabel.classify.selective import most_doubtful_first
 from fewlabel.data.labels.tables import write_table
+from fewlabel.errors import InputError
 from fewlabel.features.extract import Features
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Predictions, skipped_list
 from fewlabel.runtime.process_group import on_first
+
+
+def classifier_of(bundle: Bundle) -> Classifier:
+    if bundle.classifier is None:
+        raise InputError(
+            "This model has no classifier. Give it one with: "
+            "fewlabel fit IMAGES --labels LABELS --init MODEL --steps 0 --out RUN"
+        )
+    return bundle.classifier
 
 
 def predict_from_features(
@@ -15,20 +27,35 @@ def predict_from_features(
     embedded: Features,
     skipped: Mapping[str, str],
     least_confidence: float = 0.0,
+    *,
+    familiar_only: bool = False,  # whether unfamiliar images get no label either
+    probabilities: bool = False,
 ) -> Predictions:
-    confidences, numbers = classifier.probabilities(embedded.features).max(dim=1)
-    unsure, strange = confidences < least_confidence, classifier.unfamiliar(embedded.features)
+    chances = classifier.probabilities(embedded.features)
+    (confidences, numbers), strange = chances.max(dim=1), classifier.unfamiliar(embedded.features)
+    unsure = (confidences < least_confidence) | (strange & familiar_only)
     labels = [
         "" if withheld else classifier.classes[number]
         for number, withheld in zip(numbers.tolist(), unsure.tolist(), strict=True)
     ]
     return Predictions(
-        embedded.names, labels, confidences.tolist(), skipped_list(skipped), strange.tolist()
+        embedded.names,
+        labels,
+        confidences.tolist(),
+        skipped_list(skipped),
+        strange.tolist(),
+        dict(zip(classifier.classes, chances.T.tolist(), strict=True)) if probabilities else {},
+        [embedded.names[row] for row in most_doubtful_first(confidences, unsure)],
     )
 
 
 @on_first
 def write_predictions(path: Path, predictions: Predictions) -> None:
-    flags = map(int, predictions.unfamiliar)
-    rows = zip(predictions.paths, predictions.labels, predictions.confidences, flags, strict=True)
-    write_table(path, ("path", "label", "confidence", "unfamiliar"), sorted(rows))
+    columns = {
+        "path": predictions.paths,
+        "label": predictions.labels,
+        "confidence": predictions.confidences,
+        "unfamiliar": [*map(int, predictions.unfamiliar)],
+        **{f"p:{name}": own for name, own in predictions.probabilities.items()},
+    }
+    write_table(path, list(columns), sorted(zip(*columns.values(), strict=True)))

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
+from fewlabel.results import wilson
 
 PREFIX = "classifier."  # of its tensors in a model's file
+FALSE_ALARMS = 0.05
+SKETCH_WIDTH = 16  # features that are enough to know an image again
+_NEIGHBOURS, _BLOCK = 3, 4096
 
 
 @dataclass(frozen=True)
@@ -18,9 +22,28 @@ class Alarm:
 
     centre: Tensor  # [D]
     whitening: Tensor  # [D, D]
+    # Before format 4 the rest is missing, and it rings where the whitened length is over one.
+    known: Tensor | None = None  # [R, D] centred unit features of images that were learnt from
+    weights: Tensor | None = None  # [signals]
+    edge: Tensor | None = None  # of the weighted sum, above which it rings
 
-    def rings(self, features: Tensor, logits: Tensor) -> Tensor:
-        return ((features - self.centre) @ self.whitening).norm(dim=1) > 1
+    def signals(self, features: Tensor, logits: Tensor) -> Tensor:
+        """[B, 3]: the distance from the centre, from the nearest images, and from every class."""
+        assert self.known is not None
+        centred = features - self.centre
+        nearest = (unit(centred) @ self.known.T).topk(_NEIGHBOURS).values.mean(dim=1)
+        length = (centred @ self.whitening).norm(dim=1)
+        return torch.stack([length, -nearest, logits.mean(dim=1) - logits.amax(dim=1)], dim=1)
+
+    def excess(self, features: Tensor, logits: Tensor) -> Tensor:
+        """[B]: over zero where it rings."""
+        if self.weights is None or self.edge is None:
+            return ((features - self.centre) @ self.whitening).norm(dim=1) - 1
+        return (self.signals(features, logits) * self.weights).sum(dim=1) - self.edge
+
+    def has_drifted(self, unfamiliar: Tensor) -> bool:
+        """Whether it rang for clearly more of a batch [N] than it does by chance."""
+        return wilson(float(unfamiliar.double().mean()), len(unfamiliar)).low > 2 * FALSE_ALARMS
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,7 @@ class Classifier:
     weight: Tensor  # [classes, D]
     alarm: Alarm | None = None
     held_out: Answers | None = None  # since format 4
+    labelled: Tensor | None = None  # [L, SKETCH_WIDTH] of the images that had labels
 
     def logits(self, features: Tensor) -> Tensor:
         return unit(features - self.mean) @ self.weight.T
@@ -58,7 +82,17 @@ class Classifier:
         """For each image, whether the alarm rings. With no alarm it never does."""
         if self.alarm is None:
             return torch.zeros(len(features), dtype=torch.bool)
-        return self.alarm.rings(features, self.logits(features))
+        blocks = features.split(_BLOCK)
+        return torch.cat([self.alarm.excess(each, self.logits(each)) > 0 for each in blocks])
+
+    def was_labelled(self, features: Tensor) -> Tensor:
+        """For each image, whether it is one whose label was learnt from, under whatever name."""
+        if self.labelled is None or not len(features):
+            return torch.zeros(len(features), dtype=torch.bool)
+        known = self.labelled.double()
+        apart = torch.pdist(known[:1000]).quantile(0.01)
+        distances = torch.cdist(features[:, :SKETCH_WIDTH].double(), known).amin(dim=1)
+        return distances <= 0.2 * apart + 1e-4 * known.std(dim=0).norm()
 
     def tensors(self) -> dict[str, Tensor]:
         """All that is saved of it, by name."""
@@ -86,4 +120,7 @@ def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> 
         return None
     if weight.shape != (len(classes), len(mean)):
         return None
-    return Classifier(classes, mean, weight, alarm, held_out)
+    labelled = tensors.get(f"{PREFIX}labelled")
+    return Classifier(
+        classes, mean, weight, alarm, held_out, None if labelled is None else labelled.clone()
+    )

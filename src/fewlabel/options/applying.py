@@ -20,15 +20,46 @@ class ModelPredictOptions(shared.OverwriteOption, shared.ImagesArgument):
         "DIR", "Gets a folder of links for each class.", default=None
     )
     min_confidence: float = option("P", "Leave the label blank below this confidence.", default=0.0)
+    max_error: float | None = option(
+        "E", "Answer only where the error should stay under this.", default=None
+    )
+    queue: values.OptionalPath = option(
+        "FILE.csv",
+        "Gets the images left blank, for `label`. Beside --out by default.",
+        default=None,
+    )
+    probabilities: bool = option("", "Add a column p:CLASS for each class.", default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 <= self.min_confidence <= 1:
             raise InputError("--min-confidence is a probability. Give 0 to 1, as in 0.9.")
+        if self.max_error is not None and not 0 < self.max_error < 1:
+            raise InputError("--max-error is a fraction between 0 and 1. For 5%, give 0.05.")
+        if self.queue and self.queue.suffix.lower() != ".csv":
+            raise InputError("`label` opens CSV files. End --queue in .csv.")
+        if self.queue and self.out and self.queue.resolve() == self.out.resolve():
+            raise InputError("--queue and --out are one file. Give each its own.")
+
+    @property
+    def queue_file(self) -> Path | None:
+        if self.queue or not (self.max_error and self.out):
+            return self.queue
+        return self.out.with_name(f"{self.out.stem}-queue.csv")
 
 
 class PredictOptions(ModelPredictOptions, shared.DeviceOptions, shared.RunArgument):
     """Label every image in a folder."""
+
+
+class AuditOptions(
+    shared.ColumnOptions, shared.DeviceOptions, shared.ImagesArgument, shared.RunArgument
+):
+    """Measure each class's share of a collection, the model's accuracy there, and drift."""
+
+    labels: values.Source = option(
+        "SAMPLE", "Labels for a sample from `suggest --audit` or --random.", default=None
+    )
 
 
 class ModelEmbedOptions(

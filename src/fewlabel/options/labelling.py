@@ -33,9 +33,15 @@ class SuggestOptions(
     n: int = option("N", "How many images.", default=50, count=True)
     labels: values.Source = option("LABELS", f"Those so far. {shared.LABELS_HELP}", default=None)
     random: bool = option("", "A random sample instead, to measure accuracy on.", default=False)
+    audit: bool = option("", "The sample that narrows `audit`'s intervals most.", default=False)
     budget: values.TimeLimit = option(
         "TIME", "Time for embedding: up to 5m by default.", default=None
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.audit and self.random:
+            raise InputError("--audit and --random are two ways to draw a sample. Give one.")
 
 
 class LabelOptions(shared.SeedOption, shared.LabelledImages, shared.ModelAndImages):

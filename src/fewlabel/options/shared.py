@@ -43,13 +43,17 @@ class BandOptions(Options, kw_only=True):
     )
 
 
-class LabelledImages(BandOptions, ImagesArgument, kw_only=True):
+class ColumnOptions(Options, kw_only=True):
     path_column: str | None = option("NAME", "The column of LABELS with the paths.", default=None)
     label_column: str | None = option("NAME", "The column of LABELS with the labels.", default=None)
 
     @property
     def columns(self) -> Columns:
         return Columns(self.path_column, self.label_column)
+
+
+class LabelledImages(ColumnOptions, BandOptions, ImagesArgument):
+    pass
 
 
 class SeedOption(Options, kw_only=True):

@@ -20,6 +20,7 @@ from fewlabel.data.labels.labelled import (
 )
 from fewlabel.errors import InputError
 from fewlabel.options.learning import TrainingOptions
+from fewlabel.pipeline.copies import with_copies_related
 from fewlabel.pipeline.sources import Sources, describe_sources
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
@@ -99,10 +100,13 @@ def read_inputs(options: TrainingOptions) -> Inputs:
         "contents of the test images": held_out and held_out.images,
     }
     fingerprints |= {key: on_first(content_digest)(each) for key, each in sets.items() if each}
+    labelled = labelled and labelled.interleaved()
+    if labelled and has_pixels:
+        labelled = with_copies_related(labelled, measured)
     return Inputs(
         folder,
         in_sample_order(images, options.seed),
-        labelled and labelled.interleaved(),
+        labelled,
         held_out and held_out.only(in_sample_order(held_out.images, options.seed)).under(prefix),
         prefix,
         measured,

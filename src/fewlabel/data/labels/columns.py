@@ -14,6 +14,7 @@ LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
 UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # of a folder or column that is no class
 PREVIOUS_LABEL = "previous_label"  # where `label` notes a class that was merged or removed
 UNSURE_FOLDER = "_unsure"  # where --sort-into puts the images that it gave no class
+UNFAMILIAR_FOLDER = "_unfamiliar"  # and those that rang the alarm
 # How a row's image was picked, in the column `chosen`. Anything else there means unknown.
 SUGGESTED, RANDOM, AUDIT = WAYS_CHOSEN = ("suggested", "random", "audit")
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 from fewlabel.data import earlier_rules
 from fewlabel.data.images.kinds import is_hidden
-from fewlabel.data.labels.columns import UNLABELLED_NAMES, UNSURE_FOLDER, plain
+from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNLABELLED_NAMES, UNSURE_FOLDER, plain
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -99,7 +99,7 @@ def _wrapper(folders: _Folders) -> str | None:
 
 def _is_no_class(name: str, folders: _Folders) -> bool:
     """Whether a folder holds unlabelled images, or is a split of the classes beside it."""
-    if name == UNSURE_FOLDER or plain(name) in UNLABELLED_NAMES:
+    if name in (UNSURE_FOLDER, UNFAMILIAR_FOLDER) or plain(name) in UNLABELLED_NAMES:
         return True
     return bool(_split_of(name) and _subfolders(folders[name]) & (folders.keys() - {name}))
 

@@ -31,6 +31,7 @@ class Labelled:
     labels: dict[str, str]  # by the same names
     groups: dict[str, str] = field(default_factory=dict)  # of those images that have one
     chosen: dict[str, str] = field(default_factory=dict)  # how, where the label file says
+    copies: dict[str, str] = field(default_factory=dict)  # the image that each is a copy of
 
     def __len__(self) -> int:
         return len(self.images)
@@ -39,7 +40,8 @@ class Labelled:
         images = {name: self.images[name] for name in names}
         groups = {name: self.groups[name] for name in images if name in self.groups}
         chosen = {name: self.chosen[name] for name in images if name in self.chosen}
-        return Labelled(images, {name: self.labels[name] for name in images}, groups, chosen)
+        labels = {name: self.labels[name] for name in images}
+        return replace(self, images=images, labels=labels, groups=groups, chosen=chosen)
 
     def first(self, count: int) -> "Labelled":
         return self.only(islice(self.images, count))
@@ -74,7 +76,21 @@ class Labelled:
 
     def related(self, names: Iterable[str]) -> list[str] | None:
         """What each image shares with those that a split must not part it from, if any do."""
-        return [self.groups.get(name, f"\0{name}") for name in names] if self.groups else None
+        if not self.groups and not self.copies:
+            return None
+
+        def group(name: str) -> str:
+            return self.groups.get(name, f"\0{name}")
+
+        own = [*map(group, names)]
+        if not self.copies:
+            return own
+        from scipy.cluster.hierarchy import DisjointSet
+
+        joined = DisjointSet([*own, *map(group, [*self.copies, *self.copies.values()])])
+        for copy, original in self.copies.items():
+            joined.merge(group(copy), group(original))
+        return [joined[each] for each in own]
 
     def how_chosen(self, names: Iterable[str]) -> list[str]:
         """For each image, one of `WAYS_CHOSEN`, or a blank if that is unknown."""

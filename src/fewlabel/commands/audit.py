@@ -1,0 +1,148 @@
+"""`audit`: each class's share of a collection, the model's accuracy there, and drift."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fewlabel.classify import shares
+from fewlabel.commands.summaries import interval, skipped_summary
+from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.columns import SUGGESTED
+from fewlabel.data.labels.labelled import Labelled, read_labels
+from fewlabel.data.labels.values import as_known
+from fewlabel.errors import InputError, counted, some_of
+from fewlabel.features.extract import Features
+from fewlabel.features.predict import classifier_of
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import load_bundle, ready_for
+from fewlabel.models.classifier import Classifier
+from fewlabel.options.applying import AuditOptions
+from fewlabel.results import AuditResult, Estimate, Share, skipped_list
+from fewlabel.runtime.hardware import select_hardware
+
+_SMALLEST_SAMPLE = 10
+_DRAW_A_SAMPLE = "fewlabel suggest RUN IMAGES --audit -n 100 --out sample.csv"
+
+
+def run(options: AuditOptions) -> AuditResult:
+    bundle, source = load_bundle(options.run), options.images
+    classifier = classifier_of(bundle)
+    takes_embeddings = bundle.encoder.takes_embeddings
+    images = scan(source, path_column=options.path_column, or_embeddings=takes_embeddings)
+    labelled = Labelled({}, {})
+    if options.labels is not None:
+        labelled = read_labels(options.labels, images, source, options.columns)
+        _require_sample_of(labelled, set(images), classifier)
+    store = FeatureStore(select_hardware(options.device, options.precision))
+    embedded = store.read(ready_for(bundle, images), images)
+    labelled = labelled.only(name for name in embedded.names if name in labelled.labels)
+    sampled, notes = _sample(classifier, embedded, labelled)
+    found, accuracy = _measure(classifier, embedded, labelled, sampled)
+    unfamiliar = classifier.unfamiliar(embedded.features)
+    drifted = classifier.alarm.has_drifted(unfamiliar) if classifier.alarm else None
+    return AuditResult(
+        len(embedded.names),
+        found,
+        accuracy,
+        int(sampled.sum()),
+        int(unfamiliar.sum()),
+        drifted,
+        [*notes, *_notes(classifier, found, has_sample=bool(accuracy), drifted=drifted)],
+        skipped_list(store.skipped),
+    )
+
+
+def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifier) -> None:
+    if not labelled:
+        raise InputError("--labels has no label yet. Fill in its column label, or leave it out.")
+    if outside := sorted(labelled.images.keys() - names):
+        raise InputError(
+            f"The sample must be drawn from IMAGES, and {outside[0]!r} is not there. "
+            f"Draw one with: {_DRAW_A_SAMPLE}"
+        )
+    if not {as_known(name, classifier.classes) for name in labelled.counts()} & {
+        *classifier.classes
+    }:
+        raise InputError(
+            f"The sample's classes ({some_of(labelled.counts())}) match none of the model's "
+            f"({some_of(classifier.classes)}). Spell them alike."
+        )
+
+
+def _sample(
+    classifier: Classifier, embedded: Features, labelled: Labelled
+) -> tuple[Tensor, list[str]]:
+    """Which images' labels [N] can stand for the others, with notes on those that cannot."""
+    ways, notes = labelled.how_chosen(embedded.names), []
+    has_label = torch.tensor([name in labelled.labels for name in embedded.names])
+    picked, learnt = torch.tensor([how == SUGGESTED for how in ways]), torch.zeros_like(has_label)
+    learnt[has_label] = classifier.was_labelled(embedded.features[has_label])
+    sampled = has_label & ~picked & ~learnt
+    if apart := int((has_label & ~sampled).sum()):
+        notes.append(
+            f"{counted(apart, 'label')} cannot stand for other images, since the model learnt "
+            "from them or they were suggested."
+        )
+    if has_label.all():
+        return sampled, notes
+    if 0 < sampled.sum() < _SMALLEST_SAMPLE:
+        notes.append(f"A sample of under {_SMALLEST_SAMPLE} labels is too small to use.")
+        return torch.zeros_like(sampled), notes
+    if unknown := sum(not ways[row] for row in sampled.nonzero()[:, 0].tolist()):
+        notes.append(
+            f"The column chosen does not say how {counted(unknown, 'labelled image')} got into "
+            "the sample. The intervals hold only if that was by chance."
+        )
+    return sampled, notes
+
+
+def _measure(
+    classifier: Classifier, embedded: Features, labelled: Labelled, sampled: Tensor
+) -> tuple[dict[str, Share], Estimate | None]:
+    classes, probabilities = classifier.classes, classifier.probabilities(embedded.features)
+    if not sampled.any() and len(labelled) < len(embedded.names):
+        found = shares.from_predictions(probabilities, classifier.held_out)
+        return dict(zip(classes, found, strict=True)), None
+    labels = {name: as_known(label, classes) for name, label in labelled.labels.items()}
+    numbers = {name: n for n, name in enumerate(dict.fromkeys([*classes, *labels.values()]))}
+    truth = torch.tensor([numbers[labels[n]] if n in labels else -1 for n in embedded.names])
+    probabilities = F.pad(probabilities, (0, len(numbers) - len(classes)))
+    found, accuracy = shares.from_sample(probabilities, truth, sampled)
+    return dict(zip(numbers, found, strict=True)), accuracy
+
+
+def _notes(
+    classifier: Classifier, found: dict[str, Share], *, has_sample: bool, drifted: bool | None
+) -> Iterator[str]:
+    if new := [name for name in found if name not in classifier.classes]:
+        yield f"The model has no class {some_of(new)}, so it gets all of those images wrong."
+    if drifted is None:
+        yield "This model has no alarm, so it cannot tell drift. Fit it again, on more images."
+    elif drifted:
+        holds = "" if has_sample else " Until a sample is labelled, the intervals do not hold."
+        yield f"Warning: these images have drifted from those that the model learnt from.{holds}"
+    if not classifier.held_out and not has_sample:
+        yield "This model keeps no record of its errors, so only a sample can give intervals."
+    if not classifier.held_out and has_sample:
+        yield "This model keeps no record of its labels. None of them may be in the sample."
+    if not has_sample:
+        yield (
+            "To measure the accuracy and correct the shares, label a sample and give it as "
+            f"--labels:\n  {_DRAW_A_SAMPLE}"
+        )
+
+
+def summary(result: AuditResult, options: AuditOptions) -> Iterator[str]:
+    yield from skipped_summary(result.skipped)
+    basis = f"a sample of {result.sample:,}" if result.sample else "no sample"
+    yield f"Shares of the {result.images:,} images and their 95% intervals, with {basis}:"
+    for name, own in sorted(result.shares.items(), key=lambda entry: -entry[1].share):
+        yield f"  {name}: {own.share:.1%} ({own.low:.1%} to {own.high:.1%})"
+    if result.accuracy:
+        yield f"Accuracy: {interval(result.accuracy)}"
+    if result.drifted is not None:
+        sign = "" if result.drifted else ", which shows no drift"
+        yield f"Unfamiliar images: {result.unfamiliar / result.images:.1%}{sign}."
+    yield from result.notes
