@@ -19,7 +19,8 @@ validation:
 nav:
   - First steps: index.md
   - Your own data: inputs.md
-  - Labelling and trust: labelling.md
+  - Labelling: labelling.md
+  - How far to trust a model: trust.md
   - The report: report.md
   - Using and exporting a model: using.md
   - How fit works: fit.md

@@ -50,7 +50,7 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     for name in ("labels.csv", "more.csv"):
         shutil.copy(data / "labels.csv", name)
     exec(example("api.md", "python"))
-    for page in ("inputs.md", "labelling.md"):
+    for page in ("inputs.md", "labelling.md", "trust.md"):
         for line in re.findall("^fewlabel (.*)", (DOCS / page).read_text(), re.MULTILINE):
             assert cli(*line.split(), "--json").json["skipped"] == []
     Path("mine.toml").write_text(example("recipes.md", "toml"))

@@ -6,6 +6,7 @@ are. Samples are drawn, and weighted, within strata of the model's uncertainty. 
 sample and one from `rows_to_audit` are read alike.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,6 +18,8 @@ _STRATA = 4
 _LEAST_SPREAD = 0.25  # added to each image's, since a model can be sure and wrong
 _SHRINKAGE = 1.0  # in labels: how firmly each predicted class's probabilities are believed
 _UNSEEN_ERRORS = 1.0  # that the intervals allow for, beyond those in the sample
+_PRIOR_RIGHT, _PRIOR_WRONG = 1.0, 1.0  # answers, added to those for each class's labels
+_DRAWS, _ROUNDS = 200, 20
 
 
 def rows_to_audit(probabilities: Tensor, count: int, *, seed: int) -> list[int]:
@@ -69,12 +72,34 @@ def from_sample(
 
 
 def from_predictions(probabilities: Tensor, held_out: Answers | None) -> list[Share]:
-    """The shares that the model gives, with room for the errors that it made on its own labels."""
+    """The shares that the model gives, with room for the errors that it made on its own labels.
+
+    Each draw takes a confusion matrix that those errors allow, and finds the true shares that
+    would give these predictions under it.
+    """
     classes = probabilities.shape[1]
     counted = probabilities.argmax(dim=1).bincount(minlength=classes).double() / len(probabilities)
     if held_out is None:
         return [Share(share, 0.0, 1.0) for share in counted.tolist()]
-    return [Share(*_around(share, 0.1)) for share in counted.tolist()]
+    cells = held_out.truth * classes + held_out.predicted
+    once = 1 / held_out.group.bincount()[held_out.group].double()
+    seen = cells.bincount(once, minlength=classes**2).view(classes, classes)
+    others = (counted + 1 / classes) * (1 - torch.eye(classes))
+    prior = _PRIOR_RIGHT * torch.eye(classes) + _PRIOR_WRONG * F.normalize(others, p=1)
+    generator = np.random.default_rng(0)
+
+    def draw() -> Tensor:
+        confusion = F.normalize(torch.from_numpy(generator.gamma((seen + prior).numpy())), p=1)
+        guessed = torch.from_numpy(generator.dirichlet(counted.numpy() * len(probabilities) + 0.5))
+        shares = guessed
+        for _ in range(_ROUNDS):  # of expectation maximisation
+            shares = shares * (confusion @ (guessed / (shares @ confusion).clamp(min=1e-12)))
+        return shares
+
+    draws = torch.stack([draw() for _ in range(_DRAWS)])
+    low, high = draws.quantile(draws.new_tensor([0.025, 0.975]), dim=0)
+    rows = torch.stack([counted, low.minimum(counted), high.maximum(counted)], dim=1)
+    return [Share(*row) for row in rows.tolist()]
 
 
 def _strata(probabilities: Tensor) -> Tensor:
