@@ -88,7 +88,7 @@ def test_fit_warns_of_copies_in_the_test_set(clean, spoilt, dinov2, tmp_path):
     def warnings(root, out):
         options = {"test": root / "test", "steps": 0, "init": dinov2}
         result = fewlabel.fit(root / "train", root / "train", tmp_path / out, **options)
-        return [note for note in result.notes if "copies" in note]
+        return [note for note in result.notes if "copies of training" in note]
 
     assert warnings(clean, "clean") == []
     (warning,) = warnings(spoilt, "spoilt")

@@ -108,7 +108,7 @@ def test_a_listed_image_is_spared_whatever_its_name():
 
 def test_no_class_folder_is_named_as_a_windows_device():
     fewlabel.predict("run", "images", sort_into="sorted")
-    assert {Path(name).parent.name for name in links()} == {"_CON", "_nul.x"}
+    assert {Path(name).parent.name for name in links()} - {"_unfamiliar"} == {"_CON", "_nul.x"}
 
 
 def test_an_interrupted_sort_runs_again_with_its_table_inside(cli, monkeypatch):

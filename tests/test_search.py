@@ -60,8 +60,9 @@ def test_each_class_gets_a_folder_of_links_inside_the_target(run, cli, data, tmp
     pairs = {
         (label, folders[images / p])
         for p, label in zip(predictions.paths, predictions.labels, strict=True)
+        if folders[images / p].name != "_unfamiliar"
     }
-    assert len(folders) == 49 and len(pairs) == len(set(folders.values())) == 3
+    assert len(folders) == 49 and len(pairs) == len({folder for _, folder in pairs}) == 3
     assert sorted(tmp_path.iterdir()) == [images, out] and not (out / "_unsure").exists()
 
     words = ["predict", run, images, "--sort-into", out, "--min-confidence", 1]

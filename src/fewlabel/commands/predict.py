@@ -12,7 +12,7 @@ import torch
 from fewlabel.classify.selective import error_bounds, labels_needed, least_confidence
 from fewlabel.commands.summaries import rows_fields, rows_summary
 from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import SUGGESTED, UNFAMILIAR_FOLDER
+from fewlabel.data.labels.columns import SUGGESTED
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.exporting.sorting import require_sortable, sorted_into
@@ -121,8 +121,8 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
     elif result.queue:
         yield f"{len(result.queue):,} are below --min-confidence, and have no label."
     if strange := sum(result.unfamiliar):
-        place = "the column unfamiliar" if options.out else f"the folder {UNFAMILIAR_FOLDER}"
-        yield f"{strange:,} are unlike those that it learnt from: see {place}."
+        where = "see the column unfamiliar" if options.out else "no class's folder has them"
+        yield f"{strange:,} are unlike those that it learnt from: {where}."
     if result.queue and (queue := options.queue_file):
         label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
         yield f"The other {len(result.queue):,} are in {queue}, the most doubtful first:"

@@ -92,7 +92,7 @@ def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, s
     names = _file_names(predictions.paths, [each.name for each in kept])
     strange = set(compress(predictions.paths, predictions.unfamiliar))
     links = {
-        f"{UNFAMILIAR_FOLDER if path in strange else classes[label]}/{names[path]}": str(
+        f"{UNFAMILIAR_FOLDER if label and path in strange else classes[label]}/{names[path]}": str(
             images[path]
         )
         for path, label in zip(predictions.paths, predictions.labels, strict=True)

@@ -108,27 +108,24 @@ def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) ->
     given, test, others = inputs.labelled or used, inputs.test, len(inputs.unlabelled)
     if lost := sorted(given.counts().keys() - used.counts().keys()):
         yield f"No labelled image of {some_of(lost)} is readable, so the model lacks them."
-    remedy = "Label each class in a second group" if used.groups else "Label a second image of each"
+    remedy = "Label each class in a second group" if used.groups else "Label another image of each"
+    if not fitted.recall:
+        yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
+    elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
+        why = "whose groups are a class's only one" if used.groups else "with one image each"
+        yield f"The estimate leaves out {some_of(unheld)}, {why}, so it may be too high. {remedy}."
+    if used.groups and test and not test.groups:
+        yield "The test images have no column group, so they may be related to the labelled ones."
     if copies := fitted.copies + len(used.copies.keys() & used.images.keys()):
-        remedy = "Label a second, unrelated image of each"
         yield (
             f"{copies:,} of the labelled images are copies or near copies of others. The estimate "
             "holds them out together, and they count for less."
         )
-    if fitted.recall and not fitted.unlabelled and others and fitted.random < len(used):
+    if fitted.recall and others and not fitted.unlabelled and fitted.random < len(used):
         yield (
             f"The {others:,} unlabelled images were not read, so the estimate takes the classes "
             "to be as common as among the labels. `fewlabel audit` measures their shares."
         )
-    if not fitted.recall:
-        yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
-    elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
-        why = (
-            "whose groups are a class's only one" if used.groups else "with one distinct image each"
-        )
-        yield f"The estimate leaves out {some_of(unheld)}, {why}, so it may be too high. {remedy}."
-    if used.groups and test and not test.groups:
-        yield "The test images have no column group, so they may be related to the labelled ones."
 
 
 def _start_notes(start: Start, test: Labelled | None) -> Iterator[str]:
