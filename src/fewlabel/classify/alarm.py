@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.losses.numerics import unit
 from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 3000, 5
 _RIDGE = 0.05  # of the mean variance
-_SAYS = (1.0, 1.0, 1.0)  # of the signals, once each has a spread of one
+_ROUNDING = 1e-3
 
 
 def with_alarm(classifier: Classifier, features: Tensor) -> Classifier:
@@ -25,15 +25,18 @@ def with_alarm(classifier: Classifier, features: Tensor) -> Classifier:
             for n in range(_FOLDS)
         ]
     )
-    weights = torch.tensor(_SAYS) / signals.std(dim=0).clamp(
-        min=1e-3 * signals.abs().amax(0) + 1e-9
-    )
-    edge = (signals @ weights).quantile(1 - FALSE_ALARMS, interpolation="higher")
-    return replace(classifier, alarm=replace(_unweighted(features), weights=weights, edge=edge))
+    # No signal counts for much until it is unusual, and then any one can ring the alarm.
+    spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
+    alarm = replace(_unweighted(features), usual=signals.mean(dim=0), spread=spread)
+    edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
+    return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 
 
 def _unweighted(features: Tensor) -> Alarm:
-    centre = features.mean(dim=0)
-    values, vectors = eigenpairs(torch.atleast_2d(features.T.cov()).double())
-    whitening = vectors / (values.clamp(min=0) + _RIDGE * values.mean() + 1e-12).sqrt()
-    return Alarm(centre, whitening.float(), unit(features - centre))
+    centred = features - (centre := features.mean(dim=0))
+    covariance, identity = (centred.T @ centred / len(centred)).double(), torch.eye(len(centre))
+    root = torch.linalg.cholesky(
+        covariance + (_RIDGE * covariance.diag().mean() + 1e-12) * identity
+    )
+    whitening = torch.linalg.solve_triangular(root.T.float(), identity, upper=True)
+    return Alarm(centre, whitening, unit(centred))

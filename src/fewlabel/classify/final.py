@@ -75,6 +75,7 @@ def fit_and_estimate(
     *,
     seed: int,
     curve: bool = True,
+    alarm: bool = True,
 ) -> FittedClassifier:
     """The calibrated classifier, with all that cross-validation says of it."""
     labels, features = learner.labels, learner.features
@@ -87,7 +88,7 @@ def fit_and_estimate(
     copies = unrelated - len(set(groups or range(known)))
     sizes = counts, len(features) - known, int(is_random.sum()), copies
     if not (splits := folds(labels, groups, seed=seed)):
-        return FittedClassifier(with_alarm(classifier, features), *sizes)
+        return FittedClassifier(with_alarm(classifier, features) if alarm else classifier, *sizes)
     logits = learner.logits(splits)
     held = HeldOut.of(splits, logits, labels)
     factor = inverse_temperature(held.logits, held.truth, images=len(set(held.rows)))
@@ -98,7 +99,7 @@ def fit_and_estimate(
     weights = intervals.collection_weights(held.truth, is_random[held.rows], shares / len(features))
     answers = held.answers(groups, weights)
     return FittedClassifier(
-        replace(with_alarm(classifier, features), held_out=answers),
+        replace(with_alarm(classifier, features) if alarm else classifier, held_out=answers),
         *sizes,
         intervals.accuracy(answers),
         intervals.balanced_accuracy(answers),

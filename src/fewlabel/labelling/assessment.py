@@ -30,7 +30,7 @@ def assess(learner: Learner, labelled: Labelled, *, seed: int) -> Assessment:
         return Assessment(learner.fit())
     names = list(labelled.images)
     fitted = fit_and_estimate(
-        learner, labelled.related(names), labelled.how_chosen(names), seed=seed
+        learner, labelled.related(names), labelled.how_chosen(names), seed=seed, alarm=False
     )
     doubts = [
         Doubt(names[row], learner.labels[row], likely, chance)

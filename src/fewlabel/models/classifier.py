@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
@@ -24,8 +25,9 @@ class Alarm:
     whitening: Tensor  # [D, D]
     # Before format 4 the rest is missing, and it rings where the whitened length is over one.
     known: Tensor | None = None  # [R, D] centred unit features of images that were learnt from
-    weights: Tensor | None = None  # [signals]
-    edge: Tensor | None = None  # of the weighted sum, above which it rings
+    usual: Tensor | None = None  # [3] each signal's mean
+    spread: Tensor | None = None  # [3]
+    edge: Tensor | None = None  # the strangeness above which it rings
 
     def signals(self, features: Tensor, logits: Tensor) -> Tensor:
         """[B, 3]: the distance from the centre, from the nearest images, and from every class."""
@@ -35,11 +37,15 @@ class Alarm:
         length = (centred @ self.whitening).norm(dim=1)
         return torch.stack([length, -nearest, logits.mean(dim=1) - logits.amax(dim=1)], dim=1)
 
+    def strangeness(self, signals: Tensor) -> Tensor:
+        assert self.usual is not None and self.spread is not None
+        return F.softplus((signals - self.usual) / self.spread).sum(dim=1)
+
     def excess(self, features: Tensor, logits: Tensor) -> Tensor:
         """[B]: over zero where it rings."""
-        if self.weights is None or self.edge is None:
+        if self.edge is None:
             return ((features - self.centre) @ self.whitening).norm(dim=1) - 1
-        return (self.signals(features, logits) * self.weights).sum(dim=1) - self.edge
+        return self.strangeness(self.signals(features, logits)) - self.edge
 
     def has_drifted(self, unfamiliar: Tensor) -> bool:
         """Whether it rang for clearly more of a batch [N] than it does by chance."""
