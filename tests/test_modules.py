@@ -124,3 +124,10 @@ def test_a_saved_graph_may_name_only_tensor_operations(tmp_path):
         file.write_text(json.dumps(config))
         with pytest.raises(InputError, match="plain tensor operations"):
             load_bundle(file.parent)
+
+
+def test_a_module_for_one_band_asks_for_one(data):
+    grey = nn.Conv2d(1, 4, 3)
+    with pytest.raises(InputError, match="--bands"):
+        fewlabel.embed(grey, data / "test", image_size=16)
+    assert fewlabel.embed(grey, data / "test", image_size=16, bands=[2]).embeddings.shape == (18, 4)

@@ -53,7 +53,8 @@ class Bundle:
         """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
         self.require_compatible(images)
         found = self.as_picked(found, images, stack)
-        if self.bands == found or (self.size_is_settled and self.bands.suit(found)):
+        is_same = self.bands == found and self.encoder.channels == found.channels
+        if is_same or (self.size_is_settled and self.bands.suit(found)):
             return self
         spec, encoder = with_channels(self.spec, self.encoder, found.channels)
         if encoder is not self.encoder:

@@ -105,21 +105,15 @@ def _traced(module: nn.Module, size: int) -> tuple[GraphSpec, Weights]:
         raise ValueError(
             "its traced graph gives other features, as with randomness or a fixed batch"
         )
-    others = [_agrees(graph, module, 2, other) for other in _OTHER_SIZES if other != size]
-    takes_any_size = True in others and False not in others
+    takes_any_size = all(_agrees(graph, module, 2, other) for other in _OTHER_SIZES)
     return spec.model_copy(update={"only_size": None if takes_any_size else size}), weights
 
 
-def _agrees(graph: Encoder, module: nn.Module, count: int, size: int) -> bool | None:
-    """None if the module itself cannot take such images."""
+def _agrees(graph: Encoder, module: nn.Module, count: int, size: int) -> bool:
     images = _trial_images(count, graph.channels, size)
     try:
-        expected = module(images.clone())
+        expected, found = module(images.clone()), graph(images)
     except Exception:  # each library refuses a size in its own way
-        return None
-    try:
-        found = graph(images)
-    except RuntimeError:
         return False
     limit = _TOLERANCE * max(1, float(expected.abs().max()))
     fits = found.shape == expected.shape == (count, graph.width)
