@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
 from fewlabel.labelling.assessment import why_no_estimate
@@ -163,6 +164,16 @@ def test_only_rows_drawn_at_random_are_called_so(sitting, path):
         assert column(path, "chosen")[offered[3]["name"]] == "suggested"
 
 
+@pytest.mark.parametrize("chosen", ["suggested", ""])
+def test_a_long_queue_keeps_its_order_and_a_list_of_every_image_does_not(
+    chosen, sitting, data, monkeypatch
+):
+    monkeypatch.setattr("fewlabel.labelling.order._MOST_CHOSEN", 20)
+    names = sorted(scan(data / "train"), reverse=True)
+    with sitting("path,label,chosen\n" + "".join(f"{n},,{chosen}\n" for n in names)) as session:
+        assert (queue(session) == names[:10]) == bool(chosen)
+
+
 def test_a_sample_for_a_finished_model_leads_to_audit(sitting, finished):
     with sitting(model=finished, random=True) as session:
         session.answer(queue(session)[:1], "cat")
@@ -170,8 +181,7 @@ def test_a_sample_for_a_finished_model_leads_to_audit(sitting, finished):
     assert result.next_command.startswith("fewlabel audit") and result.estimate is None
 
 
-def test_predictions_stay_the_models_until_the_user_answers(sitting, path, monkeypatch):
-    monkeypatch.setattr("fewlabel.labelling.order._MOST_CHOSEN", 1)
+def test_predictions_stay_the_models_until_the_user_answers(sitting, path):
     text = (
         f"path,label,confidence,unfamiliar\n{D},,0.3,1\n{B},,0.4,0\n{A},cat,0.9,0\n{C},dog,0.8,0\n"
     )

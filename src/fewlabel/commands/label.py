@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fewlabel.commands.summaries import skipped_summary
+from fewlabel.commands.summaries import interval, skipped_summary
 from fewlabel.labelling.server import listen, serve
 from fewlabel.labelling.session import open_session
 from fewlabel.options.labelling import LabelOptions
@@ -18,9 +18,8 @@ def run(options: LabelOptions) -> LabelResult:
 def summary(result: LabelResult, options: LabelOptions) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     yield f"{options.labels} has {sum(result.counts.values()):,} labels, {result.added:,} new."
-    if estimate := result.estimate:
-        interval = f"{estimate.low:.0%} to {estimate.high:.0%}"
-        yield f"Estimated accuracy: {estimate.accuracy:.0%} ({interval})."
+    if result.estimate:
+        yield f"Estimated accuracy: {interval(result.estimate)}"
     yield result.advice
     if result.next_command:
         yield f"Next: {result.next_command}"

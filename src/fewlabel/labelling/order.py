@@ -41,8 +41,8 @@ class Order:
         """The file's blank rows, unless it only lists the collection."""
         file = self._file
         lists_all = len(file.asked) + len(file.labelled) >= len(self._names)
-        if lists_all and len(file.asked) > _MOST_CHOSEN and not file.is_predictions:
-            return []
+        if lists_all and len(file.asked) > _MOST_CHOSEN:
+            return file.asked if file.is_predictions or file.how_chosen(file.asked[0]) else []
         return file.asked
 
     def _candidates(self, suggested: Sequence[str]) -> Iterator[str]:
