@@ -72,8 +72,16 @@ def test_repeats_add_no_images_and_weights_take_some_away():
     assert vars(intervals.accuracy(answers(hits, repeats=5))) == pytest.approx(
         vars(wilson(0.8, 20))
     )
-    weight = torch.tensor([3.0, 1.0] * 10)  # Kish's count is 40 ** 2 / 100
-    assert vars(intervals.accuracy(answers(hits), weight)) == pytest.approx(vars(wilson(0.8, 16)))
+    weights, none = torch.tensor([3.0, 1.0] * 10), torch.zeros(20, dtype=torch.bool)
+    weighted = intervals.estimate(answers(hits), weights, none)  # Kish's count is 40 ** 2 / 100
+    assert vars(weighted) == pytest.approx(vars(wilson(0.8, 16 * intervals.HELD_OUT_WORTH)))
+    assert intervals.estimate(answers(hits), weights, ~none).low < weighted.low
+
+
+def test_a_class_that_cannot_be_held_out_leaves_its_share_in_doubt():
+    weights = torch.tensor([1.0] * 100 + [100.0])
+    half_known = intervals.estimate(answers([1] * 100), weights, weights < 0)
+    assert half_known.low < 0.5 < half_known.accuracy < 0.9 and half_known.high == 1
 
 
 def test_advice_is_one_step_at_a_time():
@@ -201,11 +209,11 @@ def test_the_alarm_finds_a_new_class_and_drift(fitted):
 
 
 def test_an_error_rate_needs_enough_right_answers():
-    assert labels_needed(0.05) == 45  # 0.95 ** 45 is just under 0.1
-    assert least_confidence(answers([1] * 44, repeats=5), 0.05) is None
-    assert least_confidence(answers([1] * 45), 0.05) == 0
-    ranked = answers([0] * 20 + [1] * 80, torch.linspace(0.5, 1, 100))
-    assert least_confidence(ranked, 0.03) == ranked.confidence[20]
+    assert labels_needed(0.05) == 65  # 0.95 ** (0.7 * 65) is just under 0.1
+    assert least_confidence(answers([1] * 64, repeats=5), 0.05) is None
+    assert least_confidence(answers([1] * 65), 0.05) == 0
+    ranked = answers([0] * 20 + [1] * 80, torch.tensor([0.5] * 20 + [0.999] * 80))
+    assert least_confidence(ranked, 0.05) == pytest.approx(0.999)
     assert error_bounds(ranked)[0] > 0.2
 
 

@@ -9,7 +9,7 @@ from fewlabel.losses.numerics import unit
 from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 3000, 5
-_RIDGE = 0.05  # of the mean variance
+_RIDGE = 0.5  # of the mean variance
 _ROUNDING = 1e-3
 
 
@@ -18,25 +18,26 @@ def with_alarm(classifier: Classifier, features: Tensor) -> Classifier:
     features = features[:_ENOUGH_IMAGES]
     if len(features) < _FEWEST_IMAGES:
         return classifier
-    fold, logits = torch.arange(len(features)) % _FOLDS, classifier.logits(features)
+    # The classifier is surer of the images that it learnt from than of new ones. So the alarm has
+    # a regression of its own, and is set on images that were held out from all its parts.
+    guesses = classifier.logits(features).argmax(dim=1)
+    folds = (torch.arange(len(features)) % _FOLDS == number for number in range(_FOLDS))
     signals = torch.cat(
-        [
-            _unweighted(features[fold != n]).signals(features[fold == n], logits[fold == n])
-            for n in range(_FOLDS)
-        ]
+        [_unset(features[~held], guesses[~held]).signals(features[held]) for held in folds]
     )
     # No signal counts for much until it is unusual, and then any one can ring the alarm.
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
-    alarm = replace(_unweighted(features), usual=signals.mean(dim=0), spread=spread)
+    alarm = replace(_unset(features, guesses), usual=signals.mean(dim=0), spread=spread)
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 
 
-def _unweighted(features: Tensor) -> Alarm:
+def _unset(features: Tensor, guesses: Tensor) -> Alarm:
     centred = features - (centre := features.mean(dim=0))
     covariance, identity = (centred.T @ centred / len(centred)).double(), torch.eye(len(centre))
     root = torch.linalg.cholesky(
         covariance + (_RIDGE * covariance.diag().mean() + 1e-12) * identity
     )
     whitening = torch.linalg.solve_triangular(root.T.float(), identity, upper=True)
-    return Alarm(centre, whitening, unit(centred))
+    means = torch.stack([centred[guesses == own].mean(dim=0) for own in guesses.unique()])
+    return Alarm(centre, whitening, unit(centred), means @ whitening)

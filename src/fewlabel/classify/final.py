@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -16,7 +17,7 @@ from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.copies import with_copies
 from fewlabel.classify.estimate import HeldOut, Tally, tally
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
-from fewlabel.data.labels.columns import RANDOM
+from fewlabel.data.labels.columns import RANDOM, SUGGESTED
 from fewlabel.models.classifier import SKETCH_WIDTH, Classifier
 from fewlabel.results import Advice, CurvePoint, Estimate
 
@@ -79,37 +80,41 @@ def fit_and_estimate(
 ) -> FittedClassifier:
     """The calibrated classifier, with all that cross-validation says of it."""
     labels, features = learner.labels, learner.features
-    known, classifier = len(labels), learner.fit()
-    classifier = replace(classifier, labelled=features[:known, :SKETCH_WIDTH].clone())
-    is_random = torch.tensor([how == RANDOM for how in chosen or [""] * known])
-    counts = dict(sorted(Counter(labels).items()))
+    known, counts = len(labels), dict(sorted(Counter(labels).items()))
+    chosen = chosen or [""] * known
+    classifier = replace(learner.fit(), labelled=features[:known, :SKETCH_WIDTH].clone())
+    classifier = with_alarm(classifier, features) if alarm else classifier
     unrelated = len(set(groups or range(known)))
     groups = with_copies(groups, features[:known], labels)
     copies = unrelated - len(set(groups or range(known)))
-    sizes = counts, len(features) - known, int(is_random.sum()), copies
+    fitted = FittedClassifier(
+        classifier, counts, len(features) - known, chosen.count(RANDOM), copies
+    )
     if not (splits := folds(labels, groups, seed=seed)):
-        return FittedClassifier(with_alarm(classifier, features) if alarm else classifier, *sizes)
+        return fitted
     logits = learner.logits(splits)
     held = HeldOut.of(splits, logits, labels)
     factor = inverse_temperature(held.logits, held.truth, images=len(set(held.rows)))
     held = replace(held, logits=factor * held.logits)
-    classifier = replace(classifier, weight=factor * classifier.weight)
-    guessed = classifier.logits(features[known:]).argmax(dim=1).bincount(minlength=len(counts))
-    shares = guessed + torch.tensor([*counts.values()])
-    weights = intervals.collection_weights(held.truth, is_random[held.rows], shares / len(features))
-    answers = held.answers(groups, weights)
-    return FittedClassifier(
-        replace(with_alarm(classifier, features) if alarm else classifier, held_out=answers),
-        *sizes,
-        intervals.accuracy(answers),
-        intervals.balanced_accuracy(answers),
-        intervals.recalls(answers, held.classes),
-        held.doubts(),
-        tally(*held.named()),
-        _learning_curve(learner, splits[:_CURVE_FOLDS], logits[:_CURVE_FOLDS], seed)
+
+    classes = torch.tensor([held.classes.index(label) for label in labels])
+    shares = torch.cat([classes, classifier.logits(features[known:]).argmax(dim=1)]).bincount()
+    is_random = torch.tensor([how == RANDOM for how in chosen])
+    weights = intervals.collection_weights(classes, is_random, shares / len(features))
+    answers = held.answers(groups, weights[held.rows])
+    is_suggested = torch.tensor([how == SUGGESTED for how in chosen])
+    estimate = partial(intervals.estimate, answers, is_suggested=is_suggested)
+    return replace(
+        fitted,
+        classifier=replace(classifier, weight=factor * classifier.weight, held_out=answers),
+        estimate=estimate(weights),
+        balanced_estimate=estimate(1 / classes.bincount()[classes]),
+        recall={held.classes[n]: estimate((classes == n).float()) for n in held.truth.unique()},
+        doubts=held.doubts(),
+        held_out=tally(*held.named()),
+        curve=_learning_curve(learner, splits[:_CURVE_FOLDS], logits[:_CURVE_FOLDS], seed)
         if curve
         else [],
-        predicted=list(zip(held.rows, held.named()[0], strict=True)),
     )
 
 

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import beta
 from torch import Tensor
 
-from fewlabel.classify.intervals import weighted_rate
+from fewlabel.classify.intervals import HELD_OUT_WORTH, weighted_rate
 from fewlabel.models.classifier import Answers
 
 _SURENESS = 0.9  # that the error is under its bound
@@ -22,6 +22,10 @@ def error_bounds(answers: Answers) -> dict[float, float]:
             wrong = answers.predicted != answers.truth
             parts = (each[kept] for each in (wrong, answers.weight, answers.row, answers.group))
             rate, count = weighted_rate(*parts)
+            # Some threshold will look good by luck, so the model's own doubts count too.
+            weight = answers.weight[kept]
+            rate = max(rate, float(weight @ (1 - answers.confidence[kept]) / weight.sum()))
+            count *= HELD_OUT_WORTH
             bounds[least] = float(beta.ppf(_SURENESS, rate * count + 1, (1 - rate) * count + 1e-9))
     return bounds
 
@@ -34,7 +38,7 @@ def least_confidence(answers: Answers, max_error: float) -> float | None:
 
 def labels_needed(max_error: float) -> int:
     """How many held-out answers must be right, with none wrong, to vouch for `max_error`."""
-    return math.ceil(math.log(1 - _SURENESS) / math.log(1 - max_error))
+    return math.ceil(math.log(1 - _SURENESS) / math.log(1 - max_error) / HELD_OUT_WORTH)
 
 
 def most_doubtful_first(confidences: Tensor, withheld: Tensor) -> list[int]:

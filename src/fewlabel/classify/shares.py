@@ -16,10 +16,10 @@ from fewlabel.results import Z_95, Estimate, Share
 
 _STRATA = 4
 _LEAST_SPREAD = 0.25  # added to each image's, since a model can be sure and wrong
-_SHRINKAGE = 1.0  # in labels: how firmly each predicted class's probabilities are believed
-_UNSEEN_ERRORS = 1.0  # that the intervals allow for, beyond those in the sample
+_SHRINKAGE = 2.0  # in labels: how firmly each predicted class's probabilities are believed
+_UNSEEN_ERRORS = 0.5  # that the intervals allow for, beyond those in the sample
 _PRIOR_RIGHT, _PRIOR_WRONG = 1.0, 1.0  # answers, added to those for each class's labels
-_DRAWS, _ROUNDS = 200, 20
+_DRAWS, _ROUNDS, _MOST_CELLS = 400, 40, 1 << 22
 
 
 def rows_to_audit(probabilities: Tensor, count: int, *, seed: int) -> list[int]:
@@ -88,15 +88,21 @@ def from_predictions(probabilities: Tensor, held_out: Answers | None) -> list[Sh
     prior = _PRIOR_RIGHT * torch.eye(classes) + _PRIOR_WRONG * F.normalize(others, p=1)
     generator = np.random.default_rng(0)
 
-    def draw() -> Tensor:
-        confusion = F.normalize(torch.from_numpy(generator.gamma((seen + prior).numpy())), p=1)
-        guessed = torch.from_numpy(generator.dirichlet(counted.numpy() * len(probabilities) + 0.5))
-        shares = guessed
-        for _ in range(_ROUNDS):  # of expectation maximisation
-            shares = shares * (confusion @ (guessed / (shares @ confusion).clamp(min=1e-12)))
-        return shares
+    def draw(count: int) -> Tensor:
+        def dirichlet(counts: Tensor) -> Tensor:
+            gammas = generator.gamma(counts.numpy(), size=(count, *counts.shape))
+            return F.normalize(torch.from_numpy(gammas), p=1, dim=-1)
 
-    draws = torch.stack([draw() for _ in range(_DRAWS)])
+        confusion = dirichlet(seen + prior)
+        guessed = dirichlet(counted[None] * len(probabilities) + 0.5)
+        # Expectation maximisation, from anywhere: what the predictions leave open stays open.
+        shares = dirichlet(torch.ones(1, classes))
+        for _ in range(_ROUNDS):
+            shares = shares * (guessed / (shares @ confusion).clamp(min=1e-12) @ confusion.mT)
+        return shares[:, 0]
+
+    at_once = max(1, min(_DRAWS, _MOST_CELLS // classes**2))
+    draws = torch.cat([draw(at_once) for _ in range(_DRAWS // at_once)])
     low, high = draws.quantile(draws.new_tensor([0.025, 0.975]), dim=0)
     rows = torch.stack([counted, low.minimum(counted), high.maximum(counted)], dim=1)
     return [Share(*row) for row in rows.tolist()]

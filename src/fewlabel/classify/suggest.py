@@ -29,8 +29,8 @@ def rows_to_label(
     known = len(labels)
     if count >= len(features) - known:
         return list(range(known, len(features)))
-    # Blending removes what is peculiar to one image, so clusters follow the kinds.
-    centred = Graph(features).blend(features) - features.mean(dim=0)
+    # Blending damps what is peculiar to one image, so clusters follow the kinds.
+    centred = (features + Graph(features).blend(features)) / 2 - features.mean(dim=0)
     # Directions alone would make the commonest class, which surrounds the mean, the most varied.
     height = 2 * centred.norm(dim=1).median().clamp(min=1e-6)
     vectors = unit(torch.cat([centred, height.expand(len(centred), 1)], dim=1))

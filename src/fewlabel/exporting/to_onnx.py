@@ -30,7 +30,7 @@ class _Whole(nn.Module):
         answers = classifier.probabilities(features), features
         if not classifier.alarm:
             return answers
-        return *answers, classifier.alarm.excess(features, classifier.logits(features)) > 0
+        return *answers, classifier.alarm.excess(features) > 0
 
 
 def _output_names(classifier: Classifier | None) -> list[str]:

@@ -15,6 +15,7 @@ PREFIX = "classifier."  # of its tensors in a model's file
 FALSE_ALARMS = 0.05
 SKETCH_WIDTH = 16  # features that are enough to know an image again
 _NEIGHBOURS, _BLOCK = 3, 4096
+_SAYS = (1.0, 1.0, 4.0)  # of the alarm's signals; a stored alarm's edge was set with these
 
 
 @dataclass(frozen=True)
@@ -25,27 +26,31 @@ class Alarm:
     whitening: Tensor  # [D, D]
     # Before format 4 the rest is missing, and it rings where the whitened length is over one.
     known: Tensor | None = None  # [R, D] centred unit features of images that were learnt from
+    classes: Tensor | None = None  # [classes, D] whitened means of the images given each class
     usual: Tensor | None = None  # [3] each signal's mean
     spread: Tensor | None = None  # [3]
     edge: Tensor | None = None  # the strangeness above which it rings
 
-    def signals(self, features: Tensor, logits: Tensor) -> Tensor:
+    def signals(self, features: Tensor) -> Tensor:
         """[B, 3]: the distance from the centre, from the nearest images, and from every class."""
-        assert self.known is not None
+        assert self.known is not None and self.classes is not None
         centred = features - self.centre
         nearest = (unit(centred) @ self.known.T).topk(_NEIGHBOURS).values.mean(dim=1)
-        length = (centred @ self.whitening).norm(dim=1)
-        return torch.stack([length, -nearest, logits.mean(dim=1) - logits.amax(dim=1)], dim=1)
+        whitened = centred @ self.whitening
+        # A ridge regression on the classes, scaled so that each one's own images score about one.
+        scores = (1 + whitened @ self.classes.T) / (1 + self.classes.square().sum(dim=1))
+        return torch.stack([whitened.norm(dim=1), -nearest, -scores.amax(dim=1)], dim=1)
 
     def strangeness(self, signals: Tensor) -> Tensor:
         assert self.usual is not None and self.spread is not None
-        return F.softplus((signals - self.usual) / self.spread).sum(dim=1)
+        unusual = F.softplus((signals - self.usual) / self.spread)
+        return (unusual * unusual.new_tensor(_SAYS)).sum(dim=1)
 
-    def excess(self, features: Tensor, logits: Tensor) -> Tensor:
+    def excess(self, features: Tensor) -> Tensor:
         """[B]: over zero where it rings."""
         if self.edge is None:
             return ((features - self.centre) @ self.whitening).norm(dim=1) - 1
-        return self.strangeness(self.signals(features, logits)) - self.edge
+        return self.strangeness(self.signals(features)) - self.edge
 
     def has_drifted(self, unfamiliar: Tensor) -> bool:
         """Whether it rang for clearly more of a batch [N] than it does by chance."""
@@ -89,7 +94,7 @@ class Classifier:
         if self.alarm is None:
             return torch.zeros(len(features), dtype=torch.bool)
         blocks = features.split(_BLOCK)
-        return torch.cat([self.alarm.excess(each, self.logits(each)) > 0 for each in blocks])
+        return torch.cat([self.alarm.excess(each) > 0 for each in blocks])
 
     def was_labelled(self, features: Tensor) -> Tensor:
         """For each image, whether it is one whose label was learnt from, under whatever name."""
