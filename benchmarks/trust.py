@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from cleanlab.rank import get_label_quality_scores
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import KFold
+from sklearn.model_selection import StratifiedKFold
 
 from fewlabel.classify import shares
 from fewlabel.classify.alarm import with_alarm
@@ -37,7 +37,7 @@ WAYS = {"5 a class": "", "50 random": "random", "50 suggested": "suggested"}
 
 
 class Collection:
-    """Cut, the classes keep all, a tenth and a hundredth of their images in turn, but at least 5."""
+    """Cut, the classes keep all, a tenth and a hundredth of their images in turn; at least 5."""
 
     def __init__(self, path: Path, *, most: int, cut: bool = False) -> None:
         stored = np.load(path)
@@ -213,11 +213,13 @@ def doubts(data: Collection, draws: int, tables: Tables) -> None:
         held = HeldOut.of(splits, learner.logits(splits), learner.labels)
         factor = inverse_temperature(held.logits, held.truth, images=len(rows))
         held = HeldOut(held.rows, factor * held.logits, held.truth, held.classes)
-        ours, listed = ([row for row, *_ in each] for each in (held.doubts(0), held.doubts()))
+        ours, listed = (
+            [row for row, *_ in each] for each in (held.doubts(every=True), held.doubts())
+        )
 
         features = unit(data.train[rows] - data.train.mean(dim=0)).numpy()
         chances = np.zeros((len(rows), len(present)))
-        for rest, own in KFold(5, shuffle=True, random_state=seed).split(features):
+        for rest, own in StratifiedKFold(5, shuffle=True, random_state=seed).split(features, given):
             model = LogisticRegression(C=1 / PENALTY).fit(features[rest], given[rest])
             chances[np.ix_(own, model.classes_)] = model.predict_proba(features[own])
         theirs = get_label_quality_scores(given.numpy(), chances).argsort()

@@ -37,11 +37,11 @@ def headline(accuracy: Estimate | None, recall: Mapping[str, Estimate]) -> str:
         overall = "ll of the images that were checked got the right class."
     if not (weak := weak_classes(recall)):
         return f"A{overall}"
-    if _is_like_guessing(recall):
-        return f"The model is not clearly better than guessing. A{overall}"
     found = ", ".join(f"{recall[name].accuracy:.0%} of {name!r}" for name in weak[:_MOST_NAMED])
     if others := len(weak[_MOST_NAMED:]):
         found += f", and under {WEAK_RECALL:.0%} of {others:,} more"
+    if _is_like_guessing(recall):
+        found += ", and is not clearly better than guessing"
     return f"The model finds only {found}. In all, a{overall}"
 
 

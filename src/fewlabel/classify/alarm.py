@@ -9,7 +9,8 @@ from fewlabel.losses.numerics import unit
 from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 3000, 5
-_RIDGE = 0.5  # of the mean variance
+_RIDGE = 0.1  # of the mean variance
+_HEAD_STARTS = (0.0, 0.0, 1.0)  # of the signals, in spreads: the last tells a new class best
 _ROUNDING = 1e-3
 
 
@@ -25,9 +26,9 @@ def with_alarm(classifier: Classifier, features: Tensor) -> Classifier:
     signals = torch.cat(
         [_unset(features[~held], guesses[~held]).signals(features[held]) for held in folds]
     )
-    # No signal counts for much until it is unusual, and then any one can ring the alarm.
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
-    alarm = replace(_unset(features, guesses), usual=signals.mean(dim=0), spread=spread)
+    usual = signals.mean(dim=0) - spread * torch.tensor(_HEAD_STARTS)
+    alarm = replace(_unset(features, guesses), usual=usual, spread=spread)
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 

@@ -17,9 +17,6 @@ from fewlabel.models.classifier import Answers
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
-_WRONG_LABELS = 0.1  # their share, before any is looked at
-_DOUBTFUL = 0.25  # the chance of being wrong at which a label is worth a look
-
 Tally = list[tuple[str, str, int]]  # the true class, the predicted one, and how often
 
 
@@ -63,10 +60,10 @@ class HeldOut:
         truth = [self.classes[number] for number in self.truth.tolist()]
         return top_classes(self.logits, self.classes), truth
 
-    def doubts(self, least: float = _DOUBTFUL) -> list[tuple[int, str, float]]:
-        """Rows whose label may be wrong, the likeliest first, with a better class and its chance.
+    def doubts(self, *, every: bool = False) -> list[tuple[int, str, float]]:
+        """Rows whose label is less likely than by chance, or else `every` row; the least first.
 
-        The logits must be calibrated. By Bayes' rule, if a wrong label is any other class alike.
+        Each comes with the likeliest other class and its probability, so calibrate the logits.
         """
         rows, places = torch.tensor(self.rows).unique(return_inverse=True)
         chances = self.logits.double().softmax(dim=1)
@@ -74,13 +71,11 @@ class HeldOut:
         means /= places.bincount()[:, None]
         truth = torch.zeros_like(rows).scatter_(0, places, self.truth)[:, None]
         own = means.gather(1, truth)[:, 0]
-        mistaken = _WRONG_LABELS * (1 - own) / (len(self.classes) - 1)
-        wrong = mistaken / (mistaken + (1 - _WRONG_LABELS) * own)
         confidences, guesses = means.scatter(1, truth, -1).max(dim=1)
         return [
             (int(rows[at]), self.classes[guesses[at]], float(confidences[at]))
             for at in own.argsort(stable=True).tolist()
-            if wrong[at] >= least
+            if every or own[at] < 1 / len(self.classes)
         ]
 
 

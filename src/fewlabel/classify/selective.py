@@ -3,7 +3,7 @@
 import math
 
 import torch
-from scipy.stats import beta
+from scipy.special import betaincinv
 from torch import Tensor
 
 from fewlabel.classify.intervals import HELD_OUT_WORTH, weighted_rate
@@ -15,18 +15,18 @@ _THRESHOLDS = 20  # that are tried; the more, the likelier that one passes by lu
 
 def error_bounds(answers: Answers) -> dict[float, float]:
     """By least confidence, Clopper and Pearson's upper bound on the error of the answers given."""
+    wrong, doubts = answers.predicted != answers.truth, 1 - answers.confidence
+    # Some threshold will look good by luck. So the errors are also spread over the answers as the
+    # model's own doubts are, and the higher of the two rates counts.
+    scale = answers.weight @ wrong.float() / (answers.weight @ doubts).clamp(min=1e-9)
     ordered, bounds = answers.confidence.sort().values, {}
     for least in (0.0, *ordered[:: math.ceil(len(ordered) / _THRESHOLDS)][1:].tolist()):
-        kept = (answers.confidence >= least) & (answers.weight > 0)
-        if kept.any():
-            wrong = answers.predicted != answers.truth
-            parts = (each[kept] for each in (wrong, answers.weight, answers.row, answers.group))
-            rate, count = weighted_rate(*parts)
-            # Some threshold will look good by luck, so the model's own doubts count too.
-            weight = answers.weight[kept]
-            rate = max(rate, float(weight @ (1 - answers.confidence[kept]) / weight.sum()))
-            count *= HELD_OUT_WORTH
-            bounds[least] = float(beta.ppf(_SURENESS, rate * count + 1, (1 - rate) * count + 1e-9))
+        kept = answers.confidence >= least
+        weight = answers.weight[kept]
+        rate, count = weighted_rate(wrong[kept], weight, answers.row[kept], answers.group[kept])
+        rate = max(rate, float(scale.clamp(max=1) * weight @ doubts[kept] / weight.sum()))
+        count *= HELD_OUT_WORTH
+        bounds[least] = float(betaincinv(rate * count + 1, (1 - rate) * count + 1e-9, _SURENESS))
     return bounds
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
@@ -15,7 +14,6 @@ PREFIX = "classifier."  # of its tensors in a model's file
 FALSE_ALARMS = 0.05
 SKETCH_WIDTH = 16  # features that are enough to know an image again
 _NEIGHBOURS, _BLOCK = 3, 4096
-_SAYS = (1.0, 1.0, 4.0)  # of the alarm's signals; a stored alarm's edge was set with these
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Alarm:
     # Before format 4 the rest is missing, and it rings where the whitened length is over one.
     known: Tensor | None = None  # [R, D] centred unit features of images that were learnt from
     classes: Tensor | None = None  # [classes, D] whitened means of the images given each class
-    usual: Tensor | None = None  # [3] each signal's mean
+    usual: Tensor | None = None  # [3] of each signal
     spread: Tensor | None = None  # [3]
     edge: Tensor | None = None  # the strangeness above which it rings
 
@@ -42,9 +40,9 @@ class Alarm:
         return torch.stack([whitened.norm(dim=1), -nearest, -scores.amax(dim=1)], dim=1)
 
     def strangeness(self, signals: Tensor) -> Tensor:
+        """A soft maximum, so that any one signal can ring the alarm."""
         assert self.usual is not None and self.spread is not None
-        unusual = F.softplus((signals - self.usual) / self.spread)
-        return (unusual * unusual.new_tensor(_SAYS)).sum(dim=1)
+        return ((signals - self.usual) / self.spread).logsumexp(dim=1)
 
     def excess(self, features: Tensor) -> Tensor:
         """[B]: over zero where it rings."""

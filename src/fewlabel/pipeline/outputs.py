@@ -113,7 +113,7 @@ def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) ->
         yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
     elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
         why = "whose groups are a class's only one" if used.groups else "with one image each"
-        yield f"Holding out leaves out {some_of(unheld)}, {why}, so the estimate is vague. {remedy}."
+        yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
     if used.groups and test and not test.groups:
         yield "The test images have no column group, so they may be related to the labelled ones."
     if copies := fitted.copies + len(used.copies.keys() & used.images.keys()):
