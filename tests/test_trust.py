@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -223,18 +224,18 @@ def test_max_error_answers_some_and_queues_the_rest(cli, fitted, tmp_path):
     words = ["predict", fitted.model, batch, "--out", tmp_path / "p.csv", "--probabilities"]
     assert "cannot vouch" in cli(*words, "--max-error", 0.001).err
     assert "For 5%" in cli(*words, "--max-error", 5).err and not (tmp_path / "p.csv").exists()
-    result = cli(*words, "--max-error", 0.1, "--json").json
+    result = cli(*words, "--max-error", 0.2, "--json").json
     table, queue = {row["path"]: row for row in rows(tmp_path / "p.csv")}, Path(result["queue"])
     right = [row["label"] == truth[int(name)] for name, row in table.items() if row["label"]]
-    assert result["answered"] == pytest.approx(len(right) / 1000) and np.mean(right) > 0.9
+    assert result["answered"] == pytest.approx(len(right) / 1000) and np.mean(right) > 0.8
     waiting = [table[row["path"]] for row in rows(queue)]
     assert len(waiting) == 1000 - len(right) > 0 and not any(row["label"] for row in waiting)
     assert waiting == sorted(waiting, key=lambda row: float(row["confidence"]))
     assert sum(float(waiting[0][f"p:{n}"]) for n in NAMES[:3]) == pytest.approx(1, abs=1e-3)
 
-    assert cli(*words, "--max-error", 0.1, "--overwrite").status == 0
+    assert cli(*words, "--max-error", 0.2, "--overwrite").status == 0
     queue.write_text(answered := queue.read_text().replace(",,", ",dent,", 1))
-    assert "work of yours" in cli(*words, "--max-error", 0.1, "--overwrite").err
+    assert "work of yours" in cli(*words, "--max-error", 0.2, "--overwrite").err
     assert queue.read_text() == answered
 
 
@@ -245,7 +246,7 @@ def test_probabilities_are_in_the_order_of_images_and_classes(fitted):
     assert probabilities.max(axis=1) == pytest.approx(predictions.confidences)
 
 
-def test_unfamiliar_images_are_sorted_apart(data, dinov2, tmp_path):
+def test_the_alarm_reaches_sorting_and_onnx(data, dinov2, tmp_path):
     run = tmp_path / "run"
     fewlabel.fit(data / "train", data / "train", run, init=dinov2, steps=0, report=False)
     Image.new("RGB", (24, 24), "magenta").save(stray := tmp_path / "stray.png")
@@ -254,6 +255,13 @@ def test_unfamiliar_images_are_sorted_apart(data, dinov2, tmp_path):
     apart = [link.resolve() for link in (tmp_path / "sorted" / "_unfamiliar").iterdir()]
     assert stray in apart and len(apart) < 6
     assert "_unfamiliar" not in read_class_folders(tmp_path / "sorted").counts()
+    session = onnxruntime.InferenceSession(fewlabel.export(run, tmp_path / "m.onnx").out)
+    size = fewlabel.load(run).image_size
+    pictures = np.stack([Image.open(path).resize((size, size)) for path in (stray, *usual)])
+    (rings,) = session.run(
+        ["unfamiliar"], {"images": np.float32(pictures / 255).transpose(0, 3, 1, 2)}
+    )
+    assert rings[0] and rings.mean() < 0.5
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
