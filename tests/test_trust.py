@@ -233,6 +233,7 @@ def test_max_error_answers_some_and_queues_the_rest(cli, fitted, tmp_path):
     assert waiting == sorted(waiting, key=lambda row: float(row["confidence"]))
     assert sum(float(waiting[0][f"p:{n}"]) for n in NAMES[:3]) == pytest.approx(1, abs=1e-3)
 
+    assert "cannot check" in cli("audit", fitted.model, batch, "--labels", tmp_path / "p.csv").err
     assert cli(*words, "--max-error", 0.2, "--overwrite").status == 0
     queue.write_text(answered := queue.read_text().replace(",,", ",dent,", 1))
     assert "work of yours" in cli(*words, "--max-error", 0.2, "--overwrite").err

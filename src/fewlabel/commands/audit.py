@@ -1,6 +1,8 @@
 """`audit`: each class's share of a collection, the model's accuracy there, and drift."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,9 @@ from torch import Tensor
 from fewlabel.classify import shares
 from fewlabel.commands.summaries import interval, skipped_summary
 from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import SUGGESTED
+from fewlabel.data.labels.columns import SUGGESTED, Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels
+from fewlabel.data.labels.sheets import NoHeader, read_rows
 from fewlabel.data.labels.values import as_known
 from fewlabel.errors import InputError, counted, some_of
 from fewlabel.features.extract import Features
@@ -33,6 +36,7 @@ def run(options: AuditOptions) -> AuditResult:
     images = scan(source, path_column=options.path_column, or_embeddings=takes_embeddings)
     labelled = Labelled({}, {})
     if options.labels is not None:
+        _refuse_predictions(options.labels)
         labelled = read_labels(options.labels, images, source, options.columns)
         _require_sample_of(labelled, set(images), classifier)
     store = FeatureStore(select_hardware(options.device, options.precision))
@@ -54,6 +58,17 @@ def run(options: AuditOptions) -> AuditResult:
     )
 
 
+def _refuse_predictions(labels: object) -> None:
+    if not (isinstance(labels, Path) and labels.suffix.lower() in (".csv", ".xlsx")):
+        return
+    with suppress(NoHeader):
+        if labels.is_file() and next(read_rows(labels, Columns(label="unfamiliar")), None):
+            raise InputError(
+                f"{labels} has a model's predictions, which cannot check it. Label a sample: "
+                f"{_DRAW_A_SAMPLE}"
+            )
+
+
 def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifier) -> None:
     if not labelled:
         raise InputError("--labels has no label yet. Fill in its column label, or leave it out.")
@@ -62,12 +77,11 @@ def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifi
             f"The sample must be drawn from IMAGES, and {outside[0]!r} is not there. "
             f"Draw one with: {_DRAW_A_SAMPLE}"
         )
-    if not {as_known(name, classifier.classes) for name in labelled.counts()} & {
-        *classifier.classes
-    }:
+    classes = classifier.classes
+    if not any(as_known(name, classes) in classes for name in labelled.counts()):
         raise InputError(
             f"The sample's classes ({some_of(labelled.counts())}) match none of the model's "
-            f"({some_of(classifier.classes)}). Spell them alike."
+            f"({some_of(classes)}). Spell them alike."
         )
 
 
@@ -136,8 +150,8 @@ def _notes(
 
 def summary(result: AuditResult, options: AuditOptions) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
-    basis = f"a sample of {result.sample:,}" if result.sample else "no sample"
-    yield f"Shares of the {result.images:,} images and their 95% intervals, with {basis}:"
+    basis = f"a sample of {result.sample:,}" if result.sample else "the model alone"
+    yield f"Shares of the {counted(result.images, 'image')}, with 95% intervals, from {basis}:"
     for name, own in sorted(result.shares.items(), key=lambda entry: -entry[1].share):
         yield f"  {name}: {own.share:.1%} ({own.low:.1%} to {own.high:.1%})"
     if result.accuracy:

@@ -11,6 +11,7 @@ import torch
 
 from fewlabel.classify.selective import error_bounds, labels_needed, least_confidence
 from fewlabel.commands.summaries import rows_fields, rows_summary
+from fewlabel.data.images.embeddings import holds_embeddings
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import SUGGESTED
 from fewlabel.data.labels.tables import write_table
@@ -124,9 +125,10 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
         where = "see the column unfamiliar" if options.out else "no class's folder has them"
         yield f"{strange:,} are unlike those that it learnt from: {where}."
     if result.queue and (queue := options.queue_file):
-        label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
-        yield f"The other {len(result.queue):,} are in {queue}, the most doubtful first:"
-        yield f"  {shlex.join(map(str, label))}"
+        yield f"The other {len(result.queue):,} are in {queue}, the most doubtful first."
+        if not holds_embeddings(options.images):
+            label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
+            yield f"  {shlex.join(map(str, label))}"
 
 
 def _answered(result: Predictions) -> float:

@@ -10,6 +10,7 @@ from fewlabel.classify.estimate import tally
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.cache.stream import readable
 from fewlabel.data.images.origins import are_embeddings
+from fewlabel.data.labels.columns import RANDOM
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import some_of
 from fewlabel.features.predict import write_predictions
@@ -116,6 +117,8 @@ def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) ->
         yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
     if used.groups and test and not test.groups:
         yield "The test images have no column group, so they may be related to the labelled ones."
+    if test and {*test.chosen.values()} - {RANDOM}:
+        yield "The test images were not drawn evenly, so their score is not the collection's."
     if copies := fitted.copies + len(used.copies.keys() & used.images.keys()):
         yield (
             f"{copies:,} of the labelled images are copies or near copies of others. The estimate "
