@@ -27,9 +27,10 @@ from PIL import Image
 
 from fewlabel.classify.calibration import calibration_error
 from fewlabel.classify.choice import Choice
-from fewlabel.classify.estimate import is_clearly_better, measure, top_classes
+from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.retrieval import is_clearly_better
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.scan import first, in_sample_order

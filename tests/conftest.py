@@ -52,8 +52,11 @@ def report_warning():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def short_last_blocks():
-    with patch("fewlabel.pipeline.planner._BLOCK_STEPS", 20):
+def short_heads():
+    with (
+        patch("fewlabel.pipeline.planner._BLOCK_STEPS", 20),
+        patch("fewlabel.pipeline.joining_planner._HEAD_STEPS", 10),
+    ):
         yield
 
 
@@ -91,6 +94,12 @@ def narrow():
 
     with narrow_networks():
         yield
+
+
+@pytest.fixture
+def no_spare_time(monkeypatch):
+    """A default `fit` joins the frozen encoders alone, in tests of something other than tuning."""
+    monkeypatch.setattr("fewlabel.pipeline.joining_planner.spare_for_tuning", lambda *_: None)
 
 
 @pytest.fixture

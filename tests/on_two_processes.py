@@ -14,7 +14,7 @@ from variants import VARIANTS
 
 import fewlabel
 from fewlabel.data.images import decode
-from fewlabel.pipeline import planner
+from fewlabel.pipeline import joining_planner
 from fewlabel.runtime.distributed import run_together
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.process_group import SINGLE_PROCESS, current_group, using_group
@@ -127,7 +127,7 @@ def mishaps(eleven, model):
 
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
-    planner.LEAST_FOR_A_BLOCK = 16  # so that a budget goes to a last block
+    joining_planner._HEAD_STEPS = 4
     gc.freeze()
     with narrow_networks():
         found = commands(data, eleven, model, out)

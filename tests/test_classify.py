@@ -5,15 +5,10 @@ from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from fewlabel.classify.estimate import (
-    cross_validate,
-    measure,
-    retrieval_map,
-    top5_accuracy,
-    top_classes,
-)
+from fewlabel.classify.estimate import cross_validate, measure, top5_accuracy, top_classes
 from fewlabel.classify.neighbours import knn_votes
 from fewlabel.classify.probe import PENALTY, fit_probe
+from fewlabel.classify.retrieval import retrieval_map
 from fewlabel.losses.numerics import unit
 from fewlabel.results import wilson
 

@@ -6,10 +6,11 @@ import torch
 from fewlabel.classify import graph
 from fewlabel.classify.calibration import calibration_error, inverse_temperature
 from fewlabel.classify.choice import Choice
-from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, retrieval_map
+from fewlabel.classify.estimate import cross_validate, measure
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.folds import folds
 from fewlabel.classify.neighbours import nearest
+from fewlabel.classify.retrieval import is_clearly_better, retrieval_map
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.losses.numerics import unit

@@ -21,9 +21,8 @@ pytestmark = pytest.mark.usefixtures("five_folds")
 
 
 @pytest.fixture
-def fit(data, dinov2, tmp_path, narrow, monkeypatch):
+def fit(data, dinov2, tmp_path, narrow, no_spare_time):
     """The path that users get by default, from a tiny start and with fewer images."""
-    monkeypatch.setattr("fewlabel.pipeline.planner.LEAST_FOR_A_BLOCK", 16)
 
     def run(name="run", **options):
         usual = {"images": data / "train", "labels": data / "labels.csv", "init": dinov2}
@@ -94,7 +93,7 @@ def test_a_run_is_recognised_however_its_paths_are_spelt(fit, data, dinov2, monk
     assert fit(images="train", labels="test", init=os.path.relpath(dinov2)) == result
 
 
-@pytest.mark.parametrize(("steps", "taken"), [(None, 20), (3, 3)])
+@pytest.mark.parametrize(("steps", "taken"), [(None, 10), (3, 3)])
 def test_a_run_stopped_while_scoring_does_not_train_again(steps, taken, fit, data, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt

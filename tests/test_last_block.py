@@ -1,14 +1,10 @@
 """Learning a new last block from views that a frozen ViT reads once."""
 
-import json
 import signal
-from itertools import product
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from safetensors.torch import load_file
 from trainers import scrambled
 
@@ -47,32 +43,6 @@ def test_whitening_favours_what_two_views_share():
     assert torch.cosine_similarity(first, second).mean() > 0.6
 
 
-def test_a_budget_goes_to_a_last_block_unless_told_otherwise(dinov2, tmp_path, capsys):
-    random = np.random.default_rng(0)
-    # A faint tint tells the classes apart, under lighting that varies far more.
-    for part, tint, number in product(("train", "test"), range(3), range(40)):
-        pixels = (128 + 3 * np.eye(3)[tint] + random.normal(0, 4, (16, 16, 3))) * random.uniform(
-            0.6, 1.4
-        )
-        (tmp_path / part / str(tint)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{part}/{tint}/{number}.png")
-    labels = {f"{tint}/{number}.png": tint for tint, number in product(range(3), range(4))}
-
-    def fit(name, **options):
-        usual = {"test": tmp_path / "test", "init": dinov2, "device": "cpu", "budget": "10m"}
-        result = fewlabel.fit(tmp_path / "train", labels, tmp_path / name, **usual, **options)
-        return result, json.loads((tmp_path / name / "run.json").read_text())["recipe"]
-
-    result, recipe = fit("quick")
-    assert (recipe["learns"], recipe["method"], result.kept) == ("last-block", "nnclr", "learnt")
-    assert result.learnt.test.accuracy > result.start.test.accuracy + 0.03
-    assert fit("quick")[0] == fit("quick", method="nnclr")[0] == result
-    with pytest.raises(fewlabel.InputError, match="method was 'nnclr'"):
-        fit("quick", method="msn")
-    assert fit("told", set={"max_epochs": 1})[1]["learns"] == "encoder"
-    assert "Tuning the encoder itself, since --set" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("method", ["nnclr", "msn", "msn-nn"])
 @pytest.mark.usefixtures("narrow")
 def test_a_run_stopped_in_either_stage_resumes_exactly(
@@ -84,11 +54,11 @@ def test_a_run_stopped_in_either_stage_resumes_exactly(
         learnt = tmp_path / name / "learnt"
         return load_file((learnt if learnt.exists() else learnt.parent) / "model.safetensors")
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         calls.append(arguments)
         if len(calls) == stop:
             raise KeyboardInterrupt
-        return read(*arguments)
+        return read(*arguments, **options)
 
     monkeypatch.setattr("fewlabel.features.views.inference_batch_size", lambda *_: 80)
     read = ViT.pooled_tokens

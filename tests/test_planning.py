@@ -11,16 +11,16 @@ from fewlabel.data.images.survey import Survey
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import load_bundle
 from fewlabel.models.encoder import Layer
+from fewlabel.pipeline import joining_planner
 from fewlabel.pipeline.planner import (
     Timings,
     Workload,
-    choose_recipe,
     make_plan,
     sizes_to_try,
     with_longer_budget,
 )
 from fewlabel.recipes.build import random_start
-from fewlabel.recipes.recipe import complete_recipe, last_block_recipe, recipe_from, stated_settings
+from fewlabel.recipes.recipe import complete_recipe, recipe_from, stated_settings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.runtime import hardware
 from fewlabel.runtime.budget import Budget, Length, parse_duration
@@ -29,7 +29,7 @@ from fewlabel.runtime.hardware import select_hardware
 TILES, PHOTOS, HUGE = Survey(64, 2e-4), Survey(300, 2e-3), Survey(3000, 0.05)
 TUNING, LAST_BLOCK = (
     complete_recipe({}, method=None, from_scratch=False),
-    last_block_recipe(None, {}),
+    complete_recipe(stated_settings("nnclr-last-block", {}), method=None, from_scratch=False),
 )
 LAYERS = [Layer(12, mean=False), Layer(6, mean=True), Layer(8, mean=True)]
 
@@ -148,21 +148,45 @@ def test_more_time_buys_a_last_block_better_features_and_then_more_views(time, s
     assert (plan.image_size, plan.image_count, plan.views) == (size, images, views)
 
 
-@pytest.mark.parametrize(
-    ("images", "seconds", "speed", "expected"),
-    [
-        (21_600, 600, 100, LAST_BLOCK),
-        (100, 600, 100, LAST_BLOCK),
-        (300, 600, 50_000, LAST_BLOCK),  # too few images to tune on, on any machine
-        (21_600, 600, 50_000, TUNING),
-        (21_600, 4 * 3600, 100, TUNING),
-        (99, 600, 100, TUNING),
-    ],
+def joining(work, timings, score=lambda size: 0.5):
+    scores = {}
+    while size := joining_planner.next_size(work, timings, scores):
+        scores[size] = score(size)
+    return joining_planner.plan_joining(work, timings, scores, width=7000)
+
+
+@given(
+    survey=st.sampled_from([TILES, PHOTOS, HUGE]),
+    images=st.sampled_from([40, 300, 5000, 200_000]),
+    seconds=st.sampled_from([120, 300, 1800]),
+    speed=st.sampled_from([60, 200, 20_000]),
 )
-def test_the_time_goes_to_tuning_only_if_it_can_see_enough(images, seconds, speed, expected):
-    for gpu_bytes in (0, 80 << 30):
-        work = workload(TILES, images, seconds, gpu_bytes=gpu_bytes)
-        assert choose_recipe(work, TUNING, LAST_BLOCK, machine(speed)) is expected
+def test_joining_keeps_to_its_time_and_memory(survey, images, seconds, speed):
+    work, timings = workload(survey, images, seconds, labels=20, classes=5), machine(speed, 10)
+    found = joining(work, timings)
+    plan = joining_planner.make_plan(work, TUNING, timings, found, resumes=False)
+    assert timings.spent + found.seconds <= plan.learning.ends < seconds
+    assert 4 * 7000 * max(found.image_count, found.views * found.viewed_count) <= 400e6
+    assert plan.start_size == found.image_size
+
+
+def test_more_time_buys_more_images_then_larger_ones_and_then_a_tuning():
+    def plan(seconds):
+        work = workload(TILES, 21_600, seconds)
+        found = joining(work, machine(30))
+        return found, joining_planner.spare_for_tuning(work, TUNING, machine(30), found)
+
+    (short, _), (longer, none), (longest, spare) = map(plan, (60, 1800, 10 * 3600))
+    assert short.image_count < longer.image_count and none is None
+    assert short.image_size < longer.image_size < longest.image_size
+    assert 0 < spare.length.budget.seconds < 10 * 3600 - longest.seconds
+
+
+def test_classes_that_show_only_at_a_large_size_get_it_with_fewer_images():
+    work = workload(TILES, 50_000, 300)
+    even, rising = (joining(work, machine(30), each) for each in (lambda _: 0.5, lambda s: s / 300))
+    assert even.image_size < rising.image_size == 224
+    assert even.image_count > rising.image_count
     assert choose_recipe(replace(work, layers=()), TUNING, LAST_BLOCK, machine(speed)) is TUNING
 
 

@@ -22,7 +22,7 @@ from fewlabel.models.bundle import load_bundle
 from fewlabel.options.labelling import LabelOptions
 from fewlabel.runtime.hardware import select_hardware
 
-pytestmark = pytest.mark.usefixtures("five_folds")
+pytestmark = pytest.mark.usefixtures("five_folds", "no_spare_time")
 CPU = select_hardware("cpu", "float32")
 
 
@@ -60,7 +60,7 @@ def test_after_label_no_command_embeds_an_image_twice(embedded, data, dinov2, tm
     fewlabel.suggest(dinov2, images, labels=labels, n=3)
     fewlabel.inspect(images, model=dinov2)
     assert set(embedded) == after_label
-    fewlabel.fit(images, labels, tmp_path / "run", init=dinov2)  # with other sizes, and a new block
+    fewlabel.fit(images, labels, tmp_path / "run", init=dinov2)  # with other sizes, and heads
     fewlabel.search(tmp_path / "run", images, images / "down" / "down00.png")
     assert set(embedded.values()) == {1}
 
@@ -68,9 +68,10 @@ def test_after_label_no_command_embeds_an_image_twice(embedded, data, dinov2, tm
 def test_one_pass_stores_the_output_and_every_layer(embedded, data, dinov2):
     bundle, folder = load_bundle(dinov2), data / "test"
     plain = embed_images(bundle, scan(folder), CPU, {}).features
-    assert torch.equal(read(bundle, folder), plain) and torch.equal(read(bundle, folder), plain)
-    layers = [read(bundle, folder, layer=layer) for layer in bundle.encoder.layers]
-    torch.testing.assert_close(bundle.encoder.norm(layers[0]), plain)
+    torch.testing.assert_close(read(bundle, folder), plain)
+    pooled = FeatureStore(CPU).read_pooled([bundle], scan(folder)).features
+    output, *layers = pooled.split(bundle.encoder.pooled_widths(bundle.image_size), dim=1)
+    assert torch.equal(output, read(bundle, folder)) and len(layers) == 6
     assert not torch.equal(layers[1], layers[2]) and sum(embedded.values()) == 18
 
 

@@ -135,6 +135,8 @@ class FitResult:
     learning_curve: list[CurvePoint] = field(default_factory=list)
     unlabelled_used: int = 0  # by the classifier
     report: str | None = None
+    # Of a joined model: the share of what it learnt, and then that of each encoder's own output.
+    votes: list[float] = field(default_factory=list)
     # Earlier releases' runs lack the rest.
     balanced_estimate: Estimate | None = None
     recall_intervals: dict[str, Estimate] = field(default_factory=dict)  # on the test images
@@ -345,6 +347,7 @@ class ExportResult:
     classes: list[str] | None
     difference: float  # the largest found between the export's outputs and the original's
     notes: list[str]
+    agreement: float | None = None  # with a joined model, of the plain one that stands in for it
 
 
 @dataclass(frozen=True)

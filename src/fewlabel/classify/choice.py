@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fewlabel.classify.estimate import is_clearly_better
 from fewlabel.classify.final import Learner
 from fewlabel.classify.folds import Fold, Groups
+from fewlabel.classify.retrieval import is_clearly_better
 
 
 class Choice:
@@ -17,7 +17,14 @@ class Choice:
         self._start, self._learnt, self._groups = start, learnt, groups
 
     def logits(self, splits: Sequence[Fold]) -> list[Tensor]:
-        return [self._winner(fold.rest).logits([fold])[0] for fold in splits]
+        winners = [self._winner(fold.rest) for fold in splits]
+        found = {  # a learner is quicker with all its folds at once
+            learner: iter(
+                learner.logits([f for f, w in zip(splits, winners, strict=True) if w is learner])
+            )
+            for learner in set(winners)
+        }
+        return [next(found[winner]) for winner in winners]
 
     def _winner(self, rows: list[int]) -> Learner:
         labels = [self.labels[row] for row in rows]

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fewlabel.classify import intervals
 from fewlabel.classify.copies import with_copies
-from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds
+from fewlabel.classify.folds import Fold, Groups, folds
+from fewlabel.classify.retrieval import numbered
 from fewlabel.classify.self_training import SelfTraining
-from fewlabel.losses.numerics import unit
 from fewlabel.models.classifier import Answers
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
@@ -51,7 +51,7 @@ class HeldOut:
         """What a model keeps of these. Without a `weight` [M], all count alike."""
         confidence, predicted = self.logits.softmax(dim=1).max(dim=1)
         rows = torch.tensor(self.rows)
-        group = _numbered(groups)[rows] if groups else rows.clone()
+        group = numbered(groups)[rows] if groups else rows.clone()
         weight = torch.full((len(rows),), 1 / len(rows)) if weight is None else weight
         return Answers(confidence, predicted, self.truth, weight, rows, group)
 
@@ -93,53 +93,6 @@ def cross_validate(
         return None
     logits = SelfTraining(features, labels, weights=weights).logits(splits)
     return intervals.accuracy(HeldOut.of(splits, logits, labels).answers(groups))
-
-
-def retrieval_map(
-    features: Tensor, labels: Sequence[str], groups: Groups = None, *, queries: Tensor | None = None
-) -> float | None:
-    """Mean average precision of finding each image's classmates, outside its group, by similarity.
-
-    It uses every pair of images, so it ranks encoders with less noise than an accuracy does.
-    `queries` are other features of the same images, to search with.
-    """
-    precisions = _average_precisions(features, labels, groups, queries)
-    return float(precisions.mean()) if len(precisions) else None
-
-
-def is_clearly_better(
-    learnt: Tensor, start: Tensor, labels: Sequence[str], groups: Groups = None
-) -> bool:
-    """Whether these features separate the classes better than those, by a standard error.
-
-    Without that margin, a worse encoder now and then wins by the luck of the labels. Labels too
-    few to compare by give learning the benefit.
-    """
-    after, before = (_average_precisions(each, labels, groups) for each in (learnt, start))
-    gains = after - before
-    # A pair counts for both of its images, which about doubles the variance.
-    return len(gains) < 2 or bool(gains.mean() > (2 * gains.var() / len(gains)).sqrt())
-
-
-def _average_precisions(
-    features: Tensor, labels: Sequence[str], groups: Groups, queries: Tensor | None = None
-) -> Tensor:
-    classes, related = _numbered(labels), _numbered(groups or range(len(labels)))
-    rows = (classes.bincount()[classes] > 1).nonzero()[:, 0]
-    rows = rows[:: 1 + len(rows) // HELD_OUT_ENOUGH]
-    mean, apart = features.mean(dim=0), related[rows, None] != related
-    asking = (features if queries is None else queries)[rows]
-    similarity = (unit(asking - mean) @ unit(features - mean).T).where(apart, -2.0)
-    order = similarity.argsort(dim=1, descending=True, stable=True)  # its own group comes last
-    hits = ((classes[rows, None] == classes) & apart).gather(1, order)
-    hits = hits[hits.any(dim=1)]
-    precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
-    return (precision * hits).sum(dim=1) / hits.sum(dim=1)
-
-
-def _numbered(values: Sequence[Hashable]) -> Tensor:
-    index = {value: number for number, value in enumerate(dict.fromkeys(values))}
-    return torch.tensor([index[value] for value in values])
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:

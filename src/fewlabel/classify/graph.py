@@ -1,5 +1,7 @@
 """The graph of each image's nearest neighbours, and spreading labels along it."""
 
+from copy import copy
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -9,16 +11,16 @@ from fewlabel.classify.clusters import cluster
 from fewlabel.classify.neighbours import nearest
 from fewlabel.losses.numerics import unit
 
-NEIGHBOURS, _ROUNDS, _BLENDING_ROUNDS = 10, 30, 3
+NEIGHBOURS, _BLENDING_ROUNDS = 10, 3
 _ONWARD = 0.9  # the share of a score that moves on each round
 _MOST_EXACT = 30_000  # images; beyond, neighbours are sought in the nearby cells alone
 _CELL_SIZE, _NEARBY_CELLS = 1000, 8
 
 
 class Graph:
-    def __init__(self, features: Tensor) -> None:
+    def __init__(self, features: Tensor, neighbours: int = NEIGHBOURS) -> None:
         count = len(features)
-        similarities, rows = find_neighbours(unit(features - features.mean(dim=0)))
+        similarities, rows = find_neighbours(unit(features - features.mean(dim=0)), neighbours)
         own = np.arange(count).repeat(rows.shape[1])
         weights = similarities.clamp(min=0).pow(3).flatten().numpy()
         edges = csr_array((weights, (own, rows.flatten().numpy())), shape=(count, count))
@@ -26,12 +28,19 @@ class Graph:
         scale = (edges.sum(axis=1) + 1e-12) ** -0.5
         self._step = csr_array(edges * scale[:, None] * scale[None]).astype(np.float32)
 
-    def spread(self, scores: Tensor, rounds: int = _ROUNDS) -> Tensor:
-        """Diffuse `scores` [N, classes], as Zhou et al. (2003) do."""
-        start = spread = scores.numpy()
+    def reordered(self, order: Tensor) -> "Graph":
+        other = copy(self)
+        other._step = self._step[order.numpy()][:, order.numpy()]
+        return other
+
+    def spread(
+        self, scores: Tensor, rounds: int, onward: float = _ONWARD, start: Tensor | None = None
+    ) -> Tensor:
+        """Diffuse `scores` [N, classes], as Zhou et al. (2003) do, going on from `start`."""
+        spread, staying = scores if start is None else start, (1 - onward) * scores
         for _ in range(rounds):
-            spread = _ONWARD * (self._step @ spread) + (1 - _ONWARD) * start
-        return torch.from_numpy(spread)
+            spread = torch.from_numpy(self._step @ spread.numpy()).mul_(onward).add_(staying)
+        return spread
 
     def blend(self, features: Tensor) -> Tensor:
         """Each image's `features` [N, D], averaged with those of the images around it."""
@@ -39,23 +48,23 @@ class Graph:
         return self.spread(features, _BLENDING_ROUNDS).div_(totals)
 
 
-def find_neighbours(vectors: Tensor) -> tuple[Tensor, Tensor]:
+def find_neighbours(vectors: Tensor, k: int = NEIGHBOURS) -> tuple[Tensor, Tensor]:
     count = len(vectors)
     if count <= _MOST_EXACT:
-        return nearest(vectors, k=NEIGHBOURS)
+        return nearest(vectors, k=k)
     generator = torch.Generator().manual_seed(0)
     sample = vectors[torch.randperm(count, generator=generator)[:_MOST_EXACT]]
     centres = cluster(sample, count // _CELL_SIZE, generator, rounds=10)
     cells = nearest(centres, vectors, k=_NEARBY_CELLS)[1]
-    best = torch.full((count, NEIGHBOURS), -torch.inf)
-    rows = torch.zeros(count, NEIGHBOURS, dtype=torch.int64)
+    best = torch.full((count, k), -torch.inf)
+    rows = torch.zeros(count, k, dtype=torch.int64)
     for cell in range(len(centres)):
         inside, asking = (
             (each == cell).any(dim=1).nonzero()[:, 0] for each in (cells[:, :1], cells)
         )
         if len(inside):
-            found, places = nearest(vectors[inside], vectors[asking], k=NEIGHBOURS + 1)
+            found, places = nearest(vectors[inside], vectors[asking], k=k + 1)
             found[inside[places] == asking[:, None]] = -torch.inf
-            best[asking], kept = torch.cat([best[asking], found], dim=1).topk(NEIGHBOURS, dim=1)
+            best[asking], kept = torch.cat([best[asking], found], dim=1).topk(k, dim=1)
             rows[asking] = torch.cat([rows[asking], inside[places]], dim=1).gather(1, kept)
     return best, rows

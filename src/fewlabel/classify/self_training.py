@@ -1,23 +1,26 @@
 """A classifier that unlabelled images help to fit, and that still judges one image by itself."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewlabel.classify.folds import Fold
-from fewlabel.classify.graph import Graph
+from fewlabel.classify.folds import Fold, Groups
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.retrieval import retrieval_map
+from fewlabel.classify.spreading import Spreading
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 
 _MOST_CLASSES = 200  # each fit spreads a score for every class and image, and there are dozens
-_LEAST_UNLABELLED = 10  # for each label; with fewer, they add more noise than knowledge
-_SURE_SHARE = 0.7  # of the images that spreading gives to a class
-_MOST_PSEUDO_LABELS = 1500
-_TRUST = 2.0  # what a class's guessed labels count together, as a multiple of its given ones
+_LEAST_UNLABELLED = 2  # for each label; with fewer, logistic regression on the labels does better
+_MOST_SCORES = 1 << 23  # that are spread at once
+# A representation's vote grows e times for this much more of the retrieval score. The first starts
+# ahead, and one that is left with less than the least vote is not computed.
+_VOTE_SCALE, _HEAD_START, _LEAST_VOTE = 0.03, 0.03, 0.1
 
 
 def enough_unlabelled(count: int, *, labels: int, classes: int) -> bool:
@@ -26,7 +29,11 @@ def enough_unlabelled(count: int, *, labels: int, classes: int) -> bool:
 
 
 class SelfTraining:
-    """Fits classifiers on any part of the labels. Without enough `unlabelled`, they are plain."""
+    """Fits classifiers on any part of the labels. Without enough `unlabelled`, they are plain.
+
+    The features may be several representations side by side, of these `widths`. Each gets a
+    classifier, and they vote with weights that the labels give them.
+    """
 
     def __init__(
         self,
@@ -35,52 +42,119 @@ class SelfTraining:
         unlabelled: Tensor | None = None,  # [U, D]
         *,
         weights: ClassWeights = None,
+        widths: Sequence[int] | None = None,
+        groups: Groups = None,
     ) -> None:
-        self.features, self.labels, self._weights = features, labels, weights
-        self._graph = None
+        self.features, self.labels, self._weights, self._groups = features, labels, weights, groups
+        self._widths = list(widths or [features.shape[1]])
+        self._spreadings: dict[int, Spreading] = {}
         if unlabelled is not None and enough_unlabelled(
             len(unlabelled), labels=len(labels), classes=len(set(labels))
         ):
             self.features = torch.cat([features, unlabelled])
-            self._graph = Graph(self.features)
 
     @property
     def unlabelled(self) -> int:
         return len(self.features) - len(self.labels)
 
-    def fit(self, rows: Sequence[int] | None = None) -> Classifier:
-        """A classifier from the labels of `rows`. Other labelled images get no pseudo-label."""
+    def relabelled(
+        self, rows: Sequence[int], labels: Sequence[str], groups: Groups = None
+    ) -> "SelfTraining":
+        """The same images with other labels, for these `rows` of `features`, which then come first.
+
+        It is quicker than a new one, since no neighbours are sought again.
+        """
+        taken, other = set(rows), copy(self)
+        order = torch.tensor([*rows, *(n for n in range(len(self.features)) if n not in taken)])
+        other.features, other.labels, other._groups = self.features[order], labels, groups
+        other._spreadings = {
+            part: self._spreading(part).reordered(order) for part in range(len(self._widths))
+        }
+        return other
+
+    def votes(self, rows: Sequence[int] | None = None) -> list[float]:
+        """Each representation's share, by how well it finds the classmates of `rows`."""
+        if len(self._widths) == 1:
+            return [1.0]
         rows = list(range(len(self.labels)) if rows is None else rows)
         labels = [self.labels[row] for row in rows]
-        plain = fit_probe(self.features[rows], labels, weights=self._weights)
-        if self._graph is None:
-            return plain
-        numbers = torch.tensor([plain.classes.index(label) for label in labels])
-        scores = torch.zeros(len(self.features), len(plain.classes))
-        scores[rows] = F.one_hot(numbers).float()
-        # The plain classifier's guesses start everywhere, so no image is out of the labels' reach.
-        scores += _TRUST * len(rows) / len(scores) * plain.probabilities(self.features)
-        scores = self._graph.spread(scores)
-        shares, guesses = F.normalize(scores[len(self.labels) :], p=1, dim=1).max(dim=1)
-        # Each class keeps the surest of its own guesses, however many it has, and they count in
-        # proportion to its labels. So no class is assumed to be as common as another.
-        counts, importance = Counter(labels), [1.0] * len(rows)
-        for number, name in enumerate(plain.classes):
-            own = (guesses == number).nonzero()[:, 0]
-            sure = own[shares[own].topk(round(_SURE_SHARE * len(own))).indices].sort().values
-            sure = sure[: max(10, _MOST_PSEUDO_LABELS // len(counts))]  # the images are in no order
-            rows += (len(self.labels) + sure).tolist()
-            labels += [name] * len(sure)
-            importance += [min(1.0, _TRUST * counts[name] / max(len(sure), 1))] * len(sure)
-        return fit_probe(self.features[rows], labels, weights=self._weights, importance=importance)
+        groups = self._groups and [self._groups[row] for row in rows]
+        parts = self.features[rows].split(self._widths, dim=1)
+        scores = torch.tensor([retrieval_map(part, labels, groups) or 0.0 for part in parts])
+        scores[0] += _HEAD_START
+        shares = (scores / _VOTE_SCALE).softmax(dim=0)
+        shares[shares < min(_LEAST_VOTE, float(shares.max()))] = 0
+        return (shares / shares.sum()).tolist()
+
+    def fit(self, rows: Sequence[int] | None = None) -> Classifier:
+        """A classifier from the labels of `rows`. Other labelled images teach it nothing."""
+        return next(self._classifiers([list(range(len(self.labels)) if rows is None else rows)]))
 
     def logits(self, splits: Sequence[Fold]) -> list[Tensor]:
-        return [*map(self._logits, splits)]
+        """For each fold's held images [M, classes], over all the classes in sorted order."""
+        every, found = sorted(set(self.labels)), []
+        classifiers = self._classifiers([fold.rest for fold in splits])
+        for fold, classifier in zip(splits, classifiers, strict=True):
+            logits = torch.full((len(fold.held), len(every)), -torch.inf)
+            columns = [every.index(name) for name in classifier.classes]
+            logits[:, columns] = classifier.logits(self.features[fold.held])
+            found.append(logits)
+        return found
 
-    def _logits(self, fold: Fold) -> Tensor:
-        """For the held images [M, classes], over all the classes in sorted order."""
-        classifier, every = self.fit(fold.rest), sorted(set(self.labels))
-        logits = torch.full((len(fold.held), len(every)), -torch.inf)
-        columns = [every.index(name) for name in classifier.classes]
-        logits[:, columns] = classifier.logits(self.features[fold.held])
-        return logits
+    def _classifiers(self, subsets: Sequence[list[int]]) -> Iterator[Classifier]:
+        if not self.unlabelled:
+            yield from map(self._plain, subsets)
+            return
+        at_once = max(1, _MOST_SCORES // (len(self.features) * len(set(self.labels))))
+        for start in range(0, len(subsets), at_once):
+            yield from self._voted(subsets[start : start + at_once])
+
+    def _plain(self, rows: list[int]) -> Classifier:
+        """Logistic regression on the labels alone, with each representation scaled by its vote."""
+        scale = torch.tensor(self.votes(rows)).sqrt().repeat_interleave(torch.tensor(self._widths))
+        labels, scale = [self.labels[row] for row in rows], scale.clamp(min=1e-3)
+        found = fit_probe(self.features[rows] * scale, labels, weights=self._weights)
+        return replace(found, mean=found.mean / scale, weight=found.weight * scale)
+
+    def _voted(self, subsets: Sequence[list[int]]) -> Iterator[Classifier]:
+        classes = sorted(set(self.labels))
+        one_hot = F.one_hot(torch.tensor([classes.index(label) for label in self.labels])).float()
+        known = torch.zeros(len(one_hot), len(subsets), len(classes))
+        for number, rows in enumerate(subsets):
+            known[rows, number] = one_hot[rows]
+        votes = torch.tensor([self.votes(rows) for rows in subsets])
+        weight = torch.zeros(self.features.shape[1], *known.shape[1:])
+        bias, shares = torch.zeros(2, *known.shape[1:])
+        for part, (vote, own) in enumerate(zip(votes.T, weight.split(self._widths), strict=True)):
+            if (counts := vote > 0).any():
+                fitted, share = self._spreading(part).fit(known[:, counts]), vote[counts, None]
+                own[:, counts] = share * fitted[0]
+                bias[counts] += share * fitted[1]
+                shares[counts] += share * fitted[2]
+        if isinstance(self._weights, Mapping):
+            bias += torch.tensor([self._weights.get(name, 1.0) for name in classes]).log()
+        elif self._weights == "balanced":
+            bias -= shares.clamp(min=1e-6).log()
+        for number, is_known in enumerate(known.any(dim=0)):
+            names = tuple(name for name, has in zip(classes, is_known, strict=True) if has)
+            yield _as_classifier(
+                names, weight[:, number, is_known].T, bias[number, is_known], self.features
+            )
+
+    def _spreading(self, part: int) -> Spreading:
+        if part not in self._spreadings:
+            self._spreadings[part] = Spreading(self.features.split(self._widths, dim=1)[part])
+        return self._spreadings[part]
+
+
+def _as_classifier(
+    classes: tuple[str, ...], weight: Tensor, bias: Tensor, features: Tensor
+) -> Classifier:
+    """The same answers in a model's form, which has no bias: the centre moves instead.
+
+    `weight` [classes, D] and `bias` are for `features` [N, D] less their mean.
+    """
+    weight, bias = weight - weight.mean(dim=0), bias - bias.mean()
+    mean = features.mean(dim=0) - (torch.linalg.pinv(weight.double(), rtol=1e-5) @ bias.double())
+    mean = mean.float()
+    return Classifier(classes, mean, weight * (features[:256] - mean).norm(dim=1).mean())

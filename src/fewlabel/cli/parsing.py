@@ -53,10 +53,12 @@ def _parameter(python: Parameter, declaration: Declaration) -> Parameter:
         details = Argument(metavar=metavar, help=help)
     else:
         details = Option(flag(name), metavar=metavar, help=help)
+    is_listed = declaration.several and isinstance(python.default, str)
+    default = [python.default] if is_listed else python.default
     return Parameter(
         name,
         Parameter.KEYWORD_ONLY,
-        default=Parameter.empty if declaration.required else python.default,
+        default=Parameter.empty if declaration.required else default,
         annotation=Annotated[list[word] if declaration.several else word, details],
     )
 

@@ -80,6 +80,13 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     yield from comparison(result.start, result.learnt)
     if result.start.image_size == EMBEDDING_SIZE:
         yield "The model has no encoder: give `predict` embeddings from the same one as these."
+    elif result.votes:
+        count = len(result.votes) - 1
+        yield (
+            f"The model reads the layers of {count} encoder{'s' * (count > 1)}. Your labels give "
+            f"{result.votes[0]:.0%} of the vote to what was learnt on those, and any rest to "
+            "the plain outputs."
+        )
     elif result.learnt is None and result.unlabelled_used:
         yield "The encoder is the frozen start."
     elif result.learnt is None:

@@ -38,10 +38,8 @@ def export(original: Bundle, format: str, out: Path, *, image_size: int | None) 
         raise InputError(
             "This model was fitted on embeddings, so it has no encoder to export. Fit on images."
         )
-    bundle, write = (
-        original.at_size(image_size),
-        import_module(f"fewlabel.exporting.to_{format}").write,
-    )
+    bundle = (original if format == "onnx" else original.plain).at_size(image_size)
+    write = import_module(f"fewlabel.exporting.to_{format}").write
     bundle.encoder.eval()
     if format == "onnx":
         with atomic(out) as scratch:
@@ -50,7 +48,15 @@ def export(original: Bundle, format: str, out: Path, *, image_size: int | None) 
         gap = _into_folder(partial(write, bundle), out)
     classes = list(bundle.classifier.classes) if bundle.classifier else None
     notes = list(_notes(original, bundle, format))
-    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes)
+    imitation = None if bundle.members else original.imitation
+    if imitation:
+        notes.append(
+            f"{format} holds one network, so this is the model's first encoder, with a head fitted "
+            f"to the model's answers. The two agreed on {imitation.agreement:.1%} of images that "
+            "the head had not seen. ONNX holds the whole model."
+        )
+    agreement = imitation.agreement if imitation else None
+    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes, agreement)
 
 
 def _into_folder(write: Callable[[Path], float], out: Path) -> float:
@@ -83,4 +89,4 @@ def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
     if bundle.image_size != original.image_size:
         yield f"The classifier was fitted at {original.image_size} px. Test it again at this size."
     if format != "onnx":
-        yield "Its linear head picks the same class, but its scores are not calibrated. ONNX's are."
+        yield "Its linear head's scores are not calibrated. ONNX's are."

@@ -17,14 +17,13 @@ from torch import Tensor
 from fewlabel.data.cache.folder import cache_folder, make_room, mark_used
 from fewlabel.data.images.origins import Images, Item, stamp
 from fewlabel.errors import InputError, first_line
-from fewlabel.models.encoder import Layer
 from fewlabel.runtime.progress import say_once
 
-LAYOUT = 1  # part of each file's name: raise it when decoding, pooling or the table changes
+LAYOUT = 2  # part of each file's name: raise it when decoding, pooling or the table changes
 _TABLE = """CREATE TABLE IF NOT EXISTS features (
-    image BLOB, layer TEXT, vector BLOB, PRIMARY KEY (image, layer)
+    image BLOB, kind TEXT, vector BLOB, PRIMARY KEY (image, kind)
 )"""
-_SELECT = "SELECT vector FROM features WHERE image = ? AND layer = ?"
+_SELECT = "SELECT vector FROM features WHERE image = ? AND kind = ?"
 _INSERT = "INSERT OR REPLACE INTO features VALUES (?, ?, ?)"
 
 
@@ -37,7 +36,7 @@ def image_keys(images: Images) -> dict[str, bytes]:
     }
 
 
-def load(key: str, images: Images, layer: Layer | None) -> dict[str, Tensor]:
+def load(key: str, images: Images, kind: str) -> dict[str, Tensor]:
     """The stored features [D] of those images that have them."""
     found = {}
     with _optional(key):
@@ -46,17 +45,17 @@ def load(key: str, images: Images, layer: Layer | None) -> dict[str, Tensor]:
             with closing(_connect(key)) as connection, connection:
                 connection.execute("BEGIN")  # one lock for all the look-ups
                 for name, image in image_keys(images).items():
-                    for (vector,) in connection.execute(_SELECT, (image, repr(layer))):
+                    for (vector,) in connection.execute(_SELECT, (image, kind)):
                         found[name] = torch.frombuffer(bytearray(vector), dtype=torch.float32)
     return found
 
 
-def save(key: str, features: Mapping[bytes, Mapping[Layer | None, Tensor]]) -> None:
-    """Add features, by image key and layer, if the cache has room."""
+def save(key: str, features: Mapping[bytes, Mapping[str, Tensor]]) -> None:
+    """Add features, by image key and kind, if the cache has room."""
     rows = [
-        (image, repr(layer), vector.numpy().tobytes())
-        for image, layers in features.items()
-        for layer, vector in layers.items()
+        (image, kind, vector.numpy().tobytes())
+        for image, kinds in features.items()
+        for kind, vector in kinds.items()
     ]
     with _optional(key):
         if rows and make_room(sum(len(vector) for *_, vector in rows), growing=_file(key)):

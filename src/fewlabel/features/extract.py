@@ -15,7 +15,7 @@ from fewlabel.data.images import decode
 from fewlabel.data.images.origins import Embedding, Images, Origin
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
-from fewlabel.models.encoder import Encoder, Layer
+from fewlabel.models.encoder import Encoder
 from fewlabel.models.int8 import in_int8
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.runtime.hardware import Hardware
@@ -27,7 +27,7 @@ _CPU_BATCH_PIXELS = 6 * 224**2
 _GPU_BATCH_PIXELS = 128 * 224**2
 _EXCHANGE_EVERY = 512  # images of each process
 
-OUTPUT = None  # stands for the encoder's output where a `Layer` could be given
+OUTPUT, POOLED = "output", "pooled"  # what is read: the latter is the output and then each layer
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ def embed_images(
 ) -> Features:
     """The encoder's output for the readable images, in order. Nothing is stored."""
     rows = {
-        name: layers[OUTPUT]
+        name: kinds[OUTPUT]
         for chunk in extract(bundle, images, hardware, skipped, with_layers=False)
-        for name, layers in chunk.items()
+        for name, kinds in chunk.items()
     }
     if not rows:
         raise decode.none_readable(images, skipped)
@@ -59,8 +59,8 @@ def extract(
     *,
     with_layers: bool,
     deadline: float = math.inf,
-) -> Iterator[dict[str, dict[Layer | None, Tensor]]]:
-    """Chunks of features [D], by image and layer, until the monotonic `deadline` passes.
+) -> Iterator[dict[str, dict[str, Tensor]]]:
+    """Chunks of features [D], by image and kind, until the monotonic `deadline` passes.
 
     The images are dealt out among the processes in turn, so a first part stays an even sample.
     """
@@ -70,9 +70,9 @@ def extract(
     count = math.ceil(_EXCHANGE_EVERY / inference_batch_size(bundle.image_size, hardware))
     while any(shares := processes.gather(list(islice(batches, count)))):
         yield {
-            name: {layer: features[row] for layer, features in by_layer.items()}
+            name: {kind: features[row] for kind, features in by_kind.items()}
             for share in shares
-            for names, by_layer in share
+            for names, by_kind in share
             for row, name in enumerate(names)
         }
     for rank, reasons in enumerate(processes.gather(failed)):
@@ -89,16 +89,14 @@ def _encode(
     skipped: dict[str, str],
     with_layers: bool,
     deadline: float,
-) -> Iterator[tuple[list[str], dict[Layer | None, Tensor]]]:
+) -> Iterator[tuple[list[str], dict[str, Tensor]]]:
     encoder, began, done = prepared_encoder(bundle, hardware), time.monotonic(), 0
     with track("Embedding") as update:
         for names, pixels in encoder_inputs(bundle, images, hardware, skipped):
             with hardware.autocast():
-                output, layers = (
-                    encoder.forward_intermediates(pixels) if with_layers else (encoder(pixels), {})
-                )
-            found: list[tuple[Layer | None, Tensor]] = [(OUTPUT, output), *layers.items()]
-            yield names, {layer: features.float().cpu() for layer, features in found}
+                found = (encoder.pooled(pixels) if with_layers else encoder(pixels)).float().cpu()
+            output = {OUTPUT: found[:, : encoder.width].contiguous()}
+            yield names, output | ({POOLED: found} if with_layers else {})
             done, now = done + len(names), time.monotonic()
             in_time = done * (deadline - began) / (now - began + 1e-6)
             update(done, int(min(len(images), max(in_time, done))))

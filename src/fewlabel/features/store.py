@@ -5,7 +5,10 @@
 
 import hashlib
 import math
+import time
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,66 +17,117 @@ from torch import Tensor
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images, Origin
 from fewlabel.features import database
-from fewlabel.features.extract import OUTPUT, Features, extract
+from fewlabel.features.extract import OUTPUT, POOLED, Features, extract
 from fewlabel.features.run_embeddings import read_run_embeddings
 from fewlabel.models.bundle import Bundle
-from fewlabel.models.encoder import Encoder, Layer
+from fewlabel.models.encoder import Encoder
 from fewlabel.runtime.hardware import Hardware
-from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.process_group import current_group, on_first
 
-_FEW = 1000  # images, whose other layers stay in memory too: the cache may not have taken them
+_FEW = 1000  # images, whose layers are kept even if only their output was asked for
+_FIRST_TURN, _TURN_SECONDS = 32, 2.0  # several encoders take turns, of so many images or so long
 
 
 class FeatureStore:
     """Features by the encoder's weights, the preprocessing, the precision and the image.
 
-    One pass stores the output and all of the encoder's `layers`. Do not give it an encoder that
-    is still training, since it hashes the weights only once.
+    A joined model's features are made from those of its members, which are stored in its place.
+    Do not give it an encoder that is still training, since it hashes the weights only once.
     """
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
         self.skipped: dict[str, str] = {}  # the command's unreadable images, with the reason
         self._digests = WeakKeyDictionary[Encoder, str]()
-        self._loaded = defaultdict[tuple[str, Layer | None], dict[Origin, Tensor]](dict)
+        self._loaded = defaultdict[tuple[str, str], dict[Origin, Tensor]](dict)
 
+    @torch.no_grad()
     def read(
         self,
         bundle: Bundle,
         images: Images,
         *,
-        layer: Layer | None = OUTPUT,
         deadline: float = math.inf,
         may_be_empty: bool = False,
     ) -> Features:
         """The readable images' features, in order: all stored ones, and others until `deadline`."""
-        stored, key = self.stored(bundle, images, layer=layer), self._key(bundle)
-        new = {n: o for n, o in images.items() if n not in stored and n not in self.skipped}
-        loaded = self._loaded[key, layer]
-        if new:
+        parts, kind = _stored_as(bundle)
+        names = self._fill(parts, images, kind, deadline)
+        if not names and may_be_empty:
+            return Features([], torch.empty(0, bundle.encoder.width))
+        if not names:
+            raise none_readable(images, self.skipped)
+        origins = [images[name] for name in names]
+        chunks = (
+            self._rows(parts, origins[n : n + _FEW], kind) for n in range(0, len(names), _FEW)
+        )
+        return Features(names, torch.cat([*map(bundle.encoder.from_stored, chunks)]))
+
+    def read_pooled(
+        self, bundles: Sequence[Bundle], images: Images, *, deadline: float = math.inf
+    ) -> Features:
+        """As `read`, but each encoder's output and layers, all side by side. None is joined."""
+        if not (names := self._fill(bundles, images, POOLED, deadline)):
+            raise none_readable(images, self.skipped)
+        return Features(names, self._rows(bundles, [images[name] for name in names], POOLED))
+
+    def stored(self, bundle: Bundle, images: Images) -> Images:
+        """Those of `images` whose features need no computing."""
+        parts, kind = _stored_as(bundle)
+        return self._stored(parts, images, kind)
+
+    def _stored(self, bundles: Sequence[Bundle], images: Images, kind: str) -> Images:
+        for bundle in bundles:
+            key = self._key(bundle)
+            loaded = self._loaded[key, kind]
+            missing = {name: origin for name, origin in images.items() if origin not in loaded}
+            if missing and (found := _load(key, bundle, missing, kind)):
+                origins = (images[name] for name in found.names)
+                loaded.update(zip(origins, found.features, strict=True))
+            images = {name: origin for name, origin in images.items() if origin in loaded}
+        return images
+
+    def _fill(
+        self, bundles: Sequence[Bundle], images: Images, kind: str, deadline: float
+    ) -> list[str]:
+        """Compute what is missing, until `deadline`. Returns the images that all encoders have."""
+        done, group = set(self._stored(bundles, images, kind)), current_group()
+        waiting = (item for item in images.items() if item[0] not in done)
+        waiting = (item for item in waiting if item[0] not in self.skipped)
+        count = _FIRST_TURN * group.size if bundles[1:] else len(images)
+        turn: Images
+        while turn := dict(islice(waiting, count)):
+            began = time.monotonic()
+            for number, bundle in enumerate(bundles):  # the others catch up with the first
+                turn = self._compute(bundle, turn, kind, math.inf if number else deadline)
+            done.update(turn)
+            now = time.monotonic()
+            is_late, is_quick = group.from_first((now > deadline, now - began < _TURN_SECONDS))
+            if is_late:
+                break
+            count *= 1 + is_quick
+        return [name for name in images if name in done]
+
+    def _compute(self, bundle: Bundle, images: Images, kind: str, deadline: float) -> Images:
+        stored, key = self._stored([bundle], images, kind), self._key(bundle)
+        if new := {name: origin for name, origin in images.items() if name not in stored}:
             stamps = _image_keys(new)  # before the images are read, in case one changes meanwhile
+            with_layers = kind == POOLED or len(new) <= _FEW
             for chunk in extract(
-                bundle, new, self.hardware, self.skipped, with_layers=True, deadline=deadline
+                bundle, new, self.hardware, self.skipped, with_layers=with_layers, deadline=deadline
             ):
                 _save(key, {stamps[name]: chunk[name] for name in chunk if name in stamps})
-                for each in (OUTPUT, *bundle.encoder.layers) if len(new) <= _FEW else (layer,):
-                    self._loaded[key, each] |= {new[name]: chunk[name][each] for name in chunk}
-        names = [name for name, origin in images.items() if origin in loaded]
-        if names:
-            return Features(names, torch.stack([loaded[images[name]] for name in names]))
-        if may_be_empty:
-            return Features([], torch.empty(0, bundle.encoder.width))
-        raise none_readable(images, self.skipped)
-
-    def stored(self, bundle: Bundle, images: Images, *, layer: Layer | None = OUTPUT) -> Images:
-        """Those of `images` whose features need no computing."""
-        key = self._key(bundle)
-        loaded = self._loaded[key, layer]
-        missing = {name: origin for name, origin in images.items() if origin not in loaded}
-        if missing and (found := _load(key, bundle, missing, layer)):
-            origins = (images[name] for name in found.names)
-            loaded.update(zip(origins, found.features, strict=True))
+                for name, kinds in chunk.items():
+                    for each, features in kinds.items():
+                        self._loaded[key, each][new[name]] = features
+        loaded = self._loaded[key, kind]
         return {name: origin for name, origin in images.items() if origin in loaded}
+
+    def _rows(self, bundles: Sequence[Bundle], origins: Sequence[Origin], kind: str) -> Tensor:
+        tables = [self._loaded[self._key(bundle), kind] for bundle in bundles]
+        return torch.cat([table[each] for each in origins for table in tables]).view(
+            len(origins), -1
+        )
 
     def _key(self, bundle: Bundle) -> str:
         encoder, hardware = bundle.encoder, self.hardware
@@ -87,12 +141,16 @@ class FeatureStore:
         return hashlib.sha256(repr((database.LAYOUT, *parts)).encode()).hexdigest()[:32]
 
 
+def _stored_as(bundle: Bundle) -> tuple[list[Bundle], str]:
+    return (members, POOLED) if (members := bundle.members) else ([bundle], OUTPUT)
+
+
 # Only the first process's cache is used, so that all agree on what is left to compute.
 _image_keys, _save = on_first(database.image_keys), on_first(database.save)
 
 
 @on_first
-def _load(key: str, bundle: Bundle, images: Images, layer: Layer | None) -> Features | None:
-    found = read_run_embeddings(bundle, images) if layer is OUTPUT else {}
-    found |= database.load(key, images, layer)
+def _load(key: str, bundle: Bundle, images: Images, kind: str) -> Features | None:
+    found = read_run_embeddings(bundle, images) if kind == OUTPUT else {}
+    found |= database.load(key, images, kind)
     return Features(list(found), torch.stack(list(found.values()))) if found else None

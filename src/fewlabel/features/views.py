@@ -1,10 +1,11 @@
-"""A frozen ViT's pooled tokens for augmented views, which a last block learns from.
+"""What frozen encoders make of augmented views, which heads or a last block learn from.
 
 They are saved in the run's folder as they come, so that a stopped run goes on. V views, N images.
 """
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,9 +20,9 @@ from fewlabel.augment.views import ViewSpec
 from fewlabel.data.images.decode import Decoded, decode_each, decode_whole
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.source import DecodedImages
+from fewlabel.errors import InputError
 from fewlabel.features.extract import inference_batch_size
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.models.vit import ViT
 from fewlabel.runtime.files import write_tensors
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group, on_first
@@ -34,8 +35,8 @@ FEWEST_IMAGES = 64  # are read even after the deadline
 
 @dataclass(frozen=True)
 class ViewReader:
-    vit: ViT
-    depth: int  # blocks to go through
+    encode: Callable[[Tensor], Tensor]  # from pixels on the device, to features [B, *shape]
+    shape: tuple[int, ...]
     preprocessing: Preprocessing
     views: ViewSpec
     side: int  # that the images are decoded at
@@ -45,15 +46,19 @@ class ViewReader:
     def read(
         self, images: Images, file: Path, *, deadline: float, save_every: float
     ) -> tuple[Tensor, dict[str, str]]:
-        """The tokens [V, N, 2, D] of the images that there is time for, and the unreadable ones."""
-        empty = torch.empty(self.views.count, 0, 2, self.vit.width)
+        """The features [V, N, ...] of the images there is time for, and the unreadable ones."""
+        empty = torch.empty(self.views.count, 0, *self.shape)
         tokens, complete, skipped = _load(file) or (empty, False, {})
+        if tokens.shape[2:] != self.shape:
+            raise InputError(
+                f"{file} was made with other encoders than this command has. Make sure that all "
+                "can be loaded as before, or choose another --out."
+            )
         parts, done, saved, processes = [tokens], tokens.shape[1], time.monotonic(), current_group()
         readable = (item for item in images.items() if item[0] not in skipped)
         decode = partial(decode_whole, side=self.side, bands=self.preprocessing.bands)
         stream = decode_each(dict(islice(readable, done, None)), decode, skipped)
         at_once = max(1, inference_batch_size(self.views.size, self.hardware) // self.views.count)
-        self.vit.to(self.hardware.device).eval()
         try:
             with track("Reading", start=done) as update:
                 while not complete and (batch := [*islice(stream, at_once * processes.size)]):
@@ -81,7 +86,7 @@ class ViewReader:
         generator = torch.Generator().manual_seed(seed)
         (view,) = maker.make(np.arange(len(batch)), [self.views], generator).views
         with self.hardware.autocast():
-            tokens = self.vit.pooled_tokens(view.render(view.images), self.depth)
+            tokens = self.encode(view.render(view.images))
         return tokens.cpu().unflatten(0, (self.views.count, -1))
 
 

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Annotated, cast
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from torch import Tensor
 
 from fewlabel.data.images.band_statistics import measure_bands
@@ -18,6 +18,7 @@ from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_
 from fewlabel.models.classifier import PREFIX, Classifier, load_classifier
 from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.identity import IdentitySpec
+from fewlabel.models.joined import JoinedSpec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
 from fewlabel.results import EMBEDDING_SIZE
@@ -28,6 +29,15 @@ from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
 FORMAT_VERSION = 4
+_IMITATION = "imitation."  # before the names of its tensors
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """A classifier on a joined model's first member alone, for formats that hold one network."""
+
+    classifier: Classifier
+    agreement: float  # with the joined model, on images that it was not fitted on
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Bundle:
     heads: dict[str, Tensor] = field(default_factory=dict)  # to continue training with; not saved
     uses_labels: bool = False  # whether the encoder was trained with NNCLR's oracle
     folder: Path | None = None  # of the run that these very weights were loaded from
+    imitation: Imitation | None = None  # of a joined model's classifier
 
     @property
     def image_size(self) -> int:
@@ -49,6 +60,18 @@ class Bundle:
     def bands(self) -> Bands:
         return self.preprocessing.bands
 
+    @property
+    def members(self) -> list["Bundle"]:
+        """The encoders that a joined model is made of. Other models have none."""
+        return [self.with_encoder(encoder, spec) for spec, encoder in self.encoder.members]
+
+    @property
+    def plain(self) -> "Bundle":
+        """A single network: this model, or a joined model's first member with its imitation."""
+        if not (members := self.members):
+            return self
+        return replace(members[0], classifier=self.imitation.classifier if self.imitation else None)
+
     def for_bands(self, found: Bands, images: Images, stack: Stack | None = None) -> "Bundle":
         """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
         self.require_compatible(images)
@@ -56,8 +79,9 @@ class Bundle:
         is_same = self.bands == found and self.encoder.channels == found.channels
         if is_same or (self.size_is_settled and self.bands.suit(found)):
             return self
-        spec, encoder = with_channels(self.spec, self.encoder, found.channels)
-        if encoder is not self.encoder:
+        own = self if found.channels == self.encoder.channels else self.plain
+        spec, encoder = with_channels(own.spec, own.encoder, found.channels)
+        if encoder is not own.encoder:
             say(f"Adapting the first layer from RGB to {found.channels} bands.")
         preprocessing = self.preprocessing.model_copy(update={"bands": found})
         return replace(
@@ -94,7 +118,8 @@ class Bundle:
 
     def with_encoder(self, encoder: Encoder, spec: Architecture | None = None) -> "Bundle":
         """The same preprocessing for other weights, which the classifier no longer fits."""
-        return replace(self, spec=spec or self.spec, encoder=encoder, classifier=None, folder=None)
+        unfitted = replace(self, classifier=None, imitation=None, folder=None)
+        return replace(unfitted, spec=spec or self.spec, encoder=encoder)
 
     def framed(self, *, whole: bool) -> "Bundle":
         """The same weights, for the whole of each image or for its central square."""
@@ -110,10 +135,11 @@ class Bundle:
 
 
 class _Description(Settings):
-    encoder: SavedArchitecture
+    encoder: Annotated[SavedArchitecture | JoinedSpec, Field(discriminator="kind")]
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None
     uses_labels: bool = False
+    imitation_agreement: float | None = None
 
 
 @on_first
@@ -122,12 +148,15 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
     classifier = bundle.classifier
     if classifier:
         tensors |= classifier.tensors()
+    if imitation := bundle.imitation:
+        tensors |= {_IMITATION + n: t for n, t in imitation.classifier.tensors().items()}
     write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
     description = _Description(
         encoder=cast(SavedArchitecture, bundle.spec),
         preprocessing=bundle.preprocessing,
         classes=classifier.classes if classifier else None,
         uses_labels=bundle.uses_labels,
+        imitation_agreement=imitation.agreement if imitation else None,
     )
     # Written last: a folder with a description has its weights.
     write_json(folder / MODEL_DESCRIPTION, description.model_dump(), version=FORMAT_VERSION)
@@ -192,6 +221,13 @@ def _load_saved(folder: Path) -> Bundle:
     except ValidationError as error:
         raise damaged from error
     tensors = read_tensors(folder / MODEL_WEIGHTS)
+    own = {
+        n.removeprefix(_IMITATION): tensors.pop(n) for n in [*tensors] if n.startswith(_IMITATION)
+    }
+    plain, agreement = (
+        load_classifier(description.classes or (), own),
+        description.imitation_agreement,
+    )
     classifier = load_classifier(description.classes, tensors) if description.classes else None
     if description.classes and not classifier:
         raise damaged
@@ -206,4 +242,5 @@ def _load_saved(folder: Path) -> Bundle:
         classifier,
         uses_labels=description.uses_labels,
         folder=folder,
+        imitation=Imitation(plain, agreement or 0.0) if plain else None,
     )

@@ -25,6 +25,7 @@ class Layer:
 
     depth: int  # blocks before it, or a convnet's stages
     mean: bool  # of all the tokens; otherwise the class token
+    deviation: bool = False  # among the patches' tokens, in place of their mean
 
 
 def spread_layers(blocks: int) -> list[Layer]:
@@ -106,12 +107,40 @@ class Encoder(nn.Module, ABC):
 
     @property
     def layers(self) -> list[Layer]:
-        """The layers whose features are stored beside the output, for a last block to read."""
+        """The layers whose features are stored beside the output, for `fit` to learn from."""
         return []
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         """The output [B, D] and each of `layers`, whose widths may differ, from one pass."""
         return self(images), {}
+
+    def pooled(self, images: Tensor) -> Tensor:
+        """The output and then each of `layers`, side by side [B, T]."""
+        output, found = self.forward_intermediates(images)
+        return torch.cat([output.float(), *(found[layer].float() for layer in self.layers)], dim=1)
+
+    @torch.no_grad()
+    def pooled_widths(self, image_size: int) -> list[int]:
+        """Of the output and then each of `layers`."""
+        if not self.layers:
+            return [self.width]
+        blank = next(self.parameters()).new_zeros(1, self.channels, image_size, image_size)
+        found = self.eval().forward_intermediates(blank)[1]
+        return [self.width, *(found[layer].shape[1] for layer in self.layers)]
+
+    @property
+    def members(self) -> list[tuple[Architecture, "Encoder"]]:
+        """The encoders that this one joins, if any. All take the same images."""
+        return []
+
+    def from_stored(self, stored: Tensor) -> Tensor:
+        """The output from what the feature store keeps: itself, or the members' pooled layers."""
+        return stored
+
+    @property
+    def voting_widths(self) -> list[int]:
+        """The parts of the output, side by side, that a classifier weighs by the labels."""
+        return [self.width]
 
     def heat_layers(self) -> list[nn.Module]:
         """The modules, in order, whose outputs may show where in an image the answer came from."""

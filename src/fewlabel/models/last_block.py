@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fewlabel.losses.numerics import eigenpairs
-from fewlabel.models.encoder import Encoder, Layer
+from fewlabel.models.encoder import Encoder, Layer, Weights
 from fewlabel.models.vit import Block, ViT, ViTSpec
 
 _GRID = 8
@@ -33,14 +33,30 @@ class LastBlock(Encoder):
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
         if keep is not None:
             visible = images.new_zeros(len(images), _GRID**2).scatter_(1, keep, 1.0)
-            images = images * visible.repeat(1, _KEPT_DIRECTIONS // _GRID**2)[:, : self.channels]
+            images = images * visible.repeat(1, 1 + self.channels // _GRID**2)[:, : self.channels]
         return F.gelu(self.norm(self.layer(images)))
+
+    @torch.no_grad()
+    def as_linear(self) -> Weights:
+        """The weight and bias of its linear layer with the batch norm folded in."""
+        norm = self.norm
+        assert norm.running_mean is not None and norm.running_var is not None
+        gain = norm.weight / (norm.running_var + norm.eps).sqrt()
+        weight, bias = gain[:, None] * self.layer.weight, norm.bias - gain * norm.running_mean
+        return {"weight": weight.cpu(), "bias": bias.cpu()}
 
     def mask_grid(self, image_size: int) -> int:
         return _GRID
 
     def stages(self) -> list[list[nn.Parameter]]:
         return [list(self.parameters())]
+
+
+def last_block_layers(vit: ViT) -> list[Layer]:
+    """Where a last block may read: the last class token, or a mean token before the end."""
+    depth = vit.spec.depth
+    middle = {max(1, round(depth * share)) for share in (1 / 2, 2 / 3, 5 / 6)}
+    return [Layer(depth, mean=False), *(Layer(each, mean=True) for each in sorted(middle))]
 
 
 class Whitener:
@@ -98,7 +114,7 @@ def with_last_block(start: ViT, whitener: Whitener, learnt: LastBlock) -> tuple[
     model, weights = ViT(spec), start.state_dict()
     own = (f"blocks.{depth}.", "norm.")
     model.load_state_dict({n: w for n, w in weights.items() if not n.startswith(own)}, strict=False)
-    block, norm = model.blocks[depth], learnt.cpu().norm
+    block, hidden = model.blocks[depth], learnt.as_linear()
     assert isinstance(block, Block)
     for linear in (block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2):
         linear.weight.zero_()
@@ -111,9 +127,7 @@ def with_last_block(start: ViT, whitener: Whitener, learnt: LastBlock) -> tuple[
     block.attn.proj.weight.copy_(whitener.gain * torch.eye(D))
     block.norm2.weight.copy_(1 / whitener.scale)
     block.norm2.bias.copy_(-whitener.shift / whitener.scale)
-    assert norm.running_mean is not None and norm.running_var is not None
-    gain = norm.weight / (norm.running_var + norm.eps).sqrt()
-    block.mlp.fc1.weight[:D] = gain[:, None] * learnt.layer.weight @ whitener.whitening.T
-    block.mlp.fc1.bias[:D] = norm.bias - gain * norm.running_mean
+    block.mlp.fc1.weight[:D] = hidden["weight"] @ whitener.whitening.T
+    block.mlp.fc1.bias[:D] = hidden["bias"]
     block.mlp.fc2.weight[:, :D] = 2 * _BRANCH_GAIN * whitener.magnitude * torch.eye(D)
     return spec, model

@@ -4,6 +4,7 @@ B images, N tokens, D width, C H W image.
 """
 
 import re
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -12,7 +13,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError
-from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel
+from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel, spread_layers
 
 # Width, depth and heads.
 VIT_SIZES = {
@@ -188,26 +189,28 @@ class ViT(Encoder):
 
     @property
     def layers(self) -> list[Layer]:
-        """The last class token, and the mean token after 1/2, 2/3 and 5/6 of the blocks.
+        """At five depths: the class token, and the mean and the deviation of the tokens.
 
-        The last blocks are tuned to the objects in photos. Other images do better before them.
+        The last blocks are tuned to the objects in photos. Other images need the earlier ones.
         """
-        depth = self.spec.depth
-        middle = {max(1, round(depth * share)) for share in (1 / 2, 2 / 3, 5 / 6)}
-        return [Layer(depth, mean=False), *(Layer(each, mean=True) for each in sorted(middle))]
+        return [
+            layer
+            for mean in spread_layers(self.spec.depth)
+            for layer in (replace(mean, mean=False), mean, replace(mean, deviation=True))
+        ]
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         tokens = self._sequence(self.patch_embed(images, None), images, None)
-        (last, *means), found = self.layers, {}
+        layers, found = self.layers, {}
         for depth, block in enumerate(self.blocks, start=1):
-            mean = Layer(depth, mean=True)
-            if depth == last.depth:
-                found[last] = block(tokens, class_only=True)[:, 0]
-            if depth < last.depth or mean in means:
-                tokens = block(tokens)
-            if mean in means:
-                found[mean] = _mean_token(tokens)
-        return self.norm(found[last]), found
+            tokens = self._run(block, tokens)
+            if (mean := Layer(depth, mean=True)) in layers:
+                normed = F.layer_norm(tokens.float(), tokens.shape[-1:])
+                patches = normed[:, 1 + self.spec.registers :]
+                variance = (patches - patches.mean(dim=1, keepdim=True)).square().mean(dim=1)
+                found[replace(mean, mean=False)], found[mean] = normed[:, 0], normed.mean(dim=1)
+                found[replace(mean, deviation=True)] = (variance + 1e-12).sqrt()
+        return self.norm(tokens[:, 0]), found
 
     def pooled_tokens(self, images: Tensor, depth: int) -> Tensor:
         """The class token and the mean token [B, 2, D] after the first `depth` blocks."""

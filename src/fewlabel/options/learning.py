@@ -9,6 +9,9 @@ from fewlabel.options.declaration import flag, option
 from fewlabel.runtime.budget import Length
 
 DEFAULT_START = "facebook/dinov2-small"
+COMPANION = (
+    "timm/resnet18.a1_in1k"  # a convnet errs on other images, and adds a quarter to the cost
+)
 _RUN_HELP = "Folder for the run. The same command again resumes it."
 _OF_AN_ENCODER = (
     "init",
@@ -38,11 +41,12 @@ class TrainingOptions(
     budget: str | float | None = option(
         "TIME", "Time for the whole command: 90s, 10m (default), 2h.", default=None
     )
-    init: values.Start = option(
+    init: values.Starts = option(
         "MODEL",
         f"Weights to start from, or none. auto is {DEFAULT_START}, or none if the recipe has an "
-        "architecture.",
+        "architecture. Repeat it for `fit` to use several together.",
         default="auto",
+        several="$^",  # each needs its own flag
     )
     method: str | None = option(
         "NAME", "msn, nnclr, msn-nn, simclr, moco, byol, swav, dino, mae, ibot.", default=None
@@ -93,7 +97,7 @@ class FitOptions(TrainingOptions):
             given = [
                 name
                 for name in _OF_AN_ENCODER
-                if getattr(self, name) not in (None, 0, [], {}, "auto")
+                if getattr(self, name) not in (None, 0, [], {}, ["auto"])
             ]
             if given:
                 raise InputError(

@@ -66,8 +66,12 @@ def _private_folder() -> Path:
     return Path(mkdtemp(prefix="fewlabel-"))
 
 
-def as_start(init: str | Path | None) -> str | None:
-    return None if init is None or str(init).lower() == "none" else str(init)
+def as_starts(init: str | Path | Sequence[str | Path] | None) -> list[str]:
+    """The models' names, without repeats. From scratch there are none."""
+    names = [*dict.fromkeys(map(str, as_list(init)))]
+    if names[1:] and (word := next((n for n in names if n.lower() in ("none", "auto")), None)):
+        raise InputError(f"--init {word} cannot be joined to other models. Name each model.")
+    return [name for name in names if name.lower() != "none"]
 
 
 def as_budget(budget: Budget | str | float | None) -> Budget:
@@ -129,7 +133,7 @@ RunFolder = Annotated[Converted[str | Path, Path], as_run]
 RunOrTemporary = Annotated[Converted[str | Path | None, Path], as_run_or_temporary]
 Name = Annotated[Converted[str | Path | None, str], str]  # of a model or a built-in, or else a path
 OptionalName = Annotated[Converted[str | Path | None, str | None], lambda n: str(n) if n else None]
-Start = Annotated[Converted[str | Path | None, str | None], as_start]
+Starts = Annotated[Converted[str | Path | Sequence[str | Path] | None, list[str]], as_starts]
 Several = Annotated[Converted[Item | Sequence[Item] | None, list[Item]], as_list]
 # A path; or an array, a list or a Dataset. Labels may also be a mapping from names.
 Images = Annotated[Converted[Any, Collection], as_images]

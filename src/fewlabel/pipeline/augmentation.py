@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fewlabel.classify.estimate import retrieval_map
+from fewlabel.classify.retrieval import retrieval_map
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.extract import encoder_inputs, prepared_encoder
 from fewlabel.features.store import FeatureStore
@@ -14,7 +14,7 @@ from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.pipeline.start import Start
 from fewlabel.recipes.presets import preset_keys
-from fewlabel.recipes.recipe import Recipe, recipe_from
+from fewlabel.recipes.recipe import Flat
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
@@ -25,21 +25,22 @@ _LOST_IN_A_MIRROR, _LOST_IN_GREY = 0.7, 0.6  # what is left of the classes' retr
 _BACKGROUND = 0.4  # the share of pixels at an image's usual level; a texture has an eighth
 
 
-def with_chosen_augmentations(
-    recipe: Recipe, start: Start, labelled: Labelled, store: FeatureStore
-) -> Recipe:
-    """The recipe with the presets that suit the labelled images."""
+def small_sample(labelled: Labelled) -> Labelled:
+    """Labels of a few classes, if there are many, so that each image has classmates to find."""
+    classes = {name for name, _ in Counter(labelled.counts()).most_common(_IMAGES // 4)}
+    names = [name for name, label in labelled.interleaved().labels.items() if label in classes]
+    return labelled.only(names[:_IMAGES])
+
+
+def chosen_augmentations(start: Start, labelled: Labelled, store: FeatureStore) -> Flat:
+    """The recipe keys of the presets that suit the labelled images."""
     size = max((size for size in start.ladder if size <= _SIZE), default=start.ladder[0])
-    # Of a few classes, if there are many, so that each image has classmates to find.
-    classes = {name for name, _ in Counter(labelled.counts()).most_common(_IMAGES // 3)}
-    sample = labelled.only(
-        [n for n, label in labelled.labels.items() if label in classes][:_IMAGES]
-    )
+    sample = small_sample(labelled)
     bundle = start.at(size)
     plain = store.read(bundle, sample.images).features
     chosen = choose_presets(measure_changes(bundle, sample, plain, store.hardware))
     say(f"Using --augment {' '.join(chosen)}: {'; '.join(chosen.values())}.")
-    return recipe_from(recipe.flat() | preset_keys(list(chosen)))
+    return preset_keys(list(chosen))
 
 
 @on_first

@@ -1,4 +1,4 @@
-"""`fit`: learn from all the images, then keep whichever encoder serves the labels better."""
+"""`fit`: learn from all the images, then fit a classifier on what serves the labels best."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.options.learning import FitOptions
 from fewlabel.pipeline.framing import choose_framing
+from fewlabel.pipeline.joining import join_encoders
 from fewlabel.pipeline.last_block import learn_last_block
 from fewlabel.pipeline.outputs import save_fit_result
 from fewlabel.pipeline.planning import plan_run
@@ -21,6 +22,7 @@ from fewlabel.pipeline.scoring import (
     read_unlabelled,
     score_on_test,
     select_encoder,
+    with_imitation,
 )
 from fewlabel.pipeline.start import load_start
 from fewlabel.pipeline.training_run import Learnt, TrainingRun
@@ -41,12 +43,16 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
     with _start_saved_on_collapse(store, frozen, labelled, options):
         tuned = tune_encoder(start, inputs, plan, training)
         with_last_block = learn_last_block(start, inputs, plan, training)
-        learnt = _unless_collapsed(with_last_block or tuned)
+        joined = join_encoders(start, inputs, plan, training, run.settings.heads)
+        learnt = _unless_collapsed(joined or with_last_block or tuned)
 
     selection = select_encoder(store, frozen, learnt, labelled)
     unlabelled = read_unlabelled(store, selection, inputs.unlabelled, plan)
-    fitted = fit_classifier(selection, unlabelled, weights, seed, curve=plan.learning_curve)
-    model = Estimated(replace(selection.kept.bundle, classifier=fitted.classifier), fitted.estimate)
+    pool = store.read(selection.kept.bundle, unlabelled, may_be_empty=True).features
+    fitted = fit_classifier(selection, pool, weights, seed, curve=plan.learning_curve)
+    bundle = replace(selection.kept.bundle, classifier=fitted.classifier)
+    bundle = with_imitation(store, bundle, {**selection.labelled.images, **unlabelled})
+    model = Estimated(bundle, fitted.estimate)
     folder.save_model(model.bundle)
 
     other = fit_plain(selection.other, selection, weights, seed) if selection.other else None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fewlabel.classify.estimate import is_clearly_better, retrieval_map
+from fewlabel.classify.retrieval import is_clearly_better, retrieval_map
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.images.survey import elongation
 from fewlabel.data.labels.labelled import Labelled

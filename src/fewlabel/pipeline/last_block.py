@@ -1,8 +1,10 @@
 """The stage that keeps the encoder frozen, runs it once, and trains one new block on that."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from fewlabel.augment.views import ViewSpec
 from fewlabel.data.images.origins import Images
@@ -11,14 +13,17 @@ from fewlabel.data.images.source import StoredViews
 from fewlabel.data.images.survey import cached_side
 from fewlabel.features.views import ViewReader
 from fewlabel.methods.base import Setup
-from fewlabel.models.bundle import save_bundle
+from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
 from fewlabel.pipeline.inputs import Inputs, require_two_images
 from fewlabel.pipeline.plan import LastBlockPlan, Plan
 from fewlabel.pipeline.record import Training
 from fewlabel.pipeline.start import Start
 from fewlabel.pipeline.training_run import Learnt, TrainingRun
+from fewlabel.recipes.recipe import Recipe
 from fewlabel.recipes.sizes import last_block_batch_size
+from fewlabel.runtime.budget import Length
+from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import STORED_VIEWS
@@ -50,7 +55,10 @@ def _learn(
         ViewSpec(size, recipe.augment, block.views),
         cached_side(size, start.survey.short_edge),
     )
-    reader = ViewReader(vit, layer.depth, bundle.preprocessing, views, side, hardware, start.seed)
+    encode = partial(vit.to(hardware.device).eval().pooled_tokens, depth=layer.depth)
+    reader = ViewReader(
+        encode, (2, vit.width), bundle.preprocessing, views, side, hardware, start.seed
+    )
     tokens, skipped = reader.read(
         first(images, block.image_count),
         run.folder.path / STORED_VIEWS,
@@ -60,18 +68,7 @@ def _learn(
     require_two_images(count := tokens.shape[1])
     whitener = on_first(Whitener)(layer, tokens)
     vectors = torch.stack([whitener(view) for view in tokens])
-    batch_size = last_block_batch_size(recipe.batch_size, count)
-    torch.manual_seed(start.seed + 1)
-    setup = Setup(size, batch_size, count, recipe.augment)
-    trainer = Trainer(
-        recipe.method_settings.build(LastBlock(vectors.shape[2], vit.width), setup),
-        StoredViews(vectors.numpy()),
-        preprocessing=bundle.preprocessing,
-        settings=recipe.optimizer,
-        hardware=replace(hardware, bfloat16=False, micro_batch=None),
-        batch_size=batch_size,
-        seed=start.seed,
-    )
+    trainer = stored_views_trainer(recipe, vectors, vit.width, bundle, hardware, start.seed)
 
     def save() -> None:
         trained = trainer.method.learnt_encoder()
@@ -80,14 +77,37 @@ def _learn(
         learnt = bundle.with_encoder(encoder, spec).at_size(start.learnt_size(size))
         save_bundle(learnt, run.destination)
 
-    length, epoch = plan.length, count // batch_size
-    stated = length.steps or (length.epochs or 0) * epoch
     return run.take_steps(
         trainer,
         recipe,
-        stated or min(block.steps, recipe.max_epochs * epoch),
+        stated_steps(plan.length, recipe, trainer, block.steps),
         title=f"a last block with {recipe.method} on {count:,} images: ",
         images=images,
         skipped=skipped,
         save=save,
     )
+
+
+def stored_views_trainer(
+    recipe: Recipe, vectors: Tensor, width: int, bundle: Bundle, hardware: Hardware, seed: int
+) -> Trainer:
+    """For one hidden layer of this `width`, on whitened views [V, N, D] that `bundle` has read."""
+    count = vectors.shape[1]
+    batch_size = last_block_batch_size(recipe.batch_size, count)
+    torch.manual_seed(seed + 1)
+    setup = Setup(bundle.image_size, batch_size, count, recipe.augment)
+    return Trainer(
+        recipe.method_settings.build(LastBlock(vectors.shape[2], width), setup),
+        StoredViews(vectors.numpy()),
+        preprocessing=bundle.preprocessing,
+        settings=recipe.optimizer,
+        hardware=replace(hardware, bfloat16=False, micro_batch=None),
+        batch_size=batch_size,
+        seed=seed,
+    )
+
+
+def stated_steps(length: Length, recipe: Recipe, trainer: Trainer, planned: int) -> int:
+    """The steps that the user asked for, or else those planned, within the recipe's epochs."""
+    epoch = len(trainer.images) // trainer.batch_size
+    return length.steps or (length.epochs or 0) * epoch or min(planned, recipe.max_epochs * epoch)

@@ -69,6 +69,7 @@ def save_fit_result(
         estimated_recall={name: own.accuracy for name, own in fitted.recall.items()} or None,
         learning_curve=fitted.curve,
         unlabelled_used=fitted.unlabelled,
+        votes=selection.votes(),
         balanced_estimate=fitted.balanced_estimate,
         estimated_recall_intervals=fitted.recall,
         doubtful_labels=doubts,

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic import ConfigDict
 
@@ -31,6 +32,20 @@ class LastBlockPlan(Settings):
     image_count: int
     views: int  # of each image
     steps: int
+
+
+class JoiningPlan(Settings):
+    """Reading several layers of several encoders, and learning a representation on them."""
+
+    image_size: int
+    image_count: int  # that are read as they are
+    viewed_count: int  # the first of those, that are also read in augmented views
+    views: int
+    steps: int  # of each head
+    seconds: float  # for the reading
+    # With time to spare, a copy of the start is tuned first, and joins the others.
+    tuning: TuningPlan | None = None
+    tuning_recipe: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -64,8 +79,9 @@ class Plan:
     tuning: TuningPlan | None  # None where a stage is given no time
     last_block: LastBlockPlan | None
     compiles: bool  # whether the tuning is long enough to repay torch.compile
-    learning: Slot  # for whichever of the two has time
+    learning: Slot  # for whichever of the stages has time
     unlabelled: dict[int, Quota]  # for the classifier, by the size of the encoder that is kept
     learning_curve: bool
     test_kept: Slot
     test_other: Slot
+    joining: JoiningPlan | None = None

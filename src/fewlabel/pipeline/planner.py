@@ -16,8 +16,8 @@ from fewlabel.runtime.budget import Budget, Length
 # The most of the budget that each part may take.
 _LABELS_SHARE = 0.25  # one encoder's pass over the labelled images, in a run that learns
 _FROZEN_LABELS_SHARE = 0.7  # the same when nothing is learnt
-_STAGE_SHARE = 0.15  # each of: a last block's steps, the unlabelled images, the classifier
-_TEST_SHARE = 0.25
+STAGE_SHARE = 0.15  # each of: a last block's steps, the unlabelled images, the classifier
+TEST_SHARE = 0.25
 _OTHER_TEST_SHARE = 0.06  # testing the encoder that is not kept
 _OVERTIME_SHARE = 0.04  # that the test of the kept encoder may add to the budget
 _REPORT_SHARE = 0.03
@@ -29,13 +29,11 @@ _DECODING_SHARE = 0.25  # of the time for tuning
 REPORT_SECONDS, _SAVING_SECONDS, _SELF_TRAINING_SECONDS = 12.0, 2.0, 6.0
 _OTHER_TEST_SECONDS = 60.0  # when there is no budget
 _TIMING_SECONDS, _BLOCK_STEP_SECONDS = 5.0, 0.02
-_PASSES_IN_A_STEP = 4  # a step of tuning costs about this many forward passes
 # Compiling takes about a minute, so a run of 20 needs only a twentieth in return.
 _COMPILING_PAYS_SECONDS, _COMPILING_PAYS_STEPS = 1200, 10_000
 
 MOST_UNLABELLED = 20_000
 _LABELS_BEFORE_SHRINKING = 20  # a class; beyond this, short time drops labels rather than pixels
-LEAST_FOR_A_BLOCK = 100  # images; on fewer, tuning measured 5 to 8 points better
 _BLOCK_STEPS = 600
 _BLOCK_FEWEST_IMAGES = 1000  # that a size must leave time for, in two views each
 _BLOCK_ENOUGH_IMAGES = 8000  # beyond these, better features gain more than more images do
@@ -100,7 +98,7 @@ def make_plan(
             epochs = (work.length.epochs or 0) * (learning.image_count // batch_size)
             images_seen = (epochs or learning.steps) * batch_size
             if not saved:
-                slot = Slot(budget.at(1) - after - learning.steps * _block_step_seconds(work))
+                slot = Slot(budget.at(1) - after - learning.steps * block_step_seconds(work))
     other = _other_test_seconds(budget)
     return Plan(
         length=work.length,
@@ -114,12 +112,14 @@ def make_plan(
         else bool(learning and learning.steps >= _COMPILING_PAYS_STEPS),
         learning=slot,
         unlabelled={size: _plan_unlabelled(work, timings, size, images_seen) for size in sizes},
-        learning_curve=2 * timings.cross_validate < 1 + _STAGE_SHARE * budget.seconds,
+        learning_curve=2 * timings.cross_validate < 1 + STAGE_SHARE * budget.seconds,
         test_kept=Slot(
             budget.at(1 + _OVERTIME_SHARE) - (other if learning else 0),
             least=_OVERTIME_SHARE * budget.seconds,  # even if learning ended late
         ),
-        test_other=Slot(budget.at(1) - _report_seconds(work) if budget.limited else 0, least=other),
+        test_other=Slot(
+            budget.at(1) - seconds_for_report(work) if budget.limited else 0, least=other
+        ),
     )
 
 
@@ -130,22 +130,9 @@ def plan_start(work: Workload, timings: Timings) -> tuple[int, int]:
         return sizes[-1], work.labels
     seconds = budget.seconds * (_LABELS_SHARE if work.length.trains else _FROZEN_LABELS_SHARE)
     needed = min(work.labels, _LABELS_BEFORE_SHRINKING * work.classes)
-    affordable = {size: int(seconds / _embed_seconds(work, timings, size)) for size in sizes}
+    affordable = {size: int(seconds / embed_seconds(work, timings, size)) for size in sizes}
     size = max((size for size in sizes if affordable[size] >= needed), default=sizes[0])
     return size, max(needed, min(work.labels, affordable[size]))
-
-
-def choose_recipe(work: Workload, tuning: Recipe, last_block: Recipe, timings: Timings) -> Recipe:
-    """The stage that gets the time, where the user has left that open.
-
-    A last block learns more than a short tuning does, so tuning needs the time and the images to
-    see `enough_images` at the full size, unless the images are too few for a block.
-    """
-    if not work.layers or work.images < LEAST_FOR_A_BLOCK:
-        return tuning
-    seconds = _PASSES_IN_A_STEP * _at_size(timings.encode, work.sizes[-1])
-    seen = min(work.length.budget.seconds / seconds, tuning.max_epochs * work.images)
-    return tuning if seen >= tuning.enough_images else last_block
 
 
 def sizes_to_try(work: Workload, timings: Timings) -> list[int]:
@@ -195,7 +182,7 @@ def _plan_tuning(work: Workload, recipe: Recipe, timings: Timings) -> TuningPlan
         for size in reversed(sizes):
             seconds = max(0.0, _seconds_to_learn(work, timings, size))
             count = min(work.images, max(int(_DECODING_SHARE * seconds / decode), SMALLEST_BATCH))
-            to_see = (seconds - count * decode) / _at_size(timings.tune, size)
+            to_see = (seconds - count * decode) / at_size(timings.tune, size)
             if to_see >= min(recipe.enough_images, recipe.max_epochs * work.images):
                 break
         to_see = min(to_see, recipe.max_epochs * count)
@@ -236,25 +223,23 @@ def _plan_last_block(work: Workload, recipe: Recipe, timings: Timings) -> LastBl
     )
 
 
-def _block_step_seconds(work: Workload) -> float:
+def block_step_seconds(work: Workload) -> float:
     """Among several processes, so small a step is mostly waiting for their exchanges."""
     return _BLOCK_STEP_SECONDS * (3 if work.processes > 1 else 1)
 
 
 def _block_steps(work: Workload) -> int:
-    affordable = _STAGE_SHARE * work.length.budget.seconds / _block_step_seconds(work)
+    affordable = STAGE_SHARE * work.length.budget.seconds / block_step_seconds(work)
     return work.length.steps or max(1, int(min(_BLOCK_STEPS, affordable)))
 
 
 def _affordable_views(work: Workload, timings: Timings, size: int, layer: Layer) -> int:
-    seconds = _seconds_to_learn(work, timings, size) - _block_steps(work) * _block_step_seconds(
-        work
-    )
+    seconds = _seconds_to_learn(work, timings, size) - _block_steps(work) * block_step_seconds(work)
     return int(min(seconds / _view_seconds(work, timings, size, layer), _MOST_VIEWS_IN_ALL))
 
 
 def _view_seconds(work: Workload, timings: Timings, size: int, layer: Layer) -> float:
-    whole = _embed_seconds(work, timings, size) if work.length.timed else 1.0
+    whole = embed_seconds(work, timings, size) if work.length.timed else 1.0
     return whole * layer.depth / max(each.depth for each in work.layers)
 
 
@@ -269,7 +254,7 @@ def _plan_unlabelled(work: Workload, timings: Timings, size: int, images_seen: i
     if not images_seen:  # a refit takes as many as before, which are in the store
         count = min(work.unlabelled, work.unlabelled_at_hand)
         if not count or enough_unlabelled(count, labels=work.labels, classes=work.classes):
-            return Quota(count, Slot(most=_STAGE_SHARE * budget.seconds))
+            return Quota(count, Slot(most=STAGE_SHARE * budget.seconds))
     seconds = _unlabelled_seconds(work, timings, size)
     ends = budget.at(1) - _test_seconds(work, timings, size) - timings.cross_validate
     return Quota(work.unlabelled if seconds else 0, Slot(ends, least=seconds / 3, most=seconds))
@@ -285,17 +270,17 @@ def _seconds_after(work: Workload, timings: Timings, size: int) -> float:
     budget = work.length.budget
     if not (budget.limited and work.labels):
         return _SAVING_SECONDS
-    labels = work.labels * _embed_seconds(work, timings, size) + timings.cross_validate
+    labels = work.labels * embed_seconds(work, timings, size) + timings.cross_validate
     unlabelled = _unlabelled_seconds(work, timings, size)
     classifier = 2 * timings.cross_validate + (_SELF_TRAINING_SECONDS if unlabelled else 0)
-    classifier = min(classifier, _STAGE_SHARE * budget.seconds)
-    rest = _test_seconds(work, timings, size) + _report_seconds(work)
+    classifier = min(classifier, STAGE_SHARE * budget.seconds)
+    rest = _test_seconds(work, timings, size) + seconds_for_report(work)
     return _SAVING_SECONDS + labels + unlabelled + classifier + rest
 
 
 def _unlabelled_seconds(work: Workload, timings: Timings, size: int) -> float:
     """Zero if its share of the budget covers too few images to help."""
-    share, each = _STAGE_SHARE * work.length.budget.seconds, _embed_seconds(work, timings, size)
+    share, each = STAGE_SHARE * work.length.budget.seconds, embed_seconds(work, timings, size)
     count = min(work.unlabelled, int(share / each))
     if not enough_unlabelled(count, labels=work.labels, classes=work.classes):
         return 0.0
@@ -305,23 +290,23 @@ def _unlabelled_seconds(work: Workload, timings: Timings, size: int) -> float:
 def _test_seconds(work: Workload, timings: Timings, size: int) -> float:
     if not work.test_images:
         return 0.0
-    budget, kept = work.length.budget, work.test_images * _embed_seconds(work, timings, size)
-    return min(kept + _other_test_seconds(budget), _TEST_SHARE * budget.seconds)
+    budget, kept = work.length.budget, work.test_images * embed_seconds(work, timings, size)
+    return min(kept + _other_test_seconds(budget), TEST_SHARE * budget.seconds)
 
 
 def _other_test_seconds(budget: Budget) -> float:
     return _OTHER_TEST_SHARE * budget.seconds if budget.limited else _OTHER_TEST_SECONDS
 
 
-def _report_seconds(work: Workload) -> float:
+def seconds_for_report(work: Workload) -> float:
     return report_seconds(work.length.budget) if work.report else 0.0
 
 
-def _embed_seconds(work: Workload, timings: Timings, size: int) -> float:
-    return work.survey.decode_seconds + _at_size(timings.encode, size)
+def embed_seconds(work: Workload, timings: Timings, size: int) -> float:
+    return work.survey.decode_seconds + at_size(timings.encode, size)
 
 
-def _at_size(seconds: Mapping[int, float], size: int) -> float:
+def at_size(seconds: Mapping[int, float], size: int) -> float:
     """The timing of the nearest size that has one, scaled by the number of pixels."""
     nearest = min(seconds, key=lambda timed: abs(timed - size))
     return seconds[nearest] * (size / nearest) ** 2

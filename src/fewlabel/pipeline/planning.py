@@ -5,18 +5,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from fewlabel.classify.estimate import retrieval_map
+import torch
+
 from fewlabel.classify.folds import folds
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.retrieval import retrieval_map
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
-from fewlabel.features.extract import OUTPUT, seconds_per_image
+from fewlabel.features.extract import seconds_per_image
 from fewlabel.features.store import FeatureStore
+from fewlabel.losses.numerics import unit
+from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Layer
+from fewlabel.models.last_block import last_block_layers
 from fewlabel.models.vit import ViT
-from fewlabel.pipeline import planner
-from fewlabel.pipeline.augmentation import with_chosen_augmentations
+from fewlabel.pipeline import joining_planner, planner
+from fewlabel.pipeline.augmentation import chosen_augmentations, small_sample
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.last_block import NEEDS_A_VIT
 from fewlabel.pipeline.plan import Plan, TuningPlan
@@ -25,7 +30,7 @@ from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import readable_labels
 from fewlabel.pipeline.start import Start
 from fewlabel.pipeline.tuning import TuningSetup
-from fewlabel.recipes.recipe import Recipe, recipe_from
+from fewlabel.recipes.recipe import Recipe, recipe_from, with_keys
 from fewlabel.recipes.settings import RunSettings
 from fewlabel.recipes.sizes import SMALLEST_BATCH
 from fewlabel.results import FitResult
@@ -43,23 +48,30 @@ def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
     """Measure what the plan depends on, make it, and save its learning in the run's folder."""
     settings, store, record = run.settings, run.store, run.folder.record
     setup = TuningSetup(settings.recipe, start, run.inputs.images, store.hardware)
+    work, timings = describe_work(settings, run.inputs, start, labelled, store.hardware), Timings()
+    saved = record.last_block or record.tuning
+    if settings.heads and labelled and not saved:
+        return _plan_joining(run, setup, work, labelled)
     if settings.length.trains:
         setup.check()
-    work, timings = describe_work(settings, run.inputs, start, labelled, store.hardware), Timings()
     if labelled:
         timings = _time_encoder(work, timings, start, store.hardware)
         size, count = planner.plan_start(work, timings)
         labelled = readable_labels(store, start.at(size), labelled.first(count))
         timings = replace(timings, cross_validate=_time_folds(store, start, size, labelled))
-    if record.recipe and (saved := record.last_block or record.tuning):
+    if record.recipe and saved:
         return planner.make_plan(work, recipe_from(record.recipe), _now(work, timings), saved)
+    recipe = settings.recipe
     if not settings.length.trains:
-        return planner.make_plan(work, settings.recipe, _now(work, timings))
+        return planner.make_plan(work, recipe, _now(work, timings))
 
-    recipe = _choose_recipe(settings, work, timings)
+    if recipe.learns == "last-block" and not work.layers:
+        raise InputError(NEEDS_A_VIT)
+    if settings.tunes_because:
+        say(f"Tuning the encoder alone, since {settings.tunes_because} is a setting of that.")
     if labelled and settings.fits:
         if settings.chooses_augmentations and start.pretrained:
-            recipe = with_chosen_augmentations(recipe, start, labelled, store)
+            recipe = with_keys(recipe, chosen_augmentations(start, labelled, store))
         work = _try_on_labels(work, recipe, timings, start, labelled, store)
     if recipe.learns == "last-block":
         plan = planner.make_plan(work, recipe, _now(work, timings))
@@ -67,13 +79,59 @@ def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
         timings = _time_encoder(work, timings, start, store.hardware, plan.last_block.image_size)
         plan = planner.make_plan(work, recipe, _now(work, timings))
     else:
-        patience = planner.timing_seconds(settings.length.budget)
-        time_step = partial(replace(setup, recipe=recipe).time_step, patience=patience)
-        plan, timings = plan_with_timed_steps(work, recipe, timings, time_step)
+        plan, timings = _plan_tuning(work, replace(setup, recipe=recipe), timings)
         if plan.tuning and settings.length.timed:
             say(_outlook(work, recipe, timings, plan.tuning))
     run.folder.save_plan(plan)
     return plan
+
+
+def _plan_joining(run: Run, setup: TuningSetup, work: Workload, labelled: Labelled) -> Plan:
+    settings, store, record, start = run.settings, run.store, run.folder.record, setup.start
+    if record.recipe and (saved := record.joining):
+        timings = _time_encoder(work, Timings(), start, store.hardware, saved.image_size)
+        recipe = recipe_from(record.recipe)
+        return joining_planner.make_plan(work, recipe, timings, saved, resumes=True)
+
+    smallest = start.sizes[0]
+    sample = readable_labels(store, start.at(smallest), small_sample(labelled))
+    timings = Timings(cross_validate=_time_folds(store, start, smallest, sample))
+    timings = _time_encoder(work, timings, start, store.hardware)
+    keys = chosen_augmentations(start, sample, store) if settings.chooses_augmentations else {}
+    scores: dict[int, float | None] = {}
+    while size := joining_planner.next_size(work, _now(work, timings), scores):
+        scores[size] = _best_score(store, start.at(size), sample)
+    width = sum(sum(each.encoder.pooled_widths(smallest)) for each in start.members_at(smallest))
+    timings = _now(work, timings)
+    joining = joining_planner.plan_joining(work, timings, scores, width)
+    size, tuning_recipe = joining.image_size, with_keys(settings.recipe, keys)
+    spare = joining_planner.spare_for_tuning(work, tuning_recipe, timings, joining)
+    if spare and tuning_recipe.learns == "encoder" and start.at(size).encoder.stages():
+        width += sum(start.at(size).encoder.pooled_widths(size))
+        joining = joining_planner.plan_joining(work, timings, {size: scores[size]}, width)
+        tuning = _plan_tuning(spare, replace(setup, recipe=tuning_recipe), timings)[0].tuning
+        joining = joining.model_copy(
+            update={"tuning": tuning, "tuning_recipe": tuning_recipe.flat()}
+        )
+    recipe = with_keys(settings.heads[0], keys)
+    plan = joining_planner.make_plan(work, recipe, timings, joining, resumes=False)
+    run.folder.save_plan(plan)
+    return plan
+
+
+def _best_score(store: FeatureStore, bundle: Bundle, sample: Labelled) -> float | None:
+    """How well the encoder's output, or else all its layers together, tell the classes apart."""
+    found = store.read_pooled([bundle], sample.images)
+    layers = found.features.split(bundle.encoder.pooled_widths(bundle.image_size), dim=1)
+    together = torch.cat([unit(layer - layer.mean(dim=0)) for layer in layers], dim=1)
+    labels, groups = sample.of(found.names), sample.related(found.names)
+    scores = [on_first(retrieval_map)(each, labels, groups) for each in (layers[0], together)]
+    return max((score for score in scores if score is not None), default=None)
+
+
+def _plan_tuning(work: Workload, setup: TuningSetup, timings: Timings) -> tuple[Plan, Timings]:
+    time_step = partial(setup.time_step, patience=planner.timing_seconds(work.length.budget))
+    return plan_with_timed_steps(work, setup.recipe, timings, time_step)
 
 
 def describe_work(
@@ -94,7 +152,7 @@ def describe_work(
         sizes=start.sizes,
         learnt_sizes={size: start.learnt_size(size) for size in start.sizes},
         start_sizes=start.frozen_sizes(trains=settings.length.trains),
-        layers=encoder.layers if isinstance(encoder, ViT) else (),
+        layers=last_block_layers(encoder) if isinstance(encoder, ViT) else (),
         gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
         processes=current_group().size,
         labels=len(labelled or ()),
@@ -144,7 +202,8 @@ def _time_encoder(
     size = size or start.ladder[len(start.ladder) // 2]
     if size in timings.encode or not work.length.budget.limited:
         return timings
-    seconds = seconds_per_image(start.at(size), hardware) / current_group().size
+    seconds = sum(seconds_per_image(each, hardware) for each in start.members_at(size))
+    seconds /= current_group().size
     return _now(work, replace(timings, encode={**timings.encode, size: seconds}))
 
 
@@ -154,23 +213,6 @@ def _time_folds(store: FeatureStore, start: Start, size: int, labelled: Labelled
     fit_probe(features, labelled.of(names))
     seconds = time.monotonic() - began
     return seconds * (1 + len(folds(labelled.of(names), labelled.related(names), seed=0)))
-
-
-def _choose_recipe(settings: RunSettings, work: Workload, timings: Timings) -> Recipe:
-    if settings.recipe.learns == "last-block" and not work.layers:
-        raise InputError(NEEDS_A_VIT)
-    recipe = settings.recipe
-    why = settings.tunes_because and f"{settings.tunes_because} is a setting of that"
-    if settings.last_block:
-        recipe = planner.choose_recipe(work, recipe, settings.last_block, timings)
-        is_small = work.images < planner.LEAST_FOR_A_BLOCK
-        why = "the images are so few" if is_small else "the budget and the images are enough for it"
-    if why and work.layers and recipe is settings.recipe:
-        say(
-            f"Tuning the encoder itself, since {why}. "
-            "--recipe nnclr-last-block learns a last block instead."
-        )
-    return recipe
 
 
 def _try_on_labels(
@@ -184,10 +226,12 @@ def _try_on_labels(
     """Add how well the start tells the classes apart, at the sizes and layers to choose among."""
     sample = trial_sample(labelled).images
 
-    def score(size: int, layer: Layer | None = OUTPUT) -> float | None:
-        found = store.read(start.at(size), sample, layer=layer)
+    def score(size: int, layer: Layer | None = None) -> float | None:
+        encoder, found = start.at(size).encoder, store.read_pooled([start.at(size)], sample)
+        parts = found.features.split(encoder.pooled_widths(size), dim=1)
+        features = parts[[None, *encoder.layers].index(layer)]
         labels, groups = labelled.of(found.names), labelled.related(found.names)
-        return on_first(retrieval_map)(found.features, labels, groups)
+        return on_first(retrieval_map)(features, labels, groups)
 
     if recipe.learns == "last-block":
         sizes = planner.sizes_to_try(work, _now(work, timings))

@@ -10,7 +10,7 @@ from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.pipeline.answers import Answer
 from fewlabel.pipeline.evidence import Evidence, HeadExamples
-from fewlabel.pipeline.plan import LastBlockPlan, Plan, TuningPlan
+from fewlabel.pipeline.plan import JoiningPlan, LastBlockPlan, Plan, TuningPlan
 from fewlabel.pipeline.sources import Sources
 from fewlabel.recipes.cost import Cost
 from fewlabel.results import EMBEDDING_SIZE, FitResult, PretrainResult, ProtocolScore
@@ -71,6 +71,7 @@ class RunRecord(_Stored):
     recipe: dict[str, Any] | None = None
     tuning: TuningPlan | None = None
     last_block: LastBlockPlan | None = None
+    joining: JoiningPlan | None = None
     image_list: ImageList | None = None
     training: Training | None = None
     evidence: Evidence | None = None
@@ -140,6 +141,7 @@ class RunFolder:
             recipe=plan.recipe.flat(),
             tuning=plan.tuning,
             last_block=plan.last_block,
+            joining=plan.joining,
         )
 
 

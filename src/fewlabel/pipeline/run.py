@@ -44,15 +44,16 @@ def open_run(
     store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)))
     saved = read_record(out)
     inputs = inputs or _read_by_earlier_rules(options, saved) or read_inputs(options)
+    inits = [settings.init or "", *settings.further_inits]
     recorded = {
         "command": command,
         **settings.length.options(),
-        "--init": identify(settings.init) if settings.init else "none",
+        "--init": " + ".join(map(identify, inits)) if settings.init else "none",
         **options.recorded(),
         **settings.recorded,
     }
-    if saved and saved.last_block and settings.last_block:  # the planner chose its method
-        recorded["method"] = settings.last_block.method
+    if saved and (saved.last_block or saved.joining) and settings.heads:
+        recorded["method"] = settings.heads[0].method
     asked = RunRecord(data=inputs.fingerprints, options=recorded, model_format=FORMAT_VERSION)
     folder = RunFolder(out, asked, saved)
     earlier_loading.choose(earlier=folder.record.model_format is None)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from fewlabel.classify.choice import Choice
-from fewlabel.classify.estimate import cross_validate, is_clearly_better, measure, recall
+from fewlabel.classify.estimate import cross_validate, measure, recall
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
+from fewlabel.classify.imitation import imitate
 from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.retrieval import is_clearly_better
 from fewlabel.classify.self_training import SelfTraining, enough_unlabelled
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
@@ -43,6 +45,12 @@ class Selection:
     def groups(self) -> list[str] | None:
         return self.labelled.related(self.labelled.images)
 
+    def votes(self) -> list[float]:
+        """What the labels give each representation of the kept model, if it has several."""
+        widths = self.kept.bundle.encoder.voting_widths
+        learner = SelfTraining(self.kept.features, self.labels, widths=widths, groups=self.groups)
+        return learner.votes() if widths[1:] else []
+
     @property
     def other(self) -> Candidate | None:
         return self.learnt if self.kept is self.start else self.start
@@ -73,7 +81,10 @@ def readable_labels(store: FeatureStore, bundle: Bundle, labelled: Labelled) -> 
 def select_encoder(
     store: FeatureStore, start: Bundle, learnt: Bundle | None, labelled: Labelled
 ) -> Selection:
-    """Keep the start, unless the labels show the learnt encoder to be better."""
+    """Keep the start, unless the labels show the learnt encoder to be better.
+
+    A joined model is always kept: the start is one of its members, and has a vote.
+    """
     labelled = readable_labels(store, start, labelled)
     labelled = readable_labels(store, learnt or start, labelled)
     names = labelled.images
@@ -81,7 +92,7 @@ def select_encoder(
     if learnt is None:
         return Selection(labelled, before, None, before)
     after = Candidate(learnt, store.read(learnt, names).features)
-    better = on_first(is_clearly_better)(
+    better = learnt.members or on_first(is_clearly_better)(
         after.features, before.features, labelled.of(names), labelled.related(names)
     )
     return Selection(labelled, before, after, after if better else before)
@@ -89,20 +100,21 @@ def select_encoder(
 
 def read_unlabelled(
     store: FeatureStore, selection: Selection, images: Images, plan: Plan
-) -> Tensor | None:
-    """The kept encoder's features [U, D] of unlabelled images, if the plan gives enough."""
+) -> Images:
+    """The unlabelled images that the kept encoder has read, if the plan gives enough."""
     bundle, labelled = selection.kept.bundle, selection.labelled
     quota = plan.unlabelled[bundle.image_size]
     if not enough_unlabelled(quota.count, labels=len(labelled), classes=len(labelled.counts())):
-        return None
+        return {}
     chosen = first(images, quota.count)
-    return store.read(bundle, chosen, deadline=quota.slot.deadline(), may_be_empty=True).features
+    found = store.read(bundle, chosen, deadline=quota.slot.deadline(), may_be_empty=True)
+    return {name: images[name] for name in found.names}
 
 
 @on_first
 def fit_classifier(
     selection: Selection,
-    unlabelled: Tensor | None,
+    unlabelled: Tensor,
     weights: ClassWeights,
     seed: int,
     *,
@@ -112,13 +124,31 @@ def fit_classifier(
 
     def on(candidate: Candidate) -> SelfTraining:
         own = unlabelled if candidate is selection.kept else None
-        return SelfTraining(candidate.features, selection.labels, own, weights=weights)
+        widths = candidate.bundle.encoder.voting_widths
+        return SelfTraining(
+            candidate.features,
+            selection.labels,
+            own,
+            weights=weights,
+            widths=widths,
+            groups=selection.groups,
+        )
 
     start, learnt = on(selection.start), on(selection.learnt) if selection.learnt else None
     kept = learnt if learnt and selection.kept is selection.learnt else start
-    learner = Choice(kept, start, learnt, selection.groups) if learnt else kept
+    is_chosen = not selection.kept.bundle.members
+    learner = Choice(kept, start, learnt, selection.groups) if learnt and is_chosen else kept
     chosen = selection.labelled.how_chosen(selection.labelled.images)
     return fit_and_estimate(learner, selection.groups, chosen, seed=seed, curve=curve)
+
+
+def with_imitation(store: FeatureStore, bundle: Bundle, images: Images) -> Bundle:
+    """A joined model also gets a plain one that gives its answers on these images, for exports."""
+    if not (bundle.members and (classifier := bundle.classifier)):
+        return bundle
+    answers = classifier.probabilities(store.read(bundle, images).features)
+    outputs = store.read(bundle.plain, images).features
+    return replace(bundle, imitation=on_first(imitate)(outputs, answers, classifier.classes))
 
 
 def fit_plain(

@@ -1,14 +1,18 @@
 """The encoder that a run starts from, and the image sizes that suit it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.images.survey import Survey, survey
+from fewlabel.errors import InputError
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle
-from fewlabel.models.encoder import Architecture
+from fewlabel.models.encoder import Architecture, Encoder
+from fewlabel.models.remixed import remixed
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.record import RunRecord, read_record
 from fewlabel.recipes.build import random_start
@@ -17,6 +21,7 @@ from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.results import EMBEDDING_SIZE
 from fewlabel.runtime.progress import say
 
+Member = tuple[Architecture, Encoder]
 _ROW_SECONDS = 1e-5  # to read one of the user's own embeddings
 
 
@@ -31,12 +36,18 @@ class Start:
     stated_size: int | None
     record: RunRecord | None  # if it is an earlier run
     whole: bool = False  # whether it sees the whole of each image, or the central square
+    others: Sequence[Member] = ()  # to be joined to it; they take its images
 
     def at(self, image_size: int) -> Bundle:
         start = self.pretrained or random_start(
             self.architecture, image_size=image_size, seed=self.seed, bands=self.bands
         )
         return start.at_size(image_size).framed(whole=self.whole)
+
+    def members_at(self, image_size: int) -> list[Bundle]:
+        """Itself, and then the others."""
+        first = self.at(image_size)
+        return [first, *(first.with_encoder(encoder, spec) for spec, encoder in self.others)]
 
     def spec_at(self, image_size: int) -> Architecture:
         if self.pretrained:
@@ -64,25 +75,60 @@ class Start:
 
 
 def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
-    recipe, pretrained, record = settings.recipe, None, None
+    recipe, pretrained, record, others = settings.recipe, None, None, list[Member]()
     if are_embeddings(inputs.images):
         given, found = for_embeddings(inputs.images), Survey(EMBEDDING_SIZE, _ROW_SECONDS)
         return Start(given, "", seed, given.bands, found, [EMBEDDING_SIZE], None, None)
     if settings.init:
         unused = ", in place of the architecture in the recipe"
         say(f"Loading {settings.init}{unused if 'architecture' in settings.stated else ''}.")
-        pretrained = load_bundle(settings.init).for_bands(
-            inputs.bands, inputs.images, settings.stack
-        )
+        loaded = load_bundle(settings.init)
+        pretrained = loaded.for_bands(inputs.bands, inputs.images, settings.stack)
         record = read_record(Path(settings.init).expanduser())
+        if settings.heads:
+            others = _load_others(settings, loaded, pretrained)
+        if settings.length.trains:
+            pretrained = pretrained.plain
     bands = pretrained.bands if pretrained else inputs.bands
     found = survey(inputs.images, bands)
     encoder = (pretrained or random_start(recipe.architecture, image_size=1, seed=0)).encoder
     if recipe.image_size:
-        encoder.require_size(recipe.image_size)
+        for each in (encoder, *(other for _, other in others)):
+            each.require_size(recipe.image_size)
     if pretrained:
-        ladder = size_ladder(pretrained, found.short_edge)
+        ladder = _for_all(size_ladder(pretrained, found.short_edge), encoder, others)
     else:
         ladder = scratch_ladder(encoder.patch_size, found.short_edge)
     size, whole = recipe.image_size, bool(pretrained and pretrained.preprocessing.whole)
-    return Start(pretrained, recipe.architecture, seed, bands, found, ladder, size, record, whole)
+    return Start(
+        pretrained, recipe.architecture, seed, bands, found, ladder, size, record, whole, others
+    )
+
+
+def _load_others(settings: RunSettings, loaded: Bundle, start: Bundle) -> list[Member]:
+    """The encoders to join to `start`, which is `loaded` as it reads these images' bands."""
+    # An encoder whose first layer was adapted to many bands also reads them three at a time.
+    is_adapted = start.encoder.channels > 3 == loaded.encoder.channels
+    bundles = [loaded] if is_adapted else []
+    for name in settings.further_inits:
+        say(f"Loading {name}.")
+        bundles.append(load_bundle(name))
+    if settings.companion and start.encoder.channels <= 3:
+        try:
+            bundles.append(load_bundle(settings.companion))
+            say(f"Joining {settings.companion} to it.")
+        except InputError:
+            say(f"Going on without {settings.companion}, which could not be fetched.")
+    return [*start.encoder.members[1:], *(_for_images_of(start, each.plain) for each in bundles)]
+
+
+def _for_images_of(start: Bundle, other: Bundle) -> Member:
+    if other.encoder.takes_embeddings or other.encoder.channels not in (3, start.encoder.channels):
+        raise InputError("One --init was made for other inputs than these images. Leave it out.")
+    return remixed(other.spec, other.encoder, other.preprocessing, start.preprocessing)
+
+
+def _for_all(ladder: list[int], first: Encoder, others: Sequence[Member]) -> list[int]:
+    """The nearest sizes that are whole patches for every encoder."""
+    patch = math.lcm(first.patch_size, *(encoder.patch_size for _, encoder in others))
+    return sorted({max(1, round(size / patch)) * patch for size in ladder}) if others else ladder

@@ -15,7 +15,7 @@ from fewlabel.runtime.config import Fraction, Settings, validated
 from fewlabel.runtime.files import read_toml
 from fewlabel.train.optimizer import OptimizerSettings
 
-DEFAULT_METHOD, LAST_BLOCK_METHOD = "msn", "nnclr"
+DEFAULT_METHOD, _HEAD_METHODS = "msn", ("nnclr", "msn")
 BUILT_IN = {
     path.stem: path
     for folder in ("short", "papers", "bench")
@@ -34,7 +34,7 @@ class Recipe(Settings):
     epochs: PositiveInt | None = None  # the run's length, unless the command gives one
     max_epochs: PositiveInt = 800  # a time budget is not spent beyond this
     enough_images: PositiveInt = 1_000_000  # images grow only if the budget still covers this many
-    learns: Literal["encoder", "last-block"] = "encoder"
+    learns: Literal["encoder", "last-block", "head"] = "encoder"
     frozen_fraction: Fraction = 0.0
     unsourced: tuple[str, ...] = ()  # keys or tables whose values we found in no publication
     augment: Augmentation = Augmentation()
@@ -62,12 +62,14 @@ def stated_settings(name: str | None, overrides: Mapping[str, Any]) -> Flat:
     return (_read(name) if name else {}) | flatten(overrides)
 
 
-def last_block_recipe(method: str | None, overrides: Flat) -> Recipe | None:
-    """The built-in recipe that learns a last block with this method, if there is one."""
-    name = f"{method or LAST_BLOCK_METHOD}-last-block"
-    if name not in BUILT_IN:
-        return None
-    return complete_recipe(stated_settings(name, overrides), method=None, from_scratch=False)
+def head_recipes(method: str | None, overrides: Flat) -> list[Recipe]:
+    """The built-in recipes of the heads: both papers', or this method's if it has one."""
+    names = [f"{each}-head" for each in ([method] if method else _HEAD_METHODS)]
+    return [
+        complete_recipe(stated_settings(name, overrides), method=None, from_scratch=False)
+        for name in names
+        if name in BUILT_IN
+    ]
 
 
 def complete_recipe(stated: Flat, *, method: str | None, from_scratch: bool) -> Recipe:
@@ -99,6 +101,10 @@ def recipe_from(flat: Flat) -> Recipe:
         (tables.setdefault(table, {}) if table else tables)[field] = value
     own = validated(METHODS[method], tables.pop(method, {}), subject="Recipe key", prefix=method)
     return validated(Recipe, tables | {"method_settings": own}, subject="Recipe key")
+
+
+def with_keys(recipe: Recipe, keys: Flat) -> Recipe:
+    return recipe_from(recipe.flat() | keys)
 
 
 def _read(name: str, *, beside: Path = Path(), above: tuple[Path, ...] = ()) -> Flat:

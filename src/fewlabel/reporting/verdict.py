@@ -66,6 +66,12 @@ def _sureness(result: FitResult) -> str:
 def _choice(result: FitResult) -> str:
     if result.learnt is None:
         return "None was done in this run: the encoder is the one that it started from."
+    if result.votes:
+        return (
+            "The model reads several layers of frozen encoders, whitens them, and adds heads that "
+            f"learnt without labels. The labels give that {percent(result.votes[0])} of the vote, "
+            "and any rest to the encoders' plain outputs."
+        )
     if result.kept == "start":
         return "Not clearly, so the model keeps the encoder that it started from."
     if result.estimate is None:

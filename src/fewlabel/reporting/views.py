@@ -25,7 +25,7 @@ def training_views(record: RunRecord, gallery: Gallery) -> Iterator[list[Picture
     if not (record.recipe and record.training):
         return
     recipe, method, grid = recipe_from(record.recipe), None, 0
-    if block := record.last_block:  # a last block masks features, not patches
+    if block := record.joining or record.last_block:  # these mask features, not patches
         specs = [ViewSpec(block.image_size, recipe.augment)] * block.views
     else:
         assert record.tuning

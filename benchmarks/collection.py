@@ -1,0 +1,82 @@
+"""The ten collections that accuracy is measured on, and the draws of labels from them."""
+
+import gzip
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+DEVELOPMENT = ("eurosat", "long-tail", "cifar10", "blood", "plankton", "solar-cells")
+UNSEEN = ("fashion-mnist", "flowers", "traffic-signs", "waste")
+SHOTS = 5
+
+
+@dataclass(frozen=True)
+class Collection:
+    train: Path  # class folders, whose names only `draw` reads
+    test: list[Path]
+
+    def draw(self, number: int) -> dict[str, str]:
+        """Five random labels of each class, by the image's name within `train`."""
+        by_class, generator = defaultdict(list), random.Random(number)
+        for path in sorted(self.train.glob("*/*")):
+            by_class[path.parent.name].append(f"{path.parent.name}/{path.name}")
+        return {
+            name: label
+            for label, names in by_class.items()
+            for name in generator.sample(names, SHOTS)
+        }
+
+
+def open_collection(data: Path, name: str, scratch: Path, *, test_images: int) -> Collection:
+    """`data` holds a folder for each collection. What must be made of it goes into `scratch`."""
+    folder = data / name
+    if name == "long-tail":
+        folder = _linked(_long_tail(data / "eurosat"), scratch / name)
+    elif any(folder.glob("*-ubyte.gz")):
+        folder = _unpacked(folder, scratch / name)
+    elif not (folder / "train").is_dir():
+        images = sorted(folder.glob("*/*"))
+        train = [path for number, path in enumerate(images) if number % 3]
+        folder = _linked({"train": train, "test": images[::3]}, scratch / name)
+    test = sorted((folder / "test").glob("*/*"))
+    return Collection(folder / "train", random.Random(0).sample(test, min(test_images, len(test))))
+
+
+def _long_tail(folder: Path) -> dict[str, list[Path]]:
+    """All of the first class, a tenth of the second, a hundredth of the third, and so on."""
+    return {
+        part: [
+            path
+            for number, own in enumerate(sorted((folder / part).iterdir()))
+            for path in sorted(own.iterdir())[:: 10 ** (number % 3)]
+        ]
+        for part in ("train", "test")
+    }
+
+
+def _linked(parts: dict[str, list[Path]], folder: Path) -> Path:
+    for part, paths in parts.items():
+        for path in paths:
+            if not (link := folder / part / path.parent.name / path.name).exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path.resolve())
+    return folder
+
+
+def _unpacked(data: Path, folder: Path) -> Path:
+    """Fashion-MNIST's four files as pictures."""
+
+    def read(name: str, header: int) -> np.ndarray:
+        return np.frombuffer(gzip.decompress((data / name).read_bytes()), np.uint8, offset=header)
+
+    for part, prefix in (("train", "train"), ("test", "t10k")):
+        images = read(f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+        for number, label in enumerate(read(f"{prefix}-labels-idx1-ubyte.gz", 8)):
+            if not (path := folder / part / str(label) / f"{number:05}.png").exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(images[number]).save(path)
+    return folder

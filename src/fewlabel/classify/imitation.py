@@ -1,0 +1,38 @@
+"""Fitting a linear classifier on one encoder's output to give another model's answers."""
+
+import torch
+from torch import Tensor
+
+from fewlabel.losses.numerics import unit
+from fewlabel.models.bundle import Imitation
+from fewlabel.models.classifier import Classifier
+
+_ENOUGH_IMAGES, _HELD_OUT = 5000, 5  # every fifth image measures the agreement
+_PENALTY, _ROUNDS = 0.003, 60
+
+
+def imitate(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Imitation:
+    """From `features` [N, D], and the other model's probabilities [N, classes]."""
+    features, answers = features[:_ENOUGH_IMAGES], answers[:_ENOUGH_IMAGES]
+    held = torch.arange(len(features)) % _HELD_OUT == 0
+    trial = _fit(features[~held], answers[~held], classes)
+    agrees = trial.logits(features[held]).argmax(dim=1) == answers[held].argmax(dim=1)
+    return Imitation(_fit(features, answers, classes), float(agrees.float().mean()))
+
+
+@torch.enable_grad()
+def _fit(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Classifier:
+    """Logistic regression on soft targets, which scikit-learn does not take."""
+    mean = features.mean(dim=0)
+    vectors = unit(features - mean)
+    weight = torch.zeros(len(classes), len(mean), requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight], max_iter=_ROUNDS, line_search_fn="strong_wolfe")
+
+    def loss() -> float:
+        optimizer.zero_grad()
+        fit = torch.nn.functional.cross_entropy(vectors @ weight.T, answers, reduction="sum")
+        (total := fit + _PENALTY / 2 * weight.square().sum()).backward()
+        return float(total.detach())
+
+    optimizer.step(loss)
+    return Classifier(classes, mean, weight.detach())

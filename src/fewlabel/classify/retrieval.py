@@ -1,0 +1,56 @@
+"""Judging features by how well they find each labelled image's classmates."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from fewlabel.classify.folds import HELD_OUT_ENOUGH, Groups
+from fewlabel.losses.numerics import unit
+
+
+def retrieval_map(
+    features: Tensor, labels: Sequence[str], groups: Groups = None, *, queries: Tensor | None = None
+) -> float | None:
+    """Mean average precision of finding each image's classmates, outside its group, by similarity.
+
+    It uses every pair of images, so it ranks encoders with less noise than an accuracy does.
+    `queries` are other features of the same images, to search with.
+    """
+    precisions = _average_precisions(features, labels, groups, queries)
+    return float(precisions.mean()) if len(precisions) else None
+
+
+def is_clearly_better(
+    learnt: Tensor, start: Tensor, labels: Sequence[str], groups: Groups = None
+) -> bool:
+    """Whether these features separate the classes better than those, by a standard error.
+
+    Without that margin, a worse encoder now and then wins by the luck of the labels. Labels too
+    few to compare by give learning the benefit.
+    """
+    after, before = (_average_precisions(each, labels, groups) for each in (learnt, start))
+    gains = after - before
+    # A pair counts for both of its images, which about doubles the variance.
+    return len(gains) < 2 or bool(gains.mean() > (2 * gains.var() / len(gains)).sqrt())
+
+
+def _average_precisions(
+    features: Tensor, labels: Sequence[str], groups: Groups, queries: Tensor | None = None
+) -> Tensor:
+    classes, related = numbered(labels), numbered(groups or range(len(labels)))
+    rows = (classes.bincount()[classes] > 1).nonzero()[:, 0]
+    rows = rows[:: 1 + len(rows) // HELD_OUT_ENOUGH]
+    mean, apart = features.mean(dim=0), related[rows, None] != related
+    asking = (features if queries is None else queries)[rows]
+    similarity = (unit(asking - mean) @ unit(features - mean).T).where(apart, -2.0)
+    order = similarity.argsort(dim=1, descending=True, stable=True)  # its own group comes last
+    hits = ((classes[rows, None] == classes) & apart).gather(1, order)
+    hits = hits[hits.any(dim=1)]
+    precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
+    return (precision * hits).sum(dim=1) / hits.sum(dim=1)
+
+
+def numbered(values: Sequence[Hashable]) -> Tensor:
+    index = {value: number for number, value in enumerate(dict.fromkeys(values))}
+    return torch.tensor([index[value] for value in values])

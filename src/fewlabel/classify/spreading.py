@@ -1,0 +1,94 @@
+"""Spreading labels over one representation of a collection, for many sets of labels at once.
+
+N images, D width, F sets of labels (such as folds), C classes.
+"""
+
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from fewlabel.classify.graph import Graph
+from fewlabel.losses.numerics import unit
+
+SHARPNESS = 10.0  # turns the scores of a ridge regression, which are near 0 or 1, into logits
+_NEIGHBOURS, _ONWARD = 15, 0.8
+_ROUNDS, _FIRST_STEPS, _LATER_STEPS = 5, 10, 4
+_GUESS_POWER = 5  # makes an image's spread scores nearly one class
+_FIRST_GUESSES = 3.0  # what the labels' own classifier counts at first, as a multiple of them
+_RIDGE, _LABELS_RIDGE = 0.3, 0.1
+
+
+class Spreading:
+    """It takes turns: guesses spread to each image's neighbours, and a regression learns them."""
+
+    def __init__(self, features: Tensor) -> None:
+        centre = features.mean(dim=0)
+        self._length = (features - centre).norm(dim=1).square().mean().sqrt().clamp(min=1e-12)
+        self._vectors = (features - centre) / self._length
+        self._graph = Graph(features, min(_NEIGHBOURS, max(2, len(features) // 20)))
+        N, D = features.shape
+        covariance = (self._vectors.T @ self._vectors / N).double()
+        self._inverse = (covariance + max(_RIDGE, D / N) / D * torch.eye(D)).inverse().float()
+
+    def reordered(self, order: Tensor) -> "Spreading":
+        other = copy(self)
+        other._vectors, other._graph = self._vectors[order], self._graph.reordered(order)
+        return other
+
+    def fit(self, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Linear classifiers on the features less their mean, from the first L images' labels.
+
+        `known` [L, F, C] is one-hot, or zero for a label that is held out. Such an image teaches
+        nothing, as a new one would not. Returns the weights [D, F, C] and biases [F, C] of the
+        logits, and the classes' estimated shares [F, C].
+        """
+        (L, _, C), N = known.shape, len(self._vectors)
+        given = torch.zeros(N, *known.shape[1:])
+        given[:L] = known / known.sum(dim=0).clamp(min=1)
+        sources = given + _FIRST_GUESSES * C / N * self._first_guesses(known)
+        scores = self._spread(sources, sources, _FIRST_STEPS)
+        for _ in range(_ROUNDS - 1):
+            weight, bias, _ = self._regress(scores, known)
+            fitted = self._apply(weight) + bias
+            guesses = (SHARPNESS * fitted / fitted.amax(dim=2, keepdim=True).mean(dim=0)).softmax(2)
+            scores = self._spread(given + C / N * guesses, scores, _LATER_STEPS)
+        weight, bias, shares = self._regress(scores, known)
+        return SHARPNESS * weight / self._length, SHARPNESS * bias, shares
+
+    def _first_guesses(self, known: Tensor) -> Tensor:
+        """Probabilities [N, F, C] from a ridge regression on the labelled images alone."""
+        vectors, guesses = unit(self._vectors), []
+        for targets in known.unbind(1):
+            rows, counts = targets.any(dim=1), targets.sum(dim=0)
+            own, targets = vectors[: len(known)][rows], targets[rows]
+            # Each class counts once in the centre, which would otherwise lie inside the largest.
+            centre = (targets @ (1 / counts.clamp(min=1))) @ own / (counts > 0).sum()
+            own = own - centre
+            kernel = own @ own.T + _LABELS_RIDGE * torch.eye(len(own))
+            weight = own.T @ torch.linalg.solve(kernel, targets)
+            logits = SHARPNESS * (vectors @ weight - centre @ weight)
+            guesses.append(logits.masked_fill(counts == 0, -torch.inf).softmax(dim=1))
+        return torch.stack(guesses, dim=1)
+
+    def _regress(self, scores: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A ridge regression on the guesses, scaled so that each class's own images score one.
+
+        Without that, the classes that are common or easy to predict would swallow the others. So
+        no class is assumed to be as common as another: each has the share that its guesses have.
+        """
+        guesses = (scores / scores.amax(dim=2, keepdim=True).clamp(min=1e-30)) ** _GUESS_POWER
+        guesses /= guesses.sum(dim=2, keepdim=True).clamp(min=1)
+        guesses[: len(known)] = known
+        counts = guesses.sum(dim=0)
+        means = self._vectors.T @ guesses.flatten(1) / counts.flatten().clamp(min=1e-6)
+        weight = self._inverse @ means
+        bias = known.any(dim=0) / (1 + (means * weight).sum(dim=0)).view_as(counts)
+        return weight.view(-1, *bias.shape) * bias, bias, counts / counts.sum(dim=1, keepdim=True)
+
+    def _apply(self, weight: Tensor) -> Tensor:
+        return (self._vectors @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+
+    def _spread(self, sources: Tensor, start: Tensor, steps: int) -> Tensor:
+        spread = self._graph.spread(sources.flatten(1), steps, _ONWARD, start.flatten(1))
+        return spread.view_as(sources)

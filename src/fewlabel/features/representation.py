@@ -1,0 +1,108 @@
+"""Whitening encoders' pooled layers without labels, in closed form.
+
+Each step is linear discriminant analysis with no classes. First an image and its augmented views
+stand in for a class, within each layer and then across an encoder's layers. Then an image and its
+nearest neighbours do, across the encoders. N images, n of them with V views, T numbers each.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fewlabel.classify.neighbours import nearest
+from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.models.representation import (
+    PooledShape,
+    Projection,
+    Representation,
+    RepresentationSpec,
+)
+
+# How many directions each step keeps, and what it adds to their variance within an image, as a
+# multiple of its mean, so that none is trusted without limit.
+_LAYER, _ENCODER, _JOINED = (64, 2.0), (128, 0.5), (160, 0.5)
+_FLATTENING = 0.2  # the power of its variance that each of an encoder's directions is divided by
+_NEIGHBOURS, _ENOUGH_IMAGES = 5, 6000
+
+
+@torch.no_grad()
+def learn_whitening(
+    pooled: Tensor,  # [N, T]
+    widths: Sequence[Sequence[int]],  # for each encoder, of its output and then its layers
+    views: Tensor | None = None,  # [V, n, T] of the first n images
+) -> Representation:
+    pooled = pooled[:_ENOUGH_IMAGES]
+    views = pooled[None] if views is None else views[:, :_ENOUGH_IMAGES]
+    sizes = [sum(own) for own in widths]
+    parts = list(zip(pooled.split(sizes, dim=1), views.split(sizes, dim=2), widths, strict=True))
+    projections = [_whiten_layers(*part) for part in parts]
+    shapes = tuple(
+        PooledShape(output=own[0], layers=tuple(own[1:]), whitened=projection.matrix.shape[1])
+        for own, projection in zip(widths, projections, strict=True)
+    )
+    directions = min(_JOINED[0], sum(shape.whitened + shape.output for shape in shapes))
+    found = Representation(RepresentationSpec(encoders=shapes, whitened=directions))
+    for summary, projection, (own, _, (width, *_)) in zip(
+        found.summaries, projections, parts, strict=True
+    ):
+        summary.layers, summary.output_centre = projection, own[:, :width].mean(dim=0)
+    found.whitening = _whiten_by_neighbours(found.summarised(pooled), found.summarised(views))
+    return found
+
+
+def _whiten_layers(pooled: Tensor, views: Tensor, widths: Sequence[int]) -> Projection:
+    """One encoder's layers, each whitened and then all together, as a single matrix."""
+    matrices, layers, layer_views = [], [], []
+    for plain, changed in zip(pooled.split([*widths], 1), views.split([*widths], 2), strict=True):
+        deviations = torch.cat([plain, changed.flatten(0, 1)]).std(dim=0)
+        scale = deviations.clamp(min=0.01 * float(deviations.mean()) + 1e-12)
+        plain, changed = _centred(plain) / scale, _centred(changed) / scale
+        matrix = _discriminants(plain, changed, _differences(plain, changed), *_LAYER)
+        matrices.append(matrix / scale[:, None])
+        layers.append(plain @ matrix)
+        layer_views.append(changed @ matrix)
+    plain, changed = torch.cat(layers, dim=1), torch.cat(layer_views, dim=2)
+    together = _discriminants(
+        plain, changed, _differences(plain, changed), *_ENCODER, power=_FLATTENING
+    )
+    rows = together.split([matrix.shape[1] for matrix in matrices])
+    return Projection.of(pooled.mean(dim=0), torch.cat([*map(torch.matmul, matrices, rows)]))
+
+
+def _whiten_by_neighbours(plain: Tensor, views: Tensor) -> Projection:
+    centre, plain, views = plain.mean(dim=0), _centred(plain), _centred(views)
+    others = plain.clone()  # a view of each image, or else the image itself
+    others[: views.shape[1]] = views[0]
+    neighbours = nearest(unit(plain + others), k=_NEIGHBOURS)[1]
+    within = sum(_second_moment(plain - others[rows]) for rows in neighbours.T)
+    return Projection.of(centre, _discriminants(plain, views, torch.as_tensor(within), *_JOINED))
+
+
+def _differences(plain: Tensor, views: Tensor) -> Tensor:
+    """The covariance [D, D] within an image. With no views, every direction varies alike."""
+    within = _second_moment((plain[: views.shape[1]] - views).flatten(0, 1)) / 2
+    return within if within.trace() > 1e-6 else torch.eye(len(within))
+
+
+def _discriminants(
+    plain: Tensor, views: Tensor, within: Tensor, count: int, ridge: float, *, power: float = 0.0
+) -> Tensor:
+    """The directions [D, count] that vary most between images, for how much they vary `within`."""
+    values, vectors = eigenpairs(within.double())
+    evened = vectors / (values.clamp(min=0) + ridge * values.mean() + 1e-12).sqrt()
+    steadier = plain.clone()
+    steadier[: views.shape[1]] = (plain[: views.shape[1]] + views.sum(dim=0)) / (1 + len(views))
+    values, directions = eigenpairs(evened.T @ _second_moment(steadier).double() @ evened)
+    values, directions = values[-count:], evened @ directions[:, -count:]
+    # An eigenvector's sign is arbitrary, and differs between machines.
+    signs = directions.gather(0, directions.abs().argmax(dim=0, keepdim=True)).sign()
+    return (signs * directions / values.clamp(min=0.1 * values.mean() + 1e-12) ** power).float()
+
+
+def _centred(vectors: Tensor) -> Tensor:
+    return vectors - vectors.flatten(0, -2).mean(dim=0)
+
+
+def _second_moment(rows: Tensor) -> Tensor:
+    return rows.T @ rows / len(rows)
