@@ -72,7 +72,7 @@ def test_features_do_not_depend_on_the_other_images(dinov2, data):
 
 def test_a_finished_run_answers_again_and_refuses_changes(fit, data, tmp_path):
     result = fit()
-    assert result.steps == 20 and result.learnt and result.report
+    assert result.steps == 10 and result.learnt and result.report
     written = (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns
     assert fit() == result
     assert (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns == written

@@ -8,7 +8,7 @@ nearest neighbours do, across the encoders. N images, n of them with V views, T 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fewlabel.classify.neighbours import nearest
 from fewlabel.losses.numerics import eigenpairs, unit
@@ -21,9 +21,9 @@ from fewlabel.models.representation import (
 
 # How many directions each step keeps, and what it adds to their variance within an image, as a
 # multiple of its mean, so that none is trusted without limit.
-_LAYER, _ENCODER, _JOINED = (64, 2.0), (128, 0.5), (160, 0.5)
+_LAYER, _ENCODER, _JOINED = (64, 2.0), (128, 0.5), (128, 0.5)
 _FLATTENING = 0.2  # the power of its variance that each of an encoder's directions is divided by
-_NEIGHBOURS, _ENOUGH_IMAGES = 5, 6000
+_NEIGHBOURS, _ENOUGH_FOR_NEIGHBOURS, _ENOUGH_IMAGES = 5, 1000, 6000
 
 
 @torch.no_grad()
@@ -41,13 +41,22 @@ def learn_whitening(
         PooledShape(output=own[0], layers=tuple(own[1:]), whitened=projection.matrix.shape[1])
         for own, projection in zip(widths, projections, strict=True)
     )
-    directions = min(_JOINED[0], sum(shape.whitened + shape.output for shape in shapes))
-    found = Representation(RepresentationSpec(encoders=shapes, whitened=directions))
-    for summary, projection, (own, _, (width, *_)) in zip(
-        found.summaries, projections, parts, strict=True
-    ):
-        summary.layers, summary.output_centre = projection, own[:, :width].mean(dim=0)
-    found.whitening = _whiten_by_neighbours(found.summarised(pooled), found.summarised(views))
+    sizes = [*(shape.whitened for shape in shapes), shapes[0].output]
+    found = Representation(
+        RepresentationSpec(encoders=shapes, whitened=min(_JOINED[0], sum(sizes)))
+    )
+    found.summaries = nn.ModuleList(projections)
+    found.output_centres.copy_(
+        torch.cat([own[:, :width].mean(dim=0) for own, _, (width, *_) in parts])
+    )
+    # In a small collection an image's neighbours are often of other classes. They are then trusted
+    # less, and so are the parts that only they would whiten.
+    trust = min(1.0, len(pooled) / _ENOUGH_FOR_NEIGHBOURS)
+    shares = torch.tensor([2.0, *[trust**0.5] * len(shapes[1:]), trust])
+    scale = shares.sqrt().repeat_interleave(torch.tensor(sizes))
+    plain, changed = found.summarised(pooled), found.summarised(views)
+    matrix = _by_neighbours(_centred(plain) * scale, _centred(changed) * scale, trust)
+    found.whitening = Projection.of(plain.mean(dim=0), scale[:, None] * matrix)
     return found
 
 
@@ -70,13 +79,13 @@ def _whiten_layers(pooled: Tensor, views: Tensor, widths: Sequence[int]) -> Proj
     return Projection.of(pooled.mean(dim=0), torch.cat([*map(torch.matmul, matrices, rows)]))
 
 
-def _whiten_by_neighbours(plain: Tensor, views: Tensor) -> Projection:
-    centre, plain, views = plain.mean(dim=0), _centred(plain), _centred(views)
+def _by_neighbours(plain: Tensor, views: Tensor, trust: float) -> Tensor:
     others = plain.clone()  # a view of each image, or else the image itself
     others[: views.shape[1]] = views[0]
     neighbours = nearest(unit(plain + others), k=_NEIGHBOURS)[1]
+    count, ridge = _JOINED
     within = sum(_second_moment(plain - others[rows]) for rows in neighbours.T)
-    return Projection.of(centre, _discriminants(plain, views, torch.as_tensor(within), *_JOINED))
+    return _discriminants(plain, views, torch.as_tensor(within), count, ridge / trust**2)
 
 
 def _differences(plain: Tensor, views: Tensor) -> Tensor:

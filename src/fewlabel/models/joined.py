@@ -12,8 +12,9 @@ from fewlabel.models.architectures import SavedArchitecture
 from fewlabel.models.encoder import Architecture, Encoder, PixelMaskedEncoder
 from fewlabel.models.remixed import RemixedSpec
 from fewlabel.models.representation import Representation, RepresentationSpec
+from fewlabel.models.spectrum import SpectrumSpec
 
-MemberSpec = Annotated[SavedArchitecture | RemixedSpec, Field(discriminator="kind")]
+MemberSpec = Annotated[SavedArchitecture | RemixedSpec | SpectrumSpec, Field(discriminator="kind")]
 
 
 class JoinedSpec(Architecture):

@@ -14,7 +14,6 @@ from fewlabel.models.encoder import Architecture, Encoder, Layer, PixelMaskedEnc
 from fewlabel.models.preprocessing import Preprocessing
 
 _MOST_GROUPS = 4
-_BAND_STATISTICS = Layer(0, mean=True)
 
 
 class RemixedSpec(Architecture):
@@ -66,17 +65,14 @@ class Remixed(PixelMaskedEncoder):
 
     @property
     def layers(self) -> list[Layer]:
-        """Of several groups, each one's mean layers, and plain statistics of the bands."""
+        """Of several groups, only the means, each group's beside the others'."""
         if self.groups == 1:
             return self.encoder.layers
-        means = [each for each in self.encoder.layers if each.mean and not each.deviation]
-        return [*means, _BAND_STATISTICS]
+        return [each for each in self.encoder.layers if each.mean and not each.deviation]
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         output, found = self.encoder.forward_intermediates(self._pictures(images))
         found = {layer: self._by_image(each).flatten(1) for layer, each in found.items()}
-        if self.groups > 1:
-            found[_BAND_STATISTICS] = _band_statistics(images.float())
         return self._by_image(output).mean(dim=1), found
 
     def _pictures(self, images: Tensor) -> Tensor:
@@ -97,11 +93,3 @@ class Remixed(PixelMaskedEncoder):
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
         self.encoder.require_size(size, option=option)
-
-
-def _band_statistics(images: Tensor) -> Tensor:
-    """Each band's mean, and the logarithms of its variance and of its roughness [B, 3 * C]."""
-    mean = images.mean(dim=(2, 3), keepdim=True)
-    changes = images[..., 1:, 1:] - images[..., :-1, :-1]
-    spreads = [(each.square().mean(dim=(2, 3)) + 1e-6).log() for each in (images - mean, changes)]
-    return torch.cat([mean.flatten(1), *spreads], dim=1)

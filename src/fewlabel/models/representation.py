@@ -61,29 +61,17 @@ class RepresentationSpec(Settings):
     heads: dict[str, PositiveInt] = {}  # noqa: RUF012 (widths by method; pydantic copies defaults)
 
 
-class Summary(nn.Module):
-    """One encoder's layers, whitened together, beside its plain output."""
-
-    def __init__(self, shape: PooledShape) -> None:
-        super().__init__()
-        self.layers = Projection(sum(shape.widths), shape.whitened)
-        self.output_centre = nn.Buffer(torch.zeros(shape.output))
-
-    def output(self, pooled: Tensor) -> Tensor:
-        return unit(pooled[..., : self.output_centre.shape[0]] - self.output_centre)
-
-    def forward(self, pooled: Tensor) -> Tensor:
-        return torch.cat([2**0.5 * self.layers(pooled), self.output(pooled)], dim=-1)
-
-
 class Representation(nn.Module):
     """The features are the whitened ones, each head's, and each encoder's output, side by side."""
 
     def __init__(self, spec: RepresentationSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.summaries = nn.ModuleList(map(Summary, spec.encoders))
-        joined = sum(shape.whitened + shape.output for shape in spec.encoders)
+        self.summaries = nn.ModuleList(
+            Projection(sum(shape.widths), shape.whitened) for shape in spec.encoders
+        )
+        self.output_centres = nn.Buffer(torch.zeros(sum(self.widths[1:])))
+        joined = sum(shape.whitened for shape in spec.encoders) + spec.encoders[0].output
         self.whitening = Projection(joined, spec.whitened)
         self.heads = nn.ModuleDict(
             {method: Head(spec.whitened, width) for method, width in spec.heads.items()}
@@ -98,14 +86,22 @@ class Representation(nn.Module):
     def with_heads(self, heads: dict[str, Head]) -> "Representation":
         widths = {method: head.layer.out_features for method, head in heads.items()}
         extended = Representation(self.spec.model_copy(update={"heads": widths}))
-        extended.summaries, extended.whitening = self.summaries, self.whitening
+        extended.load_state_dict(self.state_dict(), strict=False)
         extended.heads = nn.ModuleDict(heads)
         return extended
 
+    def outputs(self, pooled: Tensor) -> list[Tensor]:
+        """Each encoder's own output, centred and of length one."""
+        centres = self.output_centres.split(self.widths[1:])
+        return [
+            unit(own[..., : centre.shape[0]] - centre)
+            for own, centre in zip(self._by_encoder(pooled), centres, strict=True)
+        ]
+
     def summarised(self, pooled: Tensor) -> Tensor:
-        """The encoders' summaries side by side. The first encoder counts double."""
-        first, *others = (summary(own) for summary, own in self._by_encoder(pooled))
-        return torch.cat([2**0.5 * first, *others], dim=-1)
+        """Each encoder's layers, whitened together, and then the first one's output."""
+        parts = zip(self.summaries, self._by_encoder(pooled), strict=True)
+        return torch.cat([*(summary(own) for summary, own in parts), self.outputs(pooled)[0]], -1)
 
     def whitened(self, pooled: Tensor) -> Tensor:
         return self.whitening(self.summarised(pooled))
@@ -114,10 +110,8 @@ class Representation(nn.Module):
         with full_precision(pooled):  # whitening magnifies rounding
             whitened = self.whitened(pooled)
             heads = [_HEAD_SHARE**0.5 * head(whitened) for head in self.heads.values()]
-            outputs = [summary.output(own) for summary, own in self._by_encoder(pooled)]
             rest = (1 - _HEAD_SHARE * len(heads)) ** 0.5
-            return torch.cat([rest * whitened, *heads, *outputs], dim=-1)
+            return torch.cat([rest * whitened, *heads, *self.outputs(pooled)], dim=-1)
 
-    def _by_encoder(self, pooled: Tensor) -> list[tuple[Summary, Tensor]]:
-        parts = pooled.split([sum(shape.widths) for shape in self.spec.encoders], dim=-1)
-        return list(zip(self.summaries, parts, strict=True))  # type: ignore[arg-type]
+    def _by_encoder(self, pooled: Tensor) -> tuple[Tensor, ...]:
+        return pooled.split([sum(shape.widths) for shape in self.spec.encoders], dim=-1)

@@ -13,6 +13,7 @@ from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle
 from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.remixed import remixed
+from fewlabel.models.spectrum import SpectrumSpec
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.record import RunRecord, read_record
 from fewlabel.recipes.build import random_start
@@ -107,7 +108,8 @@ def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
 
 def _load_others(settings: RunSettings, loaded: Bundle, start: Bundle) -> list[Member]:
     """The encoders to join to `start`, which is `loaded` as it reads these images' bands."""
-    # An encoder whose first layer was adapted to many bands also reads them three at a time.
+    # An encoder whose first layer was adapted to many bands also reads them three at a time,
+    # and their plain statistics join it.
     is_adapted = start.encoder.channels > 3 == loaded.encoder.channels
     bundles = [loaded] if is_adapted else []
     for name in settings.further_inits:
@@ -119,7 +121,9 @@ def _load_others(settings: RunSettings, loaded: Bundle, start: Bundle) -> list[M
             say(f"Joining {settings.companion} to it.")
         except InputError:
             say(f"Going on without {settings.companion}, which could not be fetched.")
-    return [*start.encoder.members[1:], *(_for_images_of(start, each.plain) for each in bundles)]
+    others = [*start.encoder.members[1:], *(_for_images_of(start, each.plain) for each in bundles)]
+    spectrum = SpectrumSpec(channels=start.encoder.channels)
+    return [*others, (spectrum, spectrum.build())] if is_adapted else others
 
 
 def _for_images_of(start: Bundle, other: Bundle) -> Member:
