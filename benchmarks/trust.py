@@ -2,7 +2,7 @@
 
 python benchmarks/trust.py FOLDER [--draws N] [--only NAME ...] [--parts PART ...]
 
-FOLDER has a NAME.npz for each collection, as accuracy.py writes: the model's features `train` and
+FOLDER has a NAME.npz for each collection, as parts.py writes: the model's features `train` and
 `test`, their `train_labels` and `test_labels`, and the frozen start's `start_train` and
 `start_test`. Test images give only the truth, weighted to the classes' shares of the collection.
 Needs cleanlab. Figures are percentages.
