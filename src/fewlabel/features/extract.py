@@ -148,7 +148,7 @@ def _decoder(bundle: Bundle) -> Callable[[Origin], decode.Decoded]:
 
 @torch.no_grad()
 def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
-    """Time the encoder alone: the quickest of three batches, the first of which warms it up."""
+    """Time the encoder alone: the quickest of three batches, or of one so slow as to be warm."""
     encoder, size = prepared_encoder(bundle, hardware), bundle.image_size
     inputs = torch.ones(
         inference_batch_size(size, hardware), encoder.channels, size, size, device=hardware.device
@@ -160,6 +160,8 @@ def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
             encoder(inputs)
         hardware.synchronize()
         timings.append(time.monotonic() - began)
+        if hardware.device.type == "cpu" and timings[-1] > 0.5:
+            break
     return min(timings) / len(inputs)
 
 
