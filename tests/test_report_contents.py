@@ -21,8 +21,9 @@ from fewlabel.reporting.classes import ClassRow
 from fewlabel.reporting.confusions import commonest, ranked_confusions
 from fewlabel.reporting.finding import find_run_images
 from fewlabel.reporting.mistakes import common_confusions
+from fewlabel.reporting.verdict import _gain
 from fewlabel.reporting.wording import letters, percent
-from fewlabel.results import Doubt, wilson
+from fewlabel.results import Doubt, Scores, wilson
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 
@@ -91,6 +92,20 @@ def test_labelled_images_are_not_uncertain_and_commands_can_be_pasted(
     assert command(report) == ["fewlabel", "label", *places, "--label-column=the kind"]
     # `suggest` reads the same arguments, and serves no page.
     assert cli("suggest", *command(report)[2:], "--out", "next.csv", "-n", 2).status == 0
+
+
+def test_without_a_test_the_mistakes_are_of_held_out_labels(data, dinov2, tmp_path):
+    labels = dict(row.split(",") for row in (data / "labels.csv").read_text().split()[1:])
+    labels["down/down00.png"] = "across"
+    report = fewlabel.fit(data / "train", labels, tmp_path, init=dinov2, steps=0).report
+    assert set() < set(pictured(report, "mistakes")) <= set(labels)
+    assert "Wrong answers" in section(report, "heat")
+
+
+@pytest.mark.parametrize(("right", "answer"), [(90, "Yes."), (74, "chance."), (50, "No.")])
+def test_a_gain_is_claimed_only_beyond_the_interval(right, answer):
+    start, learnt = (Scores(32, wilson(each / 100, 100), None) for each in (70, right))
+    assert _gain(start, learnt).endswith(answer)
 
 
 def test_an_earlier_run_checks_the_images_as_far_as_it_can(data, capsys):

@@ -112,6 +112,7 @@ def fit_and_estimate(
         recall={held.classes[n]: estimate((classes == n).float()) for n in held.truth.unique()},
         doubts=held.doubts(),
         held_out=tally(*held.named()),
+        predicted=list(zip(held.rows, held.named()[0], strict=True)),
         curve=_learning_curve(learner, splits[:_CURVE_FOLDS], logits[:_CURVE_FOLDS], seed)
         if curve
         else [],

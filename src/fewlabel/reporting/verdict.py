@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fewlabel.errors import counted
 from fewlabel.reporting.wording import percent
 from fewlabel.results import Estimate, FitResult, PretrainResult, Scores, wilson
 
@@ -67,10 +68,11 @@ def _choice(result: FitResult) -> str:
     if result.learnt is None:
         return "None was done in this run: the encoder is the one that it started from."
     if result.votes:
+        count = len(result.votes) - 1
         return (
-            "The model reads several layers of frozen encoders, whitens them, and adds heads that "
-            f"learnt without labels. The labels give that {percent(result.votes[0])} of the vote, "
-            "and any rest to the encoders' plain outputs."
+            f"{_gain(result.start, result.learnt)} The model reads several layers of "
+            f"{counted(count, 'encoder')}, and learnt from the images how to combine them. The "
+            f"labels give that {percent(result.votes[0])} of the vote, beside the plain output."
         )
     if result.kept == "start":
         return "Not clearly, so the model keeps the encoder that it started from."
@@ -80,6 +82,19 @@ def _choice(result: FitResult) -> str:
     if start and learnt and learnt.accuracy <= start.accuracy:
         return "The labels favoured the learnt encoder, but the test does not bear that out."
     return "Yes: the learnt encoder separates your classes better, so the model uses it."
+
+
+def _gain(start: Scores, learnt: Scores) -> str:
+    """Yes or no only if the start's accuracy is outside the interval of the learnt encoder's."""
+    before, after = (
+        wilson(each.test.accuracy, each.test.count) if each.test else each.estimate
+        for each in (start, learnt)
+    )
+    if not (before and after):
+        return "The labels are too few to tell."
+    if after.low > before.accuracy:
+        return "Yes."
+    return "No." if after.high < before.accuracy else "The difference could be chance."
 
 
 def _teaching(result: FitResult) -> str:
