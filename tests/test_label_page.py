@@ -21,6 +21,10 @@ import fewlabel
 pytestmark = pytest.mark.xdist_group("processes")
 expect.set_options(timeout=60_000)  # only a hang takes this long
 A, B, C = (f"down/down0{number}.png" for number in range(3))
+# Made in the page, since on a busy machine two real presses may arrive far apart.
+BOUNCING_ENTER = """() => [1, 2]
+  .map(() => new KeyboardEvent("keydown", { key: "Enter", bubbles: true }))
+  .forEach((event) => document.activeElement.dispatchEvent(event))"""
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +44,12 @@ def opened(browser, data, dinov2, file):
     def open_page(labels, images=data / "train"):
         file.write_text("path,label\n" + "".join(f"{n},{c}\n" for n, c in labels.items()))
         words = dinov2, images, "--labels", file
-        with labelling(*words) as (_, address), watched(browser) as (page, trouble):
+        with labelling(*words) as (server, address), watched(browser) as (page, trouble):
             page.goto(address)
             expect(page.locator("#stage img")).to_be_visible()
             yield page
             assert [line for line in trouble if "status of 400" not in line] == []
+            assert "Warning" not in server.err.read_text()
 
     return open_page
 
@@ -141,7 +146,10 @@ def test_labels_from_nothing_survive_a_kill(browser, data, dinov2, file, tmp_pat
 def test_slips_of_the_hand_do_no_harm(opened, file):
     with opened({A: "Pasture", B: "2", C: "Forest"}) as page:
         name = page.inner_text("#name")
-        page.keyboard.type("Past\n\n")  # the second Enter is a bounce
+        expect(page.locator("#guesses .marked")).to_be_visible()
+        page.keyboard.type("Past")
+        page.evaluate(BOUNCING_ENTER)
+        expect(page.locator("#hint")).to_contain_text("too soon")
         done(page, f"“Pasture” for {name}")
         before, name = saved(file), page.inner_text("#name")
         assert len(before) == 4

@@ -4,10 +4,12 @@ import csv
 import shlex
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
+import fewlabel
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
@@ -119,7 +121,7 @@ def test_a_key_outlasts_the_sitting_and_the_order_of_the_rows(sitting):
     ],
 )
 def test_no_key_starts_another_classes_name(expected, path):
-    keys = ClassKeys(path)
+    keys = ClassKeys(path)  # where the names that start with a digit come later
     keys.of([name for name in expected if name.isalpha()])
     found = keys.of(expected)
     assert ClassKeys(path.with_name("fresh.csv")).of(expected) == expected
@@ -179,6 +181,32 @@ def test_a_sample_for_a_finished_model_leads_to_audit(sitting, finished):
         session.answer(queue(session)[:1], "cat")
     result = session.result()
     assert result.next_command.startswith("fewlabel audit") and result.estimate is None
+
+
+def test_the_estimate_is_fits_and_learns_from_the_unlabelled_images(sitting):
+    names = [f"{kind}/{kind}{n:02}.png" for kind in ("across", "down") for n in range(3)]
+    with sitting("path,label\n" + "".join(f"{n},{n.split('/')[0]}\n" for n in names)) as session:
+        while session.suggester.step():
+            pass
+        assert session.standing().estimate is None and state(session)["queue"][0]["guesses"]
+        with patch("fewlabel.labelling.assessment._LEAST_ANSWERS", 6):
+            session.answer(["down/down03.png"], "down")
+            session.suggester.step()
+            standing, judged = session.standing(), session.suggester.assessment.judged
+    assert (standing.estimate, judged.unlabelled) == (judged.estimate, 41)
+    assert judged.advice.text in standing.advice and "not a random sample" in standing.basis
+
+
+def test_further_labels_are_not_taken_for_all_of_a_models(sitting, data, dinov2, tmp_path):
+    run, first = tmp_path / "run", (data / "labels.csv").read_text()
+    fewlabel.fit(data / "train", data / "labels.csv", run, init=dinov2, steps=0, report=False)
+    further = "".join(f"{kind}/{kind}09.png,{kind}\n" for kind in ("across", "checks", "down"))
+    for text, is_addition in ((f"path,label\n{further}", True), (f"{first}\n{further}", False)):
+        with sitting(text, model=run) as session:
+            while session.suggester.step():
+                pass
+            assert ("add their rows" in session.standing().advice) == is_addition
+            assert session.guesses_with_own() == is_addition
 
 
 def test_predictions_stay_the_models_until_the_user_answers(sitting, path):

@@ -1,5 +1,6 @@
 """The few-label classifier: logistic regression as in MSN's low-shot protocol."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -44,6 +45,10 @@ def fit_probe(
         solver.class_weight = {number: weights.get(name, 1.0) for name, number in index.items()}
     else:
         solver.class_weight = weights
-    solver.fit(unit(features - mean).double().numpy(), numbers.numpy(), sample_weight=importance)
+    with warnings.catch_warnings():  # one or two labels a class are usual here
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        solver.fit(
+            unit(features - mean).double().numpy(), numbers.numpy(), sample_weight=importance
+        )
     weight = np.concatenate([-solver.coef_, solver.coef_]) / 2 if binary else solver.coef_
     return Classifier(classes, mean, torch.from_numpy(weight).float())

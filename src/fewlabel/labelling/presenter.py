@@ -96,11 +96,11 @@ class Presenter:
     def _offers(self, names: Sequence[str]) -> list[Json]:
         """An image of a random sample has no guesses, which would sway its label."""
         session = self._session
-        classes = session.classes()
+        classes, own = session.classes(), session.guesses_with_own()
         offers = []
         for name in names:
             is_blind = session.is_blind(name)
-            guesses = [] if is_blind else session.suggester.guesses(name, classes)
+            guesses = [] if is_blind else session.suggester.guesses(name, classes, own=own)
             offers.append(
                 {
                     "id": self._numbers[name],

@@ -19,7 +19,14 @@ from fewlabel.features.store import FeatureStore
 from fewlabel.labelling.history import History, Step
 from fewlabel.labelling.keys import ClassKeys
 from fewlabel.labelling.order import Order
-from fewlabel.labelling.standing import Standing, is_sample, of_predictions, of_sample, of_training
+from fewlabel.labelling.standing import (
+    Standing,
+    as_addition,
+    is_sample,
+    of_predictions,
+    of_sample,
+    of_training,
+)
 from fewlabel.labelling.suggester import Suggester
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.options.labelling import LabelOptions
@@ -58,6 +65,7 @@ class LabellingSession:
             suggests=not options.random,
             seed=options.seed,
         )
+        self.refresh()
 
     def classes(self) -> dict[str, str]:
         """Each class with its key. The file's spelling wins over the model's."""
@@ -70,6 +78,16 @@ class LabellingSession:
         self.file.refresh()
         gone = before - set(self.file.classes)
         self._offered = tuple(name for name in self._offered if name not in gone)
+        only_checks = self._has_classifier and self.file.is_predictions
+        self.suggester.learns = not (only_checks or self._only_measures())
+
+    def guesses_with_own(self) -> bool:
+        """Whether the given model's classifier knows more than one from this file would."""
+        if not self._has_classifier or not self.suggester.learns:
+            return self._has_classifier
+        given = set(map(spelling, self.file.labelled.counts()))
+        offered = set(map(spelling, self._offered))
+        return bool(offered - given) or (given == offered and self.suggester.adds_to_model)
 
     def how_chosen(self, name: str) -> str:
         """Why an image without a label is offered. A blank row says so itself, or nobody knows."""
@@ -99,7 +117,14 @@ class LabellingSession:
             return of_predictions(self.file)
         if self._only_measures():
             return of_sample(labelled, self.options)
-        return of_training(labelled, self.suggester.assessment, len(self.doubts()), self.options)
+        standing = of_training(
+            labelled, self.suggester.assessment, len(self.doubts()), self.options
+        )
+        return (
+            as_addition(standing, self.options)
+            if labelled and self.suggester.adds_to_model
+            else standing
+        )
 
     def answer(self, names: Sequence[str], typed: str) -> None:
         """Images that were confirmed together are a group, or they would flatter the estimate."""

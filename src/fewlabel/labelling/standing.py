@@ -1,7 +1,7 @@
 """How far the labelling has come and what to do next, for the page and the terminal alike."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewlabel.classify.advice import ENOUGH_RANDOM
@@ -49,8 +49,19 @@ def of_training(
     advice = assessment.advice(doubts=doubts)
     may_stop = advice.action != "label"
     text = f"These labels are enough to run fit. {advice.text}" if may_stop else advice.text
-    basis = f"For the model that fit would make from your {len(labelled):,} labels, {source}."
+    basis = (
+        f"For nearly the model that fit would make from your {len(labelled):,} labels, {source}."
+    )
     return Standing("", basis, text, command, assessment.judged.estimate, may_stop)
+
+
+def as_addition(standing: Standing, options: LabelOptions) -> Standing:
+    """For a file of further labels, such as the queue that `predict` leaves."""
+    lack = (
+        f"This file has none of the labels that {options.model} learnt from. To keep those, add "
+        "their rows before you run fit."
+    )
+    return replace(standing, advice=f"{lack} {standing.advice}")
 
 
 def of_sample(labelled: Labelled, options: LabelOptions) -> Standing:

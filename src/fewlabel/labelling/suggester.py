@@ -1,30 +1,27 @@
 """The model behind the labelling page. It works in a thread of its own, so no key waits for it."""
 
 import threading
+import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
-
-import torch
-from torch import Tensor
 
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.errors import InputError, first_line
-from fewlabel.features.extract import inference_batch_size
+from fewlabel.errors import first_line
 from fewlabel.features.store import FeatureStore
 from fewlabel.labelling.assessment import Assessment, assess
+from fewlabel.labelling.pool import GROWTH, Pool, Space
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
-from fewlabel.models.classifier import Classifier
 from fewlabel.runtime.progress import say, silence
 
-_POOL = 5000  # images to choose among, unless more are stored
-_ROUND, _LABELS_A_ROUND, _GROWTH = 25, 12, 1.5
+_POOL = 5000  # images to choose among, and to learn from
+_ROUND, _LABELS_A_ROUND = 25, 12
+_GUESSES = 3
 
 
 @dataclass(frozen=True)
@@ -47,17 +44,18 @@ class Suggester:
         suggests: bool,
         seed: int,
     ) -> None:
-        self._store, self._bundle, self._images, self._labelled = store, bundle, images, labelled
+        self._unreadable, self._images, self._labelled = store.skipped, images, labelled
         self._passed, self._suggests, self._seed = passed, suggests, seed
-        self._features: dict[str, Tensor] = {}
-        self._waiting = first(images, _POOL if suggests else 0)
-        self._fitted: Labelled | None = None
-        self._classifier: Classifier | None = bundle.classifier
-        self._calibrated, self._suggested_at = True, (0, 0)
+        self._own = bundle.classifier
+        self._fitted, self._fitted_pool, self._rests_until = Labelled({}, {}), 0, 0.0
+        self._suggested_at = (0, 0)
         self._wake, self._stop = threading.Event(), threading.Event()
+        self.pool = Pool(store, bundle, first(images, _POOL))
+        self._guessing = (Assessment(), self.pool.space)  # with the features that it was made for
         self.shown: Sequence[str] = ()  # set by the page; embedded before the others
+        self.learns = True  # set by the session; false while the labels are not for learning from
         self.suggested: list[str] = []
-        self.assessment = Assessment()
+        self.adds_to_model = False  # whether no label is one that the given model learnt from
         self.problem: str | None = None
 
     @contextmanager
@@ -75,107 +73,108 @@ class Suggester:
         self._wake.set()
 
     @property
+    def assessment(self) -> Assessment:
+        return self._guessing[0]
+
+    @property
     def progress(self) -> tuple[int, int]:
         """How many images it has looked at, and means to."""
-        return len(self._features), len(self._features) + len(self._waiting)
+        waiting = len(self.pool.waiting) if self.learns else 0
+        seen = len(self.pool.space.features)
+        return seen, seen + waiting
 
-    def guesses(self, name: str, classes: Container[str]) -> list[Guess]:
-        """The likeliest classes; or none, if the likeliest has gone since the model was fitted."""
-        classifier, features = self._classifier, self._features.get(name)
+    def guesses(self, name: str, classes: Container[str], *, own: bool) -> list[Guess]:
+        """The likeliest classes, by the given model's `own` classifier or else by the labels'.
+
+        There are none if the likeliest has left `classes` since the classifier was fitted.
+        """
+        (assessment, space), latest = self._guessing, self.pool.space
+        classifier = self._own if own else assessment.classifier
+        features = (latest if latest.generation == space.generation else space).features.get(name)
         if classifier is None or features is None:
             return []
-        best = classifier.probabilities(features[None])[0].sort(descending=True)
-        found = [
-            Guess(classifier.classes[number], chance if self._calibrated else None)
-            for chance, number in zip(
-                best.values[:3].tolist(), best.indices[:3].tolist(), strict=True
-            )
-        ]
-        return (
-            [guess for guess in found if guess.label in classes]
-            if found[0].label in classes
-            else []
-        )
+        chances = classifier.probabilities(features[None])[0].tolist()
+        best = sorted(zip(chances, classifier.classes, strict=True), reverse=True)[:_GUESSES]
+        is_calibrated = own or assessment.judged is not None
+        found = [Guess(label, chance if is_calibrated else None) for chance, label in best]
+        return [each for each in found if each.label in classes] if best[0][1] in classes else []
 
     def similar(self, name: str, wanted: Callable[[str], bool], count: int) -> list[str]:
-        features = self._features
-        names = [other for other in features if other != name and wanted(other)]
-        if name not in features or not names:
+        space = self.pool.space
+        names = [other for other in space.features if other != name and wanted(other)]
+        if name not in space.features or not names:
             return []
-        vectors = torch.stack([features[other] for other in names])
-        cosines = unit(vectors) @ unit(features[name])
+        cosines = unit(space.of(names)) @ unit(space.features[name])
         return [names[row] for row in cosines.topk(min(count, len(names))).indices.tolist()]
+
+    def step(self) -> bool:
+        """Embed a few images, and bring the rest up to date. Returns whether more are left."""
+        labelled = self._labelled()
+        urgent = {name: self._images[name] for name in self.shown}
+        if not self.learns:
+            return self.pool.add_some(urgent, only_urgent=True)
+        busy = self.pool.add_some({**urgent, **labelled.images})
+        space = self.pool.space
+        known = labelled.only(name for name in labelled.images if name in space.features)
+        has_all = len(known) >= len(labelled.images.keys() - self._unreadable.keys())
+        # While images wait, fitting gets half of the time at most.
+        if has_all and not (busy and time.monotonic() < self._rests_until):
+            self._refit(known, space)
+        self._suggest(labelled, known, space)
+        return busy
 
     def _work(self) -> None:
         try:
             with silence():
-                self._embed(self._store.stored(self._bundle, self._images))
+                self.pool.add_stored()
                 while not self._stop.is_set():
                     self._wake.clear()
-                    labelled = self._labelled()
-                    busy = self._embed_some(labelled)
-                    self._refit(labelled)
-                    self._suggest(labelled)
-                    if not busy:
+                    if not self.step() and not self._stop.is_set():
                         self._wake.wait()
         except Exception as error:  # whatever it is, answers must go on being saved
             self.problem = f"The model has stopped ({first_line(error)}). Labels are still saved."
             say(self.problem)
 
-    def _embed_some(self, labelled: Labelled) -> bool:
-        store, urgent = self._store, (*self.shown, *labelled.images, *self._waiting)
-        new = (n for n in urgent if n not in self._features and n not in store.skipped)
-        count = 2 * inference_batch_size(self._bundle.image_size, store.hardware)
-        names = list(islice(new, count))
-        self._embed({name: self._images.get(name) or labelled.images[name] for name in names})
-        return bool(names)
+    def _has_grown(self, space: Space, since: int) -> bool:
+        return len(space.features) > since * (GROWTH if self.pool.waiting else 1)
 
-    def _embed(self, images: Images) -> None:
-        if images:
-            try:
-                embedded = self._store.read(self._bundle, images)
-                new = zip(embedded.names, embedded.features, strict=True)
-                self._features = self._features | dict(new)
-            except InputError:
-                if images.keys() - self._store.skipped.keys():  # not for unreadable files
-                    raise
-            self._waiting = {n: o for n, o in self._waiting.items() if n not in images}
-
-    def _known(self, labelled: Labelled) -> Labelled:
-        return labelled.only(name for name in labelled.images if name in self._features)
-
-    def _refit(self, labelled: Labelled) -> None:
-        known, own = self._known(labelled), self._bundle.classifier
-        readable = labelled.images.keys() - self._store.skipped.keys()
-        if known == self._fitted or len(known) < len(readable):
+    def _refit(self, known: Labelled, space: Space) -> None:
+        is_same_space = space.generation == self._guessing[1].generation
+        if (
+            known == self._fitted
+            and is_same_space
+            and not self._has_grown(space, self._fitted_pool)
+        ):
             return
-        self._fitted, assessment = known, Assessment()
+        began, names, assessment = time.monotonic(), list(known.images), Assessment()
         if len(known.counts()) > 1:
-            features = torch.stack([self._features[name] for name in known.images])
-            learner = SelfTraining(features, known.of(known.images))
+            learner = SelfTraining(
+                space.of(names),
+                known.of(names),
+                space.of(name for name in space.features if name not in known.labels),
+                widths=space.widths,
+                groups=known.related(names),
+            )
             assessment = assess(learner, known, seed=self._seed)
-        # A run's own classifier guesses better until the labels cover its classes.
-        if own and not known.counts().keys() >= set(own.classes):
-            self._classifier, self._calibrated = own, True
-        else:
-            self._classifier = assessment.classifier
-            self._calibrated = assessment.judged is not None
-        self.assessment = assessment
+        if self._own and self._own.labelled is not None:
+            self.adds_to_model = not self._own.was_labelled(space.of(names)).any()
+        self._guessing = assessment, space
+        self._fitted, self._fitted_pool = known, len(space.features)
+        self._rests_until = 2 * time.monotonic() - began
 
-    def _suggest(self, labelled: Labelled) -> None:
+    def _suggest(self, labelled: Labelled, known: Labelled, space: Space) -> None:
         def is_free(name: str) -> bool:
             return name not in labelled.images and name not in self._passed
 
-        known, (labels_then, pool_then) = self._known(labelled), self._suggested_at
+        labels_then, pool_then = self._suggested_at
         due = (
             abs(len(known) - labels_then) >= _LABELS_A_ROUND
-            or len(self._features) > pool_then * (_GROWTH if self._waiting else 1)
+            or self._has_grown(space, pool_then)
             or sum(map(is_free, self.suggested)) <= _ROUND - _LABELS_A_ROUND
         )
-        free = [name for name in self._features if is_free(name)] if due and self._suggests else []
+        free = [name for name in space.features if is_free(name)] if due and self._suggests else []
         if free:
             names = [*known.images, *free]
-            features = torch.stack([self._features[name] for name in names])
-            rows = rows_to_label(features, known.of(known.images), _ROUND, seed=self._seed)
+            rows = rows_to_label(space.of(names), known.of(known.images), _ROUND, seed=self._seed)
             self.suggested = [names[row] for row in rows]
-            self._suggested_at = len(known), len(self._features)
+            self._suggested_at = len(known), len(space.features)
