@@ -6,6 +6,7 @@ IMAGES holds class folders, whose names answer the page. WORK gets screenshots o
 """
 
 import argparse
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -32,11 +33,12 @@ def main() -> None:
     for name in ("run", "images", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--keys", type=int, default=60)
+    parser.add_argument("--reports", type=int, default=3, help="0 for the labelling page alone")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     page_file, labels = args.work.resolve() / "report.html", args.work.resolve() / "labels.csv"
     labels.unlink(missing_ok=True)
-    for _ in range(3):
+    for _ in range(args.reports):
         done = fewlabel(
             "report", args.run, "--images", args.images, "--out", page_file, "--overwrite"
         )
@@ -50,8 +52,9 @@ def main() -> None:
                 page.wait_for_timeout(500)
                 page.screenshot(path=args.work / f"{name}-{screen}.png", full_page=whole)
 
-        page.goto(page_file.as_uri())
-        photograph("report", whole=True)
+        if args.reports:
+            page.goto(page_file.as_uri())
+            photograph("report", whole=True)
         page.goto(url)
         page.wait_for_selector("#stage img")
         page.evaluate(_STOPWATCH)
@@ -66,6 +69,7 @@ def main() -> None:
         photograph("grid")
         report(
             keys=len(delays),
+            load=round(os.getloadavg()[0], 1),
             median_ms=round(statistics.median(delays)),
             slowest_ms=round(max(delays)),
             errors=trouble,

@@ -83,8 +83,10 @@ class LabellingSession:
 
     def guesses_with_own(self) -> bool:
         """Whether the given model's classifier knows more than one from this file would."""
-        if not self._has_classifier or not self.suggester.learns:
-            return self._has_classifier
+        if not self._has_classifier:
+            return False
+        if not self.suggester.learns or self.suggester.assessment.classifier is None:
+            return True
         given = set(map(spelling, self.file.labelled.counts()))
         offered = set(map(spelling, self._offered))
         return bool(offered - given) or (given == offered and self.suggester.adds_to_model)
