@@ -98,7 +98,8 @@ def test_a_process_that_cannot_see_the_images_is_named(two):
 
 
 def test_two_processes_are_refused_one_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("fewlabel.runtime.devices.cuda_fault", lambda name: None)
     monkeypatch.setattr(ProcessGroup, "gather", lambda self, value: [value] * self.size)
     with using_group(ProcessGroup(0, 2, gpu_count=1)):
         with pytest.raises(fewlabel.InputError, match="a GPU of its own"):

@@ -112,42 +112,36 @@ def test_a_papers_batch_is_split_to_fit_the_device(data, tmp_path, monkeypatch, 
 
 
 @pytest.mark.usefixtures("narrow")
-def test_running_out_of_memory_names_the_option_and_the_run_goes_on_with_it(
-    cli, data, tmp_path, monkeypatch
-):
+def test_running_out_of_memory_halves_the_micro_batch_and_goes_on(cli, data, tmp_path, monkeypatch):
     def greedy(self, images, keep=None):
         torch.empty(2**58 * (len(images) > 8), dtype=torch.uint8)
         return forward(self, images, keep)
 
     forward = ViT.forward
     monkeypatch.setattr(ViT, "forward", greedy)
-    words = ["pretrain", data / "train", "--out", tmp_path, "--steps", 2, "--device", "cpu"]
-    words += ["--set", "architecture=vit-mini/8"]
-    outcome = cli(*words)
-    assert outcome.status == 1 and "--micro-batch 8 or --checkpoint-activations" in outcome.err
-    assert cli(*words, "--micro-batch", 8).status == 0
+    words = ["pretrain", data / "train", "--steps", 2, "--set", "architecture=vit-mini/8"]
+    outcome = cli(*words, "--out", tmp_path / "halved")
+    assert outcome.status == 0 and "Going on with --micro-batch" in outcome.err
+    last = outcome.err.rpartition("--micro-batch ")[2].partition(".")[0]
+    assert "Out of memory" not in cli(*words, "--out", tmp_path, "--micro-batch", last).err
+    weights = [
+        (each / "model.safetensors").read_bytes() for each in (tmp_path, tmp_path / "halved")
+    ]
+    assert weights[0] == weights[1]
     outcome = cli("embed", tmp_path, data / "train", "--out", tmp_path / "e.npz")
     assert outcome.status == 1 and "Out of memory" in outcome.err
 
 
-def test_the_advice_can_be_followed_in_tuning_and_with_batch_norm(
-    cli, data, dinov2, tmp_path, monkeypatch
-):
+@pytest.mark.usefixtures("narrow")
+def test_halving_stops_where_batch_norm_needs_its_images(cli, data, tmp_path, monkeypatch):
     def greedy(self, *arguments):
-        if (self.hardware.micro_batch or 32) > most:
-            raise MemoryError
-        return plain(self, *arguments)
+        raise MemoryError
 
-    plain, most = Trainer.find_gradients, 16
     monkeypatch.setattr(Trainer, "find_gradients", greedy)
-    words = ["evaluate", dinov2, "--train", data / "train", "--test", data / "test"]
-    words += ["--protocol", "finetune", "--epochs", 1]
-    assert "--micro-batch 16 or --checkpoint-activations" in cli(*words).err
-    assert cli(*words, "--micro-batch", 16, "--checkpoint-activations").status == 0
-    most = 0
     words = ["pretrain", data / "train", "--out", tmp_path, "--init", "none", "--steps", 1]
-    assert "with --micro-batch 4 or" in cli(*words, "--micro-batch", 6).err
-    assert "with --checkpoint-activations, or" in cli(*words, "--micro-batch", 4).err
+    outcome = cli(*words, "--micro-batch", 6)
+    assert outcome.status == 1 and "Going on with --micro-batch 4." in outcome.err
+    assert "with --checkpoint-activations, or" in outcome.err
 
 
 def test_a_checkpoint_is_not_blamed_for_a_lack_of_memory(tmp_path, monkeypatch):

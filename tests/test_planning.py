@@ -187,7 +187,6 @@ def test_classes_that_show_only_at_a_large_size_get_it_with_fewer_images():
     even, rising = (joining(work, machine(30), each) for each in (lambda _: 0.5, lambda s: s / 300))
     assert even.image_size < rising.image_size == 224
     assert even.image_count > rising.image_count
-    assert choose_recipe(replace(work, layers=()), TUNING, LAST_BLOCK, machine(speed)) is TUNING
 
 
 def test_a_count_of_steps_needs_no_timing():

@@ -13,6 +13,7 @@ from fewlabel.results import (
     AblateResult,
     AuditResult,
     CacheResult,
+    DistillResult,
     DryRunResult,
     Embeddings,
     EvaluateResult,
@@ -35,6 +36,7 @@ __all__ = [
     "AblateResult",
     "AuditResult",
     "CacheResult",
+    "DistillResult",
     "DryRunResult",
     "Embeddings",
     "EvaluateResult",
@@ -56,6 +58,7 @@ __all__ = [
     "audit",
     "cache",
     "demo",
+    "distill",
     "dry_run",
     "embed",
     "evaluate",
@@ -86,6 +89,7 @@ predict = _public("predict", _applying.PredictOptions, Predictions)
 audit = _public("audit", _applying.AuditOptions, AuditResult)
 embed = _public("embed", _applying.EmbedOptions, Embeddings)
 search = _public("search", _applying.SearchOptions, SearchResult)
+distill = _public("distill", _learning.DistillOptions, DistillResult)
 export = _public("export", _applying.ExportOptions, ExportResult, distributed=False)
 cache = _public("cache", _applying.CacheOptions, CacheResult, distributed=False)
 

@@ -163,6 +163,22 @@ class PretrainResult:
 
 
 @dataclass(frozen=True)
+class DistillResult:
+    classes: list[str]
+    images: int  # that the teacher labelled
+    held_out: int  # of those, which the student did not train on
+    agreement: Estimate  # with the teacher, on the held-out images
+    teacher_estimate: Estimate | None
+    speed_up: float  # of the network alone, on this machine
+    bytes: int
+    image_size: int
+    steps: int
+    skipped: list[Skipped]
+    notes: list[str]
+    model: str
+
+
+@dataclass(frozen=True)
 class DryRunResult:
     recipe: dict[str, Any]
     init: str | None

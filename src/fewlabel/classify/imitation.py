@@ -15,13 +15,13 @@ def imitate(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Imit
     """From `features` [N, D], and the other model's probabilities [N, classes]."""
     features, answers = features[:_ENOUGH_IMAGES], answers[:_ENOUGH_IMAGES]
     held = torch.arange(len(features)) % _HELD_OUT == 0
-    trial = _fit(features[~held], answers[~held], classes)
+    trial = fit_to_answers(features[~held], answers[~held], classes)
     agrees = trial.logits(features[held]).argmax(dim=1) == answers[held].argmax(dim=1)
-    return Imitation(_fit(features, answers, classes), float(agrees.float().mean()))
+    return Imitation(fit_to_answers(features, answers, classes), float(agrees.float().mean()))
 
 
 @torch.enable_grad()
-def _fit(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Classifier:
+def fit_to_answers(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Classifier:
     """Logistic regression on soft targets, which scikit-learn does not take."""
     mean = features.mean(dim=0)
     vectors = unit(features - mean)

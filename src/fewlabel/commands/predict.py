@@ -82,7 +82,8 @@ def _vouched_for(classifier: Classifier, max_error: float | None) -> float:
     if classifier.held_out is None:
         raise InputError(
             "--max-error needs a record of the model's errors, and this model has none: it is "
-            "from an earlier release, or had no label to hold out. Use --min-confidence, or: "
+            "distilled, from an earlier release, or had no label to hold out. Use "
+            "--min-confidence, or: "
             "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2"
         )
     if (least := least_confidence(classifier.held_out, max_error)) is not None:

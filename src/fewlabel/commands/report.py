@@ -20,7 +20,7 @@ from fewlabel.runtime.run_files import METRICS, REPORT
 def run(options: ReportOptions) -> ReportResult:
     folder, out = options.run, options.out or options.run / REPORT
     record = read_record(folder)
-    if not record or record.command not in ("fit", "pretrain"):
+    if not record or record.command not in ("fit", "pretrain", "distill"):
         raise InputError(f"{folder} is not a run. Give the folder that `fit` or `pretrain` wrote.")
     if not record.result:
         raise InputError(

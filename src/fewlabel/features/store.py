@@ -137,7 +137,8 @@ class FeatureStore:
                 digest.update(weight.cpu().contiguous().numpy().data)
             self._digests[encoder] = digest.hexdigest()
         preprocessing = bundle.preprocessing.model_dump_json()
-        parts = (self._digests[encoder], preprocessing, hardware.bfloat16, hardware.int8)
+        halves = "float16" if hardware.float16 else hardware.bfloat16
+        parts = (self._digests[encoder], preprocessing, halves, hardware.int8)
         return hashlib.sha256(repr((database.LAYOUT, *parts)).encode()).hexdigest()[:32]
 
 

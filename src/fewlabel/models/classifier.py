@@ -21,7 +21,7 @@ class Alarm:
     """Tells an image that is like none of those that were learnt from."""
 
     centre: Tensor  # [D]
-    whitening: Tensor  # [D, D]
+    whitening: Tensor  # [D, D], or fewer columns
     # Before format 4 the rest is missing, and it rings where the whitened length is over one.
     known: Tensor | None = None  # [R, D] centred unit features of images that were learnt from
     classes: Tensor | None = None  # [classes, D] whitened means of the images given each class

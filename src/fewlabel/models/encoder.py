@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fewlabel.errors import InputError, first_line
 from fewlabel.runtime.config import Settings
+from fewlabel.runtime.progress import say
 
 if TYPE_CHECKING:
     from fewlabel.models.vit import ViT
@@ -79,6 +80,9 @@ def _call(block: nn.Module, inputs: Tensor, **options: bool) -> Tensor:
 def _compiled_call() -> Callable[..., Tensor]:
     # One variant for each size of view, with and without gradient, frozen or not, last or not.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+    # Otherwise a fault in compiling the backward pass would come too late to go on without.
+    if hasattr(torch._functorch.config, "force_non_lazy_backward_lowering"):
+        torch._functorch.config.force_non_lazy_backward_lowering = True
     return torch.compile(_call, dynamic=False)
 
 
@@ -177,11 +181,18 @@ class Encoder(nn.Module, ABC):
         self._compiles = True
 
     def _run(self, block: nn.Module, inputs: Tensor, **options: Any) -> Tensor:
-        call: Callable[..., Tensor]
-        call = _compiled_call() if self._compiles and self.training else _call
+        call = self._call_compiled if self._compiles and self.training else _call
         if self._recomputes and torch.is_grad_enabled():
             return checkpoint(call, block, inputs, use_reentrant=False, **options)
         return call(block, inputs, **options)
+
+    def _call_compiled(self, block: nn.Module, inputs: Tensor, **options: Any) -> Tensor:
+        try:
+            return _compiled_call()(block, inputs, **options)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            say(f"Going on without torch.compile, which failed: {first_line(error)}")
+            self._compiles = False
+            return block(inputs, **options)
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
         """Refuse an image size that this encoder cannot take."""

@@ -12,6 +12,7 @@ DEFAULT_START = "facebook/dinov2-small"
 COMPANION = (
     "timm/resnet18.a1_in1k"  # a convnet errs on other images, and adds a quarter to the cost
 )
+DEFAULT_STUDENT = "timm/mobilenetv3_small_100.lamb_in1k"
 _RUN_HELP = "Folder for the run. The same command again resumes it."
 _OF_AN_ENCODER = (
     "init",
@@ -133,6 +134,34 @@ class PretrainOptions(DryRunOptions):
     """Learn an encoder from the images alone. Labels and a test set only measure the result."""
 
     out: values.APath = option("RUN", _RUN_HELP)
+
+
+class DistillOptions(
+    shared.ImageSizeOption,
+    shared.SeedOption,
+    shared.RuntimeOptions,
+    shared.ImagesArgument,
+    shared.RunArgument,
+):
+    """Teach a small, quick network the answers that a fitted model gives for the images."""
+
+    out: values.APath = option("RUN2", _RUN_HELP)
+    _: KW_ONLY
+    student: values.Name = option("MODEL", "The network that learns.", default=DEFAULT_STUDENT)
+    budget: str | float | None = option(
+        "TIME", "Time for the whole command: 90s, 10m (default), 2h.", default=None
+    )
+    steps: int | None = option("N", "Steps to train for, instead.", default=None, count=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self.length  # checks it, and starts the clock before PyTorch is imported
+        if self.out.resolve() == self.run.resolve():
+            raise InputError("--out is the teacher's own folder. Choose another.")
+
+    @cached_property
+    def length(self) -> Length:
+        return Length.of(self.budget, self.steps, None)
 
 
 class DemoOptions(shared.SeedOption, shared.DeviceOptions):

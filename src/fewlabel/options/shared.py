@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.data.labels.columns import Columns
+from fewlabel.errors import InputError
 from fewlabel.options import values
 from fewlabel.options.declaration import Options, option
 from fewlabel.options.overwriting import require_replaceable
@@ -99,7 +100,7 @@ class EpochsOption(Options, kw_only=True):
 class DeviceOptions(Options, kw_only=True):
     device: str = option("NAME", "auto, cpu, cuda, cuda:N or mps.", default="auto")
     precision: str = option(
-        "NAME", "auto, float32, bfloat16, or int8 for embedding.", default="auto"
+        "NAME", "auto, float32, bfloat16, float16, or int8 for embedding.", default="auto"
     )
 
 
@@ -131,3 +132,13 @@ class RuntimeOptions(MemoryOptions, kw_only=True):
     finish_collapsed: bool = option(
         "", "Train to the end even if the run collapses.", default=False
     )
+    compile: str = option(
+        "auto|on|off",
+        "Compile the encoder for tuning. auto does for long CUDA runs.",
+        default="auto",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.compile not in ("auto", "on", "off"):
+            raise InputError(f"Unknown --compile {self.compile!r}. Use auto, on or off.")

@@ -158,7 +158,7 @@ def _learn(
 
     return run.take_steps(
         trainers[recipes[0].method],
-        recipes[0],
+        recipes[0].flat(),
         steps(recipes[0]),
         title=f"heads with {' and '.join(trainers)} on {whitened.shape[1]:,} images: ",
         images=images,

@@ -79,7 +79,7 @@ def _learn(
 
     return run.take_steps(
         trainer,
-        recipe,
+        recipe.flat(),
         stated_steps(plan.length, recipe, trainer, block.steps),
         title=f"a last block with {recipe.method} on {count:,} images: ",
         images=images,
@@ -101,7 +101,7 @@ def stored_views_trainer(
         StoredViews(vectors.numpy()),
         preprocessing=bundle.preprocessing,
         settings=recipe.optimizer,
-        hardware=replace(hardware, bfloat16=False, micro_batch=None),
+        hardware=replace(hardware, bfloat16=False, float16=False, micro_batch=None),
         batch_size=batch_size,
         seed=seed,
     )

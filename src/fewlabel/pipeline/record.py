@@ -13,7 +13,7 @@ from fewlabel.pipeline.evidence import Evidence, HeadExamples
 from fewlabel.pipeline.plan import JoiningPlan, LastBlockPlan, Plan, TuningPlan
 from fewlabel.pipeline.sources import Sources
 from fewlabel.recipes.cost import Cost
-from fewlabel.results import EMBEDDING_SIZE, FitResult, PretrainResult, ProtocolScore
+from fewlabel.results import EMBEDDING_SIZE, DistillResult, FitResult, PretrainResult, ProtocolScore
 from fewlabel.runtime.files import read_json, remove_scratch, require_writable, write_json
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, RUN_FILES, RUN_RECORD
@@ -77,7 +77,7 @@ class RunRecord(_Stored):
     evidence: Evidence | None = None
     sources: Sources | None = None
     answers: list[Answer] | None = None  # of the test or, without one, of the held-out labels
-    result: FitResult | PretrainResult | None = None
+    result: FitResult | PretrainResult | DistillResult | None = None
     outcome: StudyOutcome | None = None
 
     @property

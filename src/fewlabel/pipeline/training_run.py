@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fewlabel.data.images.origins import Images
 from fewlabel.features.store import FeatureStore
@@ -10,7 +11,6 @@ from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.options.shared import RuntimeOptions
 from fewlabel.pipeline.head_examples import head_examples
 from fewlabel.pipeline.record import RunFolder, Training
-from fewlabel.recipes.recipe import Recipe
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import CHECKPOINT, STORED_VIEWS
@@ -46,7 +46,7 @@ class TrainingRun:
     def take_steps(
         self,
         trainer: Trainer,
-        recipe: Recipe,
+        settings: dict[str, Any],  # for loggers
         steps: int,
         *,
         title: str,
@@ -55,6 +55,7 @@ class TrainingRun:
         save: Callable[[], None],
         remarks: Sequence[str] = (),
         deadline: float | None = None,
+        max_epochs: int = 0,  # that a deadline may be filled with
         monitor: Monitor | None = None,
     ) -> Training:
         """Train from the folder's checkpoint, if it has one, and `save` the encoder."""
@@ -70,14 +71,14 @@ class TrainingRun:
             say(remark)
         if resumed_from:
             say(f"Resuming after step {resumed_from:,}.")
-        logged = LoggedRun(self.folder.path, resumed_from, recipe.flat())
+        logged = LoggedRun(self.folder.path, resumed_from, settings)
         with open_run_log(logged, loggers=options.logger, save_every=options.save_every) as log:
             train(
                 trainer,
                 position,
                 log,
                 deadline=None if resumed_from else deadline,
-                max_steps=recipe.max_epochs * (len(trainer.images) // batch_size),
+                max_steps=max_epochs * (len(trainer.images) // batch_size),
                 monitor=monitor,
                 finish_collapsed=options.finish_collapsed,
             )

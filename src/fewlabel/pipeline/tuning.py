@@ -57,16 +57,18 @@ class TuningSetup:
                 self.recipe,
                 self.start.spec_at(image_size),
                 Setup(image_size, batch_size, len(self.images), self.recipe.augment),
-                bfloat16=self.hardware.bfloat16,
+                bfloat16=self.hardware.dtype != torch.float32,
                 recomputes=self.hardware.checkpoint_activations,
             )
         return self._costs[image_size, batch_size]
 
     def hardware_for(self, image_size: int, batch_size: int) -> Hardware:
-        """With a micro-batch, if the user gave none and a stated batch would not fit at once."""
+        """With a micro-batch, if the user gave none and the batch would not fit at once."""
         hardware, processes = self.hardware, current_group()
-        small = not self.recipe.batch_size or batch_size * image_size**2 <= _SURELY_FITTING_PIXELS
-        if hardware.micro_batch or small:
+        # The planner keeps its own batches small on a CPU. On a GPU, it knows no model's size.
+        may_be_large = self.recipe.batch_size or hardware.device.type == "cuda"
+        is_small = not may_be_large or batch_size * image_size**2 <= _SURELY_FITTING_PIXELS
+        if hardware.micro_batch or is_small:
             return hardware
         with torch.device("meta"):
             has_batch_norm = bool(batch_norms(self.start.spec_at(image_size).build()))
@@ -126,7 +128,8 @@ def _tune(
         say(f"batch_size={recipe.batch_size} is more than the images, so a batch is all of them.")
     setup = TuningSetup(recipe, start, inputs.images, run.store.hardware)
     hardware, bundle = setup.hardware_for(size, batch_size), start.at(size)
-    hardware = replace(hardware, compiles=plan.compiles and hardware.can_compile)
+    pays, asked = plan.compiles and hardware.can_compile, run.options.compile
+    hardware = replace(hardware, compiles=pays if asked == "auto" else asked == "on")
     trainer = build_trainer(
         recipe, bundle, images, batch_size=batch_size, hardware=hardware, seed=start.seed
     )
@@ -134,7 +137,7 @@ def _tune(
     learnt = replace(learnt, uses_labels=bundle.uses_labels or uses_labels)
     return run.take_steps(
         trainer,
-        recipe,
+        recipe.flat(),
         tuning.steps,
         title=f"{recipe.method} on {len(images):,} images: {size} px, ",
         images=inputs.images,
@@ -142,6 +145,7 @@ def _tune(
         save=partial(save_bundle, learnt, run.destination),
         remarks=list(_remarks(trainer, bundle)),
         deadline=plan.learning.ends if math.isfinite(plan.learning.ends) else None,
+        max_epochs=recipe.max_epochs,
         monitor=knn_monitor(learnt, inputs, hardware, run.store.skipped, every=eval_every),
     )
 

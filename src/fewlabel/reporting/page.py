@@ -100,7 +100,7 @@ def _collection(record: RunRecord, gallery: Gallery) -> dict[str, Any]:
     examples = (record.training and record.training.examples) or HeadExamples("", [])
     return {
         "colours": gallery.viewer.explanation(),
-        "knows_sets": record.sources is not None,
+        "knows_sets": record.sources is not None or record.command == "distill",
         "atlas": draw_atlas(gallery),
         "views": list(training_views(record, gallery)),
         "example_kind": examples.kind,

@@ -9,11 +9,15 @@ from pathlib import Path
 from fewlabel.classify.advice import command_for
 from fewlabel.data.images.origins import Collection
 from fewlabel.pipeline.record import RunRecord
-from fewlabel.results import FitResult, PretrainResult
+from fewlabel.results import DistillResult, FitResult, PretrainResult
 
 _AFTER_PRETRAINING = {
     "Label some images.": "fewlabel label RUN IMAGES --labels LABELS",
     "Then fit.": "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2",
+}
+_AFTER_DISTILLING = {
+    "Draw a sample to test it on.": "fewlabel suggest RUN IMAGES --audit --out sample.csv",
+    "Label that, and audit the model.": "fewlabel audit RUN IMAGES --labels sample.csv",
 }
 
 
@@ -25,9 +29,14 @@ class Step:
 
 
 def next_steps(
-    result: FitResult | PretrainResult, folder: Path, record: RunRecord, images: Collection | None
+    result: FitResult | PretrainResult | DistillResult,
+    folder: Path,
+    record: RunRecord,
+    images: Collection | None,
 ) -> list[Step]:
     commands, of_embeddings = _AFTER_PRETRAINING, record.of_embeddings
+    if isinstance(result, DistillResult):
+        commands = _AFTER_DISTILLING
     if isinstance(result, FitResult):
         assert result.advice
         commands = {result.advice.text: command_for(result.advice, embeddings=of_embeddings)}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fewlabel.errors import counted
 from fewlabel.reporting.wording import percent
-from fewlabel.results import Estimate, FitResult, PretrainResult, Scores, wilson
+from fewlabel.results import DistillResult, Estimate, FitResult, PretrainResult, Scores, wilson
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,9 @@ class Verdict:
     pretraining: str
 
 
-def verdict(result: FitResult | PretrainResult) -> Verdict:
+def verdict(result: FitResult | PretrainResult | DistillResult) -> Verdict:
+    if isinstance(result, DistillResult):
+        return _of_a_student(result)
     if isinstance(result, PretrainResult):
         return Verdict(
             "This run holds an encoder. It has no classifier yet.",
@@ -31,6 +33,22 @@ def verdict(result: FitResult | PretrainResult) -> Verdict:
         _accuracies(result),
         _sureness(result),
         f"{_choice(result)} {_comparison(result.start, result.learnt)} {_teaching(result)}",
+    )
+
+
+def _of_a_student(result: DistillResult) -> Verdict:
+    accuracies = {
+        "Agreement with the teacher": result.agreement,
+        "The teacher's estimated accuracy": result.teacher_estimate,
+    }
+    return Verdict(
+        f"This small model gives its teacher's answer for {percent(result.agreement.accuracy)} of "
+        "new images.",
+        {title: each for title, each in accuracies.items() if each},
+        f"Each range is a 95% interval. The agreement is from {result.held_out:,} images that it "
+        "did not train on. Its own accuracy has not been measured.",
+        f"It learnt from its teacher alone. It is {result.speed_up:.1f} times as fast, and takes "
+        f"{result.bytes / 1e6:.1f} MB.",
     )
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fewlabel.errors import InputError
+from fewlabel.runtime.devices import cuda_fault
 from fewlabel.runtime.launch import launch, set_rendezvous_address
 from fewlabel.runtime.process_group import (
     ProcessGroup,
@@ -45,9 +46,10 @@ def run_together(command: Callable[[], Result], description: str) -> Result:
 
 @cache
 def _join() -> ProcessGroup:
-    place, cuda = launch(), torch.cuda.is_available()
-    if cuda:  # SLURM may show each task its own GPU alone
-        torch.cuda.set_device(place.local_rank % torch.cuda.device_count())
+    place, count = launch(), torch.cuda.device_count()
+    own = place.local_rank % max(count, 1)  # SLURM may show each task its own GPU alone
+    if cuda := bool(count) and not cuda_fault(f"cuda:{own}"):
+        torch.cuda.set_device(own)
     backend, ours = "cpu:gloo,cuda:nccl" if cuda else "gloo", not dist.is_initialized()
     with explaining_lost_contact(), ending_on_signals():
         if ours:

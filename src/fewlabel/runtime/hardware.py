@@ -5,7 +5,8 @@ import platform
 import shutil
 import sysconfig
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -15,9 +16,11 @@ import psutil
 import torch
 
 from fewlabel.errors import InputError, counted, some_of
+from fewlabel.runtime.devices import ResizingOnCpu, choose_device, fastest_precision
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.process_group import current_group
 
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
 _OVERLAPPED_BYTES = 1 << 20  # a copy this large runs beside the previous step's work
 
 
@@ -29,6 +32,14 @@ class Hardware:
     checkpoint_activations: bool = False
     compiles: bool = False  # the encoder's blocks, in training
     int8: bool = False  # for embedding
+    float16: bool = False  # for GPUs without bfloat16; training then scales the loss
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of matrix products."""
+        if self.float16:
+            return torch.float16
+        return torch.bfloat16 if self.bfloat16 else torch.float32
 
     @property
     def can_compile(self) -> bool:
@@ -44,10 +55,19 @@ class Hardware:
             return torch.cuda.get_device_properties(self.device).total_memory
         return psutil.virtual_memory().total // launch().local_size
 
-    def autocast(self) -> AbstractContextManager[object]:
-        if self.device.type == "meta":  # where a step is traced, not computed
-            return nullcontext()
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """Around every forward pass."""
+        kind = self.device.type
+        if kind == "meta":  # where a step is traced, not computed
+            yield
+            return
+        halves = self.dtype != torch.float32
+        with (
+            torch.autocast(kind, self.dtype if halves else torch.bfloat16, enabled=halves),
+            ResizingOnCpu() if kind == "mps" else nullcontext(),
+        ):
+            yield
 
     def synchronize(self) -> None:
         """Wait for queued work, so that a timing measures it."""
@@ -57,8 +77,7 @@ class Hardware:
     def flops_per_second(self) -> float:
         """The best rate of a few large matrix products."""
         side, timings = 1024 if self.device.type == "cpu" else 4096, []
-        matrix = torch.randn(side, side, device=self.device)
-        matrix = matrix.bfloat16() if self.bfloat16 else matrix
+        matrix = torch.randn(side, side, device=self.device).to(self.dtype)
         for _ in range(10):
             began = time.perf_counter()
             torch.mm(matrix, matrix)
@@ -70,7 +89,7 @@ class Hardware:
         threads, processes = torch.get_num_threads(), current_group().size
         detail = f" ({counted(threads, 'thread')})" if self.device.type == "cpu" else ""
         several = f"{processes} processes, each on " if processes > 1 else ""
-        return f"{several}{self.device}{detail} in {'bfloat16' if self.bfloat16 else 'float32'}"
+        return f"{several}{self.device}{detail} in {str(self.dtype).removeprefix('torch.')}"
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -108,48 +127,27 @@ def select_hardware(
     micro_batch: int | None = None,
     checkpoint_activations: bool = False,
 ) -> Hardware:
-    processes = current_group()
-    available = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    if processes.size > 1:
-        available = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]  # each its own GPU
-    name = available[0] if device == "auto" else device
-    name = "cuda:0" if name == "cuda" and "cuda:0" in available else name
-    if name not in available:
-        raise InputError(
-            f"There is no device {device!r} to use here. Give --device one of {some_of(available)}."
-        )
-    if name == "cuda" and processes.gpu_count < processes.size:
-        raise InputError(
-            f"Each of the {processes.size} processes needs a GPU of its own, and they have "
-            f"{processes.gpu_count} in all. Start one process for each GPU, or give --device cpu."
-        )
-    if precision not in ("auto", "float32", "bfloat16", "int8"):
-        raise InputError(f"Unknown --precision {precision!r}. Use auto, float32, bfloat16 or int8.")
-    chosen = torch.device(name)
+    chosen = choose_device(device)
+    if precision not in _PRECISIONS:
+        raise InputError(f"Unknown --precision {precision!r}. Use one of {some_of(_PRECISIONS)}.")
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if precision == "int8" and not (name == "cpu" and has_avx2):
+    if precision == "int8" and not (chosen.type == "cpu" and has_avx2):
         raise InputError("--precision int8 needs an x86 CPU with AVX2, as --device. Leave it out.")
     if chosen.type == "cpu":
         _reuse_freed_memory()
     elif chosen.type == "cuda":
         torch.backends.cudnn.benchmark = True  # a run's shapes never change
-    bfloat16 = precision == "bfloat16"
     if precision == "auto":  # the same in every process, though their machines may differ
-        bfloat16 = all(processes.gather(_has_bfloat16(chosen)))
-    return Hardware(chosen, bfloat16, micro_batch, checkpoint_activations, int8=precision == "int8")
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Native support only: emulated bfloat16 is many times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        if not hasattr(torch.cpu, "get_capabilities"):  # before 2.11; each CPU with AMX has this
-            return getattr(torch.cpu, "_is_avx512_bf16_supported")()  # noqa: B009
-        capabilities = torch.cpu.get_capabilities()
-        return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-    return False
+        fastest = set(current_group().gather(fastest_precision(chosen)))
+        precision = fastest.pop() if len(fastest) == 1 else "float32"
+    return Hardware(
+        chosen,
+        precision == "bfloat16",
+        micro_batch,
+        checkpoint_activations,
+        int8=precision == "int8",
+        float16=precision == "float16",
+    )
 
 
 def _reuse_freed_memory() -> None:

@@ -38,6 +38,8 @@ def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:
     # Tensors that share memory, as frozen weights do, must be saved as separate copies.
     copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     metadata = {"format_version": str(FORMAT_VERSION), "position": json.dumps(asdict(position))}
+    if trainer.scaler.is_enabled():
+        metadata["loss_scale"] = json.dumps(trainer.scaler.state_dict())
     write_tensors(path, copies, metadata)
 
 
@@ -73,4 +75,6 @@ def load_checkpoint(path: Path, trainer: Trainer) -> Position:
         if owner in numbers:
             saved["state"].setdefault(numbers[owner], {})[slot] = tensor.clone()
     trainer.optimizer.load_state_dict(saved)
+    if "loss_scale" in metadata:
+        trainer.scaler.load_state_dict(json.loads(metadata["loss_scale"]))
     return TypeAdapter(Position).validate_json(metadata["position"])

@@ -1,6 +1,7 @@
 """One optimiser step of any method, on one process or several."""
 
 import time
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.passes import Passes, split
 from fewlabel.runtime.process_group import current_group
+from fewlabel.runtime.progress import say
 from fewlabel.runtime.signals import deferring_signals
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.health import feature_spread
@@ -24,6 +26,7 @@ from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_o
 
 FEWEST_FOR_BATCH_NORM = 4  # in a micro-batch, so that even an uneven part has two images
 _ENOUGH_TIMED_STEPS = 20
+_FIRST_LOSS_SCALE = 2.0**10  # lower than PyTorch's, which would cost a short run its first steps
 
 
 class Trainer:
@@ -61,19 +64,24 @@ class Trainer:
         self.images, self.settings = images, settings
         self.batches = BatchMaker(images, preprocessing, hardware.device)
         self.hardware, self.batch_size, self.seed = hardware, batch_size, seed
+        # In float16, small gradients would round to zero. A step that overflows is skipped.
+        self.scaler = torch.amp.GradScaler(
+            hardware.device.type, _FIRST_LOSS_SCALE, enabled=hardware.float16
+        )
 
     def step(self, number: int, progress: float) -> dict[str, Tensor]:
         """Take step `number`, at `progress` through the run. The metrics stay on the device."""
         progress /= self.settings.schedule_length
         rate = apply_schedules(self.optimizer, self.settings, progress)
         try:
-            with self.processes.exchanging():
-                metrics = self.find_gradients(number, progress)
+            metrics = self._gradients_within_memory(number, progress)
+            self.scaler.unscale_(self.optimizer)
             weights = [weight for weight in self.method.parameters() if weight.grad is not None]
             norm = torch.nn.utils.get_total_norm(_gradients(weights))
             if limit := self.settings.clip_gradient_norm:
                 torch.nn.utils.clip_grads_with_norm_(weights, limit, norm)
-            self.optimizer.step()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise self._out_of_memory() from error
@@ -81,6 +89,20 @@ class Trainer:
         self.optimizer.zero_grad()
         self.method.after_step(progress)
         return metrics | {"learning_rate": torch.tensor(rate), "gradient_norm": norm}
+
+    def _gradients_within_memory(self, number: int, progress: float) -> dict[str, Tensor]:
+        """Halve the micro-batch until it fits. Other processes would be left inside an exchange."""
+        while True:
+            try:
+                with self.processes.exchanging():
+                    return self.find_gradients(number, progress)
+            except (RuntimeError, MemoryError) as error:
+                smaller = self._smaller_micro_batch()
+                if not (is_out_of_memory(error) and smaller and self.processes.size == 1):
+                    raise
+            self.optimizer.zero_grad()
+            self.hardware = replace(self.hardware, micro_batch=smaller)
+            say(f"Out of memory on {self.hardware.device}. Going on with --micro-batch {smaller}.")
 
     def find_gradients(self, number: int, progress: float) -> dict[str, Tensor]:
         """Give the weights the whole batch's gradient, and return the loss with its metrics."""
@@ -100,7 +122,7 @@ class Trainer:
         batch = self.batches.make(rows, self.method.views, generator, progress, passes)
         with hardware.autocast():
             loss = self.method.loss(batch)
-        passes.backward(loss.total)
+        passes.backward(self.scaler.scale(loss.total))
         self.processes.average(_gradients(list(self.method.parameters())))
         self.features = loss.features.detach()
         metrics = {
@@ -132,11 +154,18 @@ class Trainer:
         order = _shuffled(len(self.images), self.seed, epoch)
         return order[batch * self.batch_size : (batch + 1) * self.batch_size]
 
-    def _out_of_memory(self) -> TrainingError:
+    def _images_at_once(self) -> int:
         part = split(self.batch_size, self.processes, self.hardware.micro_batch)[1][-1]
-        images = part.stop - part.start
+        return part.stop - part.start
+
+    def _smaller_micro_batch(self) -> int | None:
+        images = self._images_at_once()
         fewest = FEWEST_FOR_BATCH_NORM if batch_norms(self.method.encoder) else 1
-        remedies = [f"--micro-batch {max(fewest, images // 2)}"] if images > fewest else []
+        return max(fewest, images // 2) if images > fewest else None
+
+    def _out_of_memory(self) -> TrainingError:
+        images, smaller = self._images_at_once(), self._smaller_micro_batch()
+        remedies = [f"--micro-batch {smaller}"] if smaller else []
         if not self.hardware.checkpoint_activations:
             remedies.append("--checkpoint-activations")
         same = f"Run the same command with {' or '.join(remedies)}, or use" if remedies else "Use"

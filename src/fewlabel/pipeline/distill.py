@@ -1,0 +1,204 @@
+"""`distill`: a fitted model answers for the images, and a small network learns from it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fewlabel.augment.views import Augmentation, ViewSpec
+from fewlabel.classify.alarm import with_alarm
+from fewlabel.classify.imitation import fit_to_answers
+from fewlabel.data.cache.decoded import decode_once
+from fewlabel.data.cache.stream import StreamedImages
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first
+from fewlabel.data.images.source import class_numbers
+from fewlabel.data.images.survey import cached_side, survey
+from fewlabel.errors import InputError
+from fewlabel.features.extract import Features, embed_images, seconds_per_image
+from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.methods.distillation import Distillation
+from fewlabel.models.bundle import Bundle, save_bundle
+from fewlabel.models.classifier import Classifier
+from fewlabel.pipeline.plan import TuningPlan
+from fewlabel.pipeline.record import Training
+from fewlabel.pipeline.training_run import TrainingRun
+from fewlabel.recipes.recipe import recipe_from
+from fewlabel.results import Estimate, wilson
+from fewlabel.runtime.budget import Length
+from fewlabel.runtime.process_group import current_group, on_first
+from fewlabel.runtime.progress import say
+from fewlabel.train.optimizer import OptimizerSettings
+from fewlabel.train.trainer import Trainer
+
+FEWEST_IMAGES = 20
+_TEACHER_SHARE = 0.4  # of the budget, for images that it has not read before
+_HELD_OUT, _MOST_HELD_OUT = 10, 1000  # one image in so many measures the agreement
+_CLASSIFIER_IMAGES, _CLASSIFIER_SECONDS = 3000, 15.0
+# An alarm grows with these, and would otherwise outweigh the network.
+_ALARM_IMAGES, _ALARM_DIRECTIONS = 400, 128
+_DIRECTIONS, _BATCH_SIZE, _MAX_EPOCHS = 128, 64, 100
+_LARGEST_SIZE, _SIZE_STEP = 128, 32
+_OPTIMIZER = OptimizerSettings(learning_rate=2e-3, weight_decay=0.01, warmup_fraction=0.05)
+# Mild, since each view must deserve the answer that the whole image got.
+_CROP_AREA = (0.6, 1.0)
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What the teacher made of the images, in an order whose first part is an even sample."""
+
+    images: Images
+    features: Tensor  # [N, D]
+    answers: Tensor  # [N, classes]
+    held_out: int  # the first so many are never learnt from
+
+    @property
+    def taught(self) -> Images:
+        return {name: self.images[name] for name in [*self.images][self.held_out :]}
+
+
+@dataclass(frozen=True)
+class Distilled:
+    student: Bundle
+    agreement: Estimate
+    speed_up: float
+    lesson: Lesson
+    training: Training
+
+
+def student_size(teacher: Bundle) -> int:
+    return min(_LARGEST_SIZE, _SIZE_STEP * max(2, math.ceil(teacher.image_size / _SIZE_STEP)))
+
+
+def flips_of(recipe: dict[str, object] | None) -> Augmentation:
+    """Crops, with the flips and turns that the teacher's run found harmless, if it has a recipe."""
+    known = recipe_from(recipe).augment if recipe else Augmentation(horizontal_flip=0)
+    return known.model_copy(update={"crop_area": _CROP_AREA, "crops_only": True})
+
+
+def distill(
+    teacher: Bundle,
+    student: Bundle,
+    images: Images,
+    augmentation: Augmentation,
+    length: Length,
+    seed: int,
+    run: TrainingRun,
+) -> Distilled:
+    assert teacher.classifier
+    hardware = run.store.hardware
+    lesson, plan = _ask_teacher(teacher, student, images, length, run)
+    teacher_seconds, student_seconds = current_group().from_first(
+        [seconds_per_image(each, hardware) for each in (teacher, student)]
+    )
+    judged = first(lesson.images, lesson.held_out + _CLASSIFIER_IMAGES)
+    after = _CLASSIFIER_SECONDS + 2 * student_seconds * len(judged) / current_group().size
+    deadline = length.budget.at(1) - min(after, length.budget.seconds / 4) if length.timed else None
+    view = ViewSpec(plan.image_size, augmentation)
+    learnt = run.once(partial(_train, student, lesson, plan, view, deadline, seed, run))
+
+    found = embed_images(learnt.bundle, judged, hardware, run.store.skipped)
+    classifier, agreement = _fit_classifier(found, lesson, teacher.classifier)
+    return Distilled(
+        replace(learnt.bundle, classifier=classifier),
+        agreement,
+        teacher_seconds / student_seconds,
+        lesson,
+        learnt.training,
+    )
+
+
+def _ask_teacher(
+    teacher: Bundle, student: Bundle, images: Images, length: Length, run: TrainingRun
+) -> tuple[Lesson, TuningPlan]:
+    """A resumed run asks for the same images, which the feature store mostly still has."""
+    assert teacher.classifier
+    store, plan = run.store, run.folder.record.tuning
+    say(f"The teacher is labelling up to {len(images):,} images.")
+    if plan:
+        count = plan.image_count
+    else:
+        store.read(teacher, first(images, 2 * FEWEST_IMAGES))  # however short the budget
+        read = set(store.read(teacher, images, deadline=length.budget.at(_TEACHER_SHARE)).names)
+        read |= store.skipped.keys()
+        count = next((n for n, name in enumerate(images) if name not in read), len(images))
+    found = store.read(teacher, first(images, count))
+    if len(found.names) < FEWEST_IMAGES:
+        raise InputError(
+            f"A student needs at least {FEWEST_IMAGES} readable images, and IMAGES has "
+            f"{len(found.names)}. Give the collection that the model was fitted on."
+        )
+    held_out = min(len(found.names) // _HELD_OUT, _MOST_HELD_OUT)
+    answers = teacher.classifier.probabilities(found.features)
+    lesson = Lesson({n: images[n] for n in found.names}, found.features, answers, held_out)
+    if not plan:
+        taught, size = len(found.names) - held_out, student.image_size
+        batch_size = min(_BATCH_SIZE, taught)
+        plan = TuningPlan(
+            image_size=size,
+            cached_side=cached_side(size, survey(images, student.bands).short_edge),
+            image_count=count,
+            batch_size=batch_size,
+            steps=length.steps or _MAX_EPOCHS * (taught // batch_size),  # a deadline revises it
+        )
+        run.folder.save_stage(tuning=plan)
+    return lesson, plan
+
+
+def _train(
+    student: Bundle,
+    lesson: Lesson,
+    plan: TuningPlan,
+    view: ViewSpec,
+    deadline: float | None,
+    seed: int,
+    run: TrainingRun,
+) -> Training:
+    taught, side, bands = lesson.taught, plan.cached_side, student.bands
+    rows, skipped = {name: row for row, name in enumerate(lesson.images)}, run.store.skipped
+    pixels = decode_once(taught, side=side, skipped=skipped, numbers=rows, bands=bands)
+    torch.manual_seed(seed)
+    directions = on_first(_main_directions)(lesson.features)
+    trainer = Trainer(
+        Distillation(student.encoder.requires_grad_(True), view, lesson.answers, directions),
+        pixels or StreamedImages(taught, side, class_numbers(taught, rows), bands),
+        preprocessing=student.preprocessing,
+        settings=_OPTIMIZER,
+        hardware=run.store.hardware,
+        batch_size=plan.batch_size,
+        seed=seed,
+    )
+    return run.take_steps(
+        trainer,
+        _OPTIMIZER.model_dump(),
+        plan.steps,
+        title=f"the student on {len(taught):,} images: {plan.image_size} px, ",
+        images=taught,
+        skipped=dict(skipped),
+        save=partial(save_bundle, student, run.destination),
+        deadline=deadline,
+        max_epochs=_MAX_EPOCHS,
+    )
+
+
+def _main_directions(features: Tensor) -> Tensor:
+    centred = features - features.mean(dim=0)
+    return unit(centred @ eigenpairs(centred.T @ centred)[1][:, -_DIRECTIONS:])
+
+
+@on_first
+def _fit_classifier(
+    found: Features, lesson: Lesson, teacher: Classifier
+) -> tuple[Classifier, Estimate]:
+    """The student's own, and how often it gives the teacher's answer on the held-out images."""
+    places = {name: row for row, name in enumerate(lesson.images)}
+    rows = torch.tensor([places[name] for name in found.names])
+    features, answers, held = found.features, lesson.answers[rows], rows < lesson.held_out
+    classifier = fit_to_answers(features[~held], answers[~held], teacher.classes)
+    agrees = classifier.logits(features[held]).argmax(dim=1) == answers[held].argmax(dim=1)
+    # The held-out images come first: the alarm must know how new images look to the student.
+    classifier = with_alarm(classifier, features[:_ALARM_IMAGES], directions=_ALARM_DIRECTIONS)
+    return classifier, wilson(float(agrees.double().mean()), len(agrees))
