@@ -275,6 +275,8 @@ class Predictions(_Table):
     unfamiliar: list[bool] = field(default_factory=list)
     probabilities: dict[str, list[float]] = field(default_factory=dict)  # by class, if asked for
     queue: list[str] = field(default_factory=list)  # those with no label, the most doubtful first
+    maps: list[str] = field(default_factory=list)  # the files, one for each scene
+    empty_windows: int = 0  # that were skipped for no data or glass
 
     def _columns(self) -> dict[str, list[Any]]:
         return {
@@ -305,6 +307,8 @@ class AuditResult:
     drifted: bool | None  # None if the model has no alarm
     notes: list[str]
     skipped: list[Skipped]
+    by_area: bool = False  # whether the shares and the accuracy are of the windows' area
+    empty_windows: int = 0  # that were skipped for no data or glass
 
 
 @dataclass(frozen=True)

@@ -43,10 +43,13 @@ def from_sample(
     probabilities: Tensor,  # [N, classes]; zero for a class that the model lacks
     truth: Tensor,  # [N] class numbers; -1 where there is no label
     sampled: Tensor,  # [N] whether the label is the sample's; others speak only for themselves
+    sizes: Tensor | None = None,  # [N] how much each image counts, if not all alike
 ) -> tuple[list[Share], Estimate]:
     """The classes' shares, and the accuracy."""
     probabilities, rows = probabilities.double(), (truth >= 0).nonzero()[:, 0]
     weight, unseen = _design_weights(probabilities, truth, sampled)
+    sizes = _relative(sizes, len(truth))[:, None]
+    weight = weight * sizes[rows, 0]
     confidence, guesses = probabilities.max(dim=1)
     expected = torch.cat([probabilities, confidence[:, None]], dim=1)
     found = [F.one_hot(truth[rows], probabilities.shape[1]), (guesses == truth)[rows, None]]
@@ -56,11 +59,11 @@ def from_sample(
     inputs, say = probabilities[rows], weight * unseen
     ridge = (_SHRINKAGE * say.sum() / sampled.sum().clamp(min=1) + 1e-12) * torch.eye(len(inputs.T))
     solver = torch.linalg.solve(inputs.T * say @ inputs + ridge, inputs.T * say)
-    weight = weight + (probabilities.mean(dim=0) - weight @ inputs) @ solver
+    weight = weight + ((sizes * probabilities).mean(dim=0) - weight @ inputs) @ solver
     leverage = (inputs * solver.T).sum(dim=1, keepdim=True)
     residuals = (errors - inputs @ (solver @ errors)) / (1 - leverage)  # each as if left out
 
-    means = expected.mean(dim=0) + weight @ errors
+    means = (sizes * expected).mean(dim=0) + weight @ errors
     squares = weight.square() * unseen
     variances = squares @ residuals.square() + _UNSEEN_ERRORS * squares.max()
     radii = (Z_95 * variances.sqrt()).tolist()
@@ -71,14 +74,17 @@ def from_sample(
     )
 
 
-def from_predictions(probabilities: Tensor, held_out: Answers | None) -> list[Share]:
+def from_predictions(
+    probabilities: Tensor, held_out: Answers | None, sizes: Tensor | None = None
+) -> list[Share]:
     """The shares that the model gives, with room for the errors that it made on its own labels.
 
     Each draw takes a confusion matrix that those errors allow, and finds the true shares that
     would give these predictions under it.
     """
     classes = probabilities.shape[1]
-    counted = probabilities.argmax(dim=1).bincount(minlength=classes).double() / len(probabilities)
+    sizes = _relative(sizes, len(probabilities))
+    counted = probabilities.argmax(dim=1).bincount(sizes, minlength=classes) / len(probabilities)
     if held_out is None:
         return [Share(share, 0.0, 1.0) for share in counted.tolist()]
     cells = held_out.truth * classes + held_out.predicted
@@ -106,6 +112,10 @@ def from_predictions(probabilities: Tensor, held_out: Answers | None) -> list[Sh
     low, high = draws.quantile(draws.new_tensor([0.025, 0.975]), dim=0)
     rows = torch.stack([counted, low.minimum(counted), high.maximum(counted)], dim=1)
     return [Share(*row) for row in rows.tolist()]
+
+
+def _relative(sizes: Tensor | None, count: int) -> Tensor:
+    return torch.ones(count, dtype=torch.float64) if sizes is None else sizes / sizes.mean()
 
 
 def _strata(probabilities: Tensor) -> Tensor:

@@ -63,6 +63,8 @@ def _pretrain(command: Command, parsed: dict[str, Any]) -> None:
 
 
 def _predict(command: Command, parsed: dict[str, Any]) -> None:
-    if not (parsed["out"] or parsed["sort_into"]):
-        raise InputError("The labels need a place to go. Add --out FILE.csv, or --sort-into DIR.")
+    if not (parsed["out"] or parsed["sort_into"] or parsed["map"]):
+        raise InputError(
+            "The labels need a place to go. Add --out FILE.csv, --sort-into DIR or --map FILE."
+        )
     _run(command, parsed)

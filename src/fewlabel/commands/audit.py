@@ -10,16 +10,19 @@ from torch import Tensor
 
 from fewlabel.classify import shares
 from fewlabel.commands.summaries import interval, skipped_summary
+from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import SUGGESTED, Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.sheets import NoHeader, read_rows
 from fewlabel.data.labels.values import as_known
+from fewlabel.data.scenes.areas import areas
+from fewlabel.data.scenes.grid import empty_windows, tiling_of
 from fewlabel.errors import InputError, counted, some_of
-from fewlabel.features.extract import Features
+from fewlabel.features.answers import Answered, answer_images, from_features
 from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import load_bundle, ready_for
+from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.applying import AuditOptions
 from fewlabel.results import AuditResult, Estimate, Share, skipped_list
@@ -33,21 +36,27 @@ def run(options: AuditOptions) -> AuditResult:
     bundle, source = load_bundle(options.run), options.images
     classifier = classifier_of(bundle)
     takes_embeddings = bundle.encoder.takes_embeddings
-    images = scan(source, path_column=options.path_column, or_embeddings=takes_embeddings)
+    tiling = options.tiling(bundle.tiling)
+    images = scan(
+        source, path_column=options.path_column, or_embeddings=takes_embeddings, tiling=tiling
+    )
     labelled = Labelled({}, {})
     if options.labels is not None:
         _refuse_predictions(options.labels)
         labelled = read_labels(options.labels, images, source, options.columns)
         _require_sample_of(labelled, set(images), classifier)
     store = FeatureStore(select_hardware(options.device, options.precision))
-    embedded = store.read(ready_for(bundle, images), images)
-    labelled = labelled.only(name for name in embedded.names if name in labelled.labels)
-    sampled, notes = _sample(classifier, embedded, labelled)
-    found, accuracy = _measure(classifier, embedded, labelled, sampled)
-    unfamiliar = classifier.unfamiliar(embedded.features)
+    bundle = ready_for(bundle, images)
+    answered = _answers(store, bundle, classifier, images)
+    labelled = labelled.only(name for name in answered.names if name in labelled.labels)
+    of_labelled = store.read(bundle, labelled.images, may_be_empty=True).features
+    sampled, notes = _sample(answered.names, labelled, classifier.was_labelled(of_labelled))
+    sizes = areas({name: images[name] for name in answered.names})
+    found, accuracy = _measure(classifier, answered, labelled, sampled, sizes)
+    unfamiliar = answered.unfamiliar
     drifted = classifier.alarm.has_drifted(unfamiliar) if classifier.alarm else None
     return AuditResult(
-        len(embedded.names),
+        len(answered.names),
         found,
         accuracy,
         int(sampled.sum()),
@@ -55,7 +64,18 @@ def run(options: AuditOptions) -> AuditResult:
         drifted,
         [*notes, *_notes(classifier, found, has_sample=bool(accuracy), drifted=drifted)],
         skipped_list(store.skipped),
+        by_area=bool(sizes),
+        empty_windows=empty_windows(images),
     )
+
+
+def _answers(
+    store: FeatureStore, bundle: Bundle, classifier: Classifier, images: Images
+) -> Answered:
+    """Features are stored, for `suggest --audit`. A scene has too many, so only its answers are."""
+    if tiling_of(images):
+        return answer_images(store, bundle, classifier, images)
+    return from_features(classifier, store.read(bundle, images))
 
 
 def _refuse_predictions(labels: object) -> None:
@@ -85,14 +105,12 @@ def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifi
         )
 
 
-def _sample(
-    classifier: Classifier, embedded: Features, labelled: Labelled
-) -> tuple[Tensor, list[str]]:
+def _sample(names: list[str], labelled: Labelled, was_learnt: Tensor) -> tuple[Tensor, list[str]]:
     """Which images' labels [N] can stand for the others, with notes on those that cannot."""
-    ways, notes = labelled.how_chosen(embedded.names), []
-    has_label = torch.tensor([name in labelled.labels for name in embedded.names])
+    ways, notes = labelled.how_chosen(names), []
+    has_label = torch.tensor([name in labelled.labels for name in names])
     picked, learnt = torch.tensor([how == SUGGESTED for how in ways]), torch.zeros_like(has_label)
-    learnt[has_label] = classifier.was_labelled(embedded.features[has_label])
+    learnt[has_label] = was_learnt
     sampled = has_label & ~picked & ~learnt
     if apart := int((has_label & ~sampled).sum()):
         notes.append(
@@ -113,17 +131,22 @@ def _sample(
 
 
 def _measure(
-    classifier: Classifier, embedded: Features, labelled: Labelled, sampled: Tensor
+    classifier: Classifier,
+    answered: Answered,
+    labelled: Labelled,
+    sampled: Tensor,
+    sizes: list[float] | None,
 ) -> tuple[dict[str, Share], Estimate | None]:
-    classes, probabilities = classifier.classes, classifier.probabilities(embedded.features)
-    if not sampled.any() and len(labelled) < len(embedded.names):
-        found = shares.from_predictions(probabilities, classifier.held_out)
+    classes, probabilities = classifier.classes, answered.probabilities
+    weights = torch.tensor(sizes, dtype=torch.float64) if sizes else None
+    if not sampled.any() and len(labelled) < len(answered.names):
+        found = shares.from_predictions(probabilities, classifier.held_out, weights)
         return dict(zip(classes, found, strict=True)), None
     labels = {name: as_known(label, classes) for name, label in labelled.labels.items()}
     numbers = {name: n for n, name in enumerate(dict.fromkeys([*classes, *labels.values()]))}
-    truth = torch.tensor([numbers[labels[n]] if n in labels else -1 for n in embedded.names])
+    truth = torch.tensor([numbers[labels[n]] if n in labels else -1 for n in answered.names])
     probabilities = F.pad(probabilities, (0, len(numbers) - len(classes)))
-    found, accuracy = shares.from_sample(probabilities, truth, sampled)
+    found, accuracy = shares.from_sample(probabilities, truth, sampled, weights)
     return dict(zip(numbers, found, strict=True)), accuracy
 
 
@@ -151,7 +174,10 @@ def _notes(
 def summary(result: AuditResult, options: AuditOptions) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     basis = f"a sample of {result.sample:,}" if result.sample else "the model alone"
-    yield f"Shares of the {counted(result.images, 'image')}, with 95% intervals, from {basis}:"
+    whole = counted(result.images, "image")
+    if result.by_area:
+        whole = f"area of {counted(result.images, 'window')}"
+    yield f"Shares of the {whole}, with 95% intervals, from {basis}:"
     for name, own in sorted(result.shares.items(), key=lambda entry: -entry[1].share):
         yield f"  {name}: {own.share:.1%} ({own.low:.1%} to {own.high:.1%})"
     if result.accuracy:

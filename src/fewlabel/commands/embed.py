@@ -23,7 +23,8 @@ def run(options: EmbedOptions) -> Embeddings:
 
 
 def embed(bundle: Bundle, hardware: Hardware, options: ModelEmbedOptions) -> Embeddings:
-    images = scan(options.images, or_embeddings=bundle.encoder.takes_embeddings)
+    tiling = options.tiling(bundle.tiling)
+    images = scan(options.images, or_embeddings=bundle.encoder.takes_embeddings, tiling=tiling)
     skipped: dict[str, str] = {}
     bundle = ready_for(bundle, images, options.bands, options.stack).at_size(options.image_size)
     found = embed_images(bundle, images, hardware, skipped)

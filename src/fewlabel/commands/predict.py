@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ import torch
 from fewlabel.classify.selective import error_bounds, labels_needed, least_confidence
 from fewlabel.commands.summaries import rows_fields, rows_summary
 from fewlabel.data.images.embeddings import holds_embeddings
+from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import SUGGESTED
 from fewlabel.data.labels.tables import write_table
-from fewlabel.errors import InputError
+from fewlabel.data.scenes.grid import empty_windows
+from fewlabel.errors import InputError, counted, some_of
+from fewlabel.exporting.maps.writing import require_mappable, write_maps
 from fewlabel.exporting.sorting import require_sortable, sorted_into
-from fewlabel.features.extract import embed_images
-from fewlabel.features.predict import classifier_of, predict_from_features, write_predictions
+from fewlabel.features.answers import answer_images
+from fewlabel.features.predict import classifier_of, predict_from_answers, write_predictions
+from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.applying import ModelPredictOptions, PredictOptions
@@ -41,8 +46,16 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
     least = max(options.min_confidence, _vouched_for(classifier, options.max_error))
     if queue:
         _require_replaceable(queue, overwrite=options.overwrite)
-    images = scan(options.images, or_embeddings=bundle.encoder.takes_embeddings)
-    skipped: dict[str, str] = {}
+    if not (tiling := options.tiling(bundle.tiling)) and options.map:
+        raise InputError("--map shows the answers for a large image's windows. Add --tile PX.")
+    images = scan(
+        options.images,
+        or_embeddings=bundle.encoder.takes_embeddings,
+        tiling=tiling,
+        cut_small=bool(options.map),
+    )
+    if options.map:
+        require_mappable(options.map, options.images, images, overwrite=options.overwrite)
     if options.sort_into:
         require_sortable(
             options.sort_into,
@@ -51,11 +64,11 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
             table=options.out,
             overwrite=options.overwrite,
         )
-    features = embed_images(ready_for(bundle, images), images, hardware, skipped)
-    predictions = predict_from_features(
+    store, bundle = FeatureStore(hardware), ready_for(bundle, images)
+    predictions = predict_from_answers(
         classifier,
-        features,
-        skipped,
+        answer_images(store, bundle, classifier, images),
+        store.skipped,
         least,
         familiar_only=bool(options.max_error),
         probabilities=options.probabilities,
@@ -72,7 +85,11 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
         if queue:
             rows = [(name, "", SUGGESTED) for name in predictions.queue]
             on_first(write_table)(queue, _QUEUE_COLUMNS, rows)
-    return predictions
+    if options.map:
+        viewer = Viewer(bundle.bands)
+        maps = write_maps(options.map, images, predictions, classifier.classes, viewer)
+        predictions = replace(predictions, maps=maps)
+    return replace(predictions, empty_windows=empty_windows(images))
 
 
 def _vouched_for(classifier: Classifier, max_error: float | None) -> float:
@@ -113,6 +130,8 @@ def _require_replaceable(queue: Path, *, overwrite: bool) -> None:
 
 def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
     yield from rows_summary(result, options.out)
+    if result.maps:
+        yield f"Mapped {counted(len(result.paths), 'window')} in {some_of(result.maps)}."
     if options.sort_into:
         yield f"Linked {len(result.paths):,} images into {options.sort_into}."
     if options.max_error:
@@ -123,12 +142,14 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
     elif result.queue:
         yield f"{len(result.queue):,} are below --min-confidence, and have no label."
     if strange := sum(result.unfamiliar):
-        where = "see the column unfamiliar" if options.out else "no class's folder has them"
+        where = "no class's folder has them" if options.sort_into else "--out would list them"
+        where = "see the column unfamiliar" if options.out else where
         yield f"{strange:,} are unlike those that it learnt from: {where}."
     if result.queue and (queue := options.queue_file):
         yield f"The other {len(result.queue):,} are in {queue}, the most doubtful first."
         if not holds_embeddings(options.images):
             label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
+            label += options.tile_flags
             yield f"  {shlex.join(map(str, label))}"
 
 
@@ -141,4 +162,6 @@ def json_fields(result: Predictions, options: PredictOptions) -> dict[str, Any]:
     return rows_fields(result, options.out) | {
         "answered": _answered(result),
         "queue": queue and str(queue),
+        "maps": result.maps,
+        "empty_windows": result.empty_windows,
     }

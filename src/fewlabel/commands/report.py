@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import saved_tiling
 from fewlabel.options.applying import ReportOptions
 from fewlabel.options.overwriting import require_not_among
 from fewlabel.pipeline.record import read_record
@@ -27,7 +28,7 @@ def run(options: ReportOptions) -> ReportResult:
             f"The run in {folder} is unfinished, or it collapsed. Its command, run again, resumes "
             f"it or says why not; its curves so far are in {METRICS}."
         )
-    images = find_run_images(record, options.images)
+    images = find_run_images(record, options.images, saved_tiling(folder))
     is_lost = images is None and not record.of_embeddings
     if is_lost and out.exists() and not options.overwrite:
         raise InputError(

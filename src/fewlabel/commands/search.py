@@ -24,7 +24,8 @@ from fewlabel.runtime.progress import say
 
 def run(options: SearchOptions) -> SearchResult:
     store = FeatureStore(select_hardware(options.device, options.precision))
-    bundle, images = load_bundle(options.model), scan(options.images)
+    bundle = load_bundle(options.model)
+    images = scan(options.images, tiling=options.tiling(bundle.tiling))
     assert options.query
     query = {f"query\n{name}": origin for name, origin in scan(options.query).items()}
     if len(query) > 1:

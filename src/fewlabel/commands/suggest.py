@@ -21,7 +21,7 @@ from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle, ready_for
+from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle, ready_for, saved_tiling
 from fewlabel.options.labelling import SuggestOptions
 from fewlabel.results import Suggestions, skipped_list
 from fewlabel.runtime.hardware import select_hardware
@@ -35,7 +35,8 @@ _USUAL_SECONDS = 300.0
 
 def run(options: SuggestOptions) -> Suggestions:
     source, labelled = options.images, Labelled({}, {})
-    images = scan(source, path_column=options.path_column, or_embeddings=True)
+    tiling = options.tiling(saved_tiling(options.model))
+    images = scan(source, path_column=options.path_column, or_embeddings=True, tiling=tiling)
     if options.labels:
         labelled = read_labels(options.labels, images, source, options.columns)
     free = {name: origin for name, origin in images.items() if name not in labelled.images}

@@ -29,7 +29,11 @@ def description(bundle: Bundle) -> dict[str, Any]:
         "bicubically with antialiasing.",
         "values": "8-bit pictures are RGB, divided by 255. Deeper values are clipped to low..high "
         "of bands.ranges, by channel, and scaled to 0..1. bands.picked counts from 1. "
-        "Transparent pixels are laid on white, and no-data pixels take the mean.",
+        "Transparent pixels are laid on white, and no-data pixels take the mean. "
+        "DICOM values are rescaled; the file's first window, if any, then makes them 8-bit, and "
+        "MONOCHROME1 is inverted.",
+        # The side of the windows that it learnt from, and at what power slides were read.
+        "tiling": bundle.tiling.model_dump() if bundle.tiling else None,
         "bands": bundle.bands.model_dump(include={"count", "picked", "ranges", "stack"}),
         "mean": mean,
         "std": std,

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.data.cache.folder import cache_folder, make_room, mark_used
-from fewlabel.data.images.origins import Images, Item, stamp
+from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.errors import InputError, first_line
 from fewlabel.runtime.progress import say_once
 
@@ -32,7 +32,7 @@ def image_keys(images: Images) -> dict[str, bytes]:
     return {
         name: hashlib.sha256(os.fsencode(stamp(origin))).digest()[:16]
         for name, origin in images.items()
-        if not isinstance(origin, Item)
+        if file_of(origin)
     }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from fewlabel.classify.selective import most_doubtful_first
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
+from fewlabel.features.answers import Answered, from_features
 from fewlabel.features.extract import Features
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
@@ -23,29 +24,35 @@ def classifier_of(bundle: Bundle) -> Classifier:
 
 
 def predict_from_features(
+    classifier: Classifier, embedded: Features, skipped: Mapping[str, str]
+) -> Predictions:
+    return predict_from_answers(classifier, from_features(classifier, embedded), skipped)
+
+
+def predict_from_answers(
     classifier: Classifier,
-    embedded: Features,
+    answered: Answered,
     skipped: Mapping[str, str],
     least_confidence: float = 0.0,
     *,
     familiar_only: bool = False,  # whether unfamiliar images get no label either
     probabilities: bool = False,
 ) -> Predictions:
-    chances = classifier.probabilities(embedded.features)
-    (confidences, numbers), strange = chances.max(dim=1), classifier.unfamiliar(embedded.features)
+    chances, strange = answered.probabilities, answered.unfamiliar
+    confidences, numbers = chances.max(dim=1)
     unsure = (confidences < least_confidence) | (strange & familiar_only)
     labels = [
         "" if withheld else classifier.classes[number]
         for number, withheld in zip(numbers.tolist(), unsure.tolist(), strict=True)
     ]
     return Predictions(
-        embedded.names,
+        answered.names,
         labels,
         confidences.tolist(),
         skipped_list(skipped),
         strange.tolist(),
         dict(zip(classifier.classes, chances.T.tolist(), strict=True)) if probabilities else {},
-        [embedded.names[row] for row in most_doubtful_first(confidences, unsure)],
+        [answered.names[row] for row in most_doubtful_first(confidences, unsure)],
     )
 
 

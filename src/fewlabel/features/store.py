@@ -78,7 +78,7 @@ class FeatureStore:
 
     def _stored(self, bundles: Sequence[Bundle], images: Images, kind: str) -> Images:
         for bundle in bundles:
-            key = self._key(bundle)
+            key = self.key(bundle)
             loaded = self._loaded[key, kind]
             missing = {name: origin for name, origin in images.items() if origin not in loaded}
             if missing and (found := _load(key, bundle, missing, kind)):
@@ -109,7 +109,7 @@ class FeatureStore:
         return [name for name in images if name in done]
 
     def _compute(self, bundle: Bundle, images: Images, kind: str, deadline: float) -> Images:
-        stored, key = self._stored([bundle], images, kind), self._key(bundle)
+        stored, key = self._stored([bundle], images, kind), self.key(bundle)
         if new := {name: origin for name, origin in images.items() if name not in stored}:
             stamps = _image_keys(new)  # before the images are read, in case one changes meanwhile
             with_layers = kind == POOLED or len(new) <= _FEW
@@ -124,12 +124,13 @@ class FeatureStore:
         return {name: origin for name, origin in images.items() if origin in loaded}
 
     def _rows(self, bundles: Sequence[Bundle], origins: Sequence[Origin], kind: str) -> Tensor:
-        tables = [self._loaded[self._key(bundle), kind] for bundle in bundles]
+        tables = [self._loaded[self.key(bundle), kind] for bundle in bundles]
         return torch.cat([table[each] for each in origins for table in tables]).view(
             len(origins), -1
         )
 
-    def _key(self, bundle: Bundle) -> str:
+    def key(self, bundle: Bundle) -> str:
+        """What the features depend on, apart from the image."""
         encoder, hardware = bundle.encoder, self.hardware
         if encoder not in self._digests:
             digest = hashlib.sha256(bundle.spec.model_dump_json().encode())

@@ -92,7 +92,8 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
     def image(number: int, size: str) -> Response:
         if number >= len(session.images) or size not in _LONGEST_EDGES:
             abort(404)
-        decode = partial(session.viewer.whole, longest=_LONGEST_EDGES[size])
+        view = session.viewer.in_surroundings if size == "large" else session.viewer.whole
+        decode = partial(view, longest=_LONGEST_EDGES[size])
         picture = decoded_or_reason(decode, session.images[presenter.names([number])[0]])
         if isinstance(picture, str):
             abort(422, picture)

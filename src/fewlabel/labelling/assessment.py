@@ -46,8 +46,9 @@ def why_no_estimate(labelled: Labelled) -> str:
     of their class, others are still to be found, and it would report the easy ones alone.
     """
     answers: dict[str, set[str]] = {}
-    for name, label in labelled.labels.items():
-        answers.setdefault(label, set()).add(labelled.groups.get(name, name))
+    groups = labelled.related(labelled.labels) or labelled.labels
+    for label, group in zip(labelled.labels.values(), groups, strict=True):
+        answers.setdefault(label, set()).add(group)
     count = sum(map(len, answers.values()))
     if len(answers) < 2:
         return "An estimate needs labels of two classes."

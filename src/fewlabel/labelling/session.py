@@ -11,7 +11,7 @@ from filelock import Timeout
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import AUDIT, RANDOM, SUGGESTED
+from fewlabel.data.labels.columns import AUDIT, CONFIRMED_TOGETHER, RANDOM, SUGGESTED
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
 from fewlabel.errors import InputError, counted, some_of
@@ -28,7 +28,7 @@ from fewlabel.labelling.standing import (
     of_training,
 )
 from fewlabel.labelling.suggester import Suggester
-from fewlabel.models.bundle import Bundle, load_bundle, ready_for
+from fewlabel.models.bundle import Bundle, load_bundle, ready_for, saved_tiling
 from fewlabel.options.labelling import LabelOptions
 from fewlabel.results import Doubt, LabelResult, skipped_list
 from fewlabel.runtime.files import holding
@@ -131,7 +131,7 @@ class LabellingSession:
     def answer(self, names: Sequence[str], typed: str) -> None:
         """Images that were confirmed together are a group, or they would flatter the estimate."""
         label, shown = self._class_for(typed)
-        group = f"like {names[0]}" if names[1:] else ""
+        group = f"{CONFIRMED_TOGETHER}{names[0]}" if names[1:] else ""
         change = self.file.assign(names, label, group=group, chosen=self.how_chosen(names[0]))
         self._record(Step(f"{shown} for {_some(names)}", change, tuple(names)))
 
@@ -268,7 +268,7 @@ def _some(names: Sequence[str]) -> str:
 def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     source, path, seed = options.images, options.labels.resolve(), options.seed
     assert isinstance(source, Path)
-    every = scan(source)
+    every = scan(source, tiling=options.tiling(saved_tiling(options.model)))
     if odd := [name for name in every if not can_name(name)]:
         say(f"Leaving out {some_of(odd)}, which a CSV file cannot name. Rename them.")
     images = in_sample_order({name: every[name] for name in every if can_name(name)}, seed)

@@ -66,7 +66,9 @@ def as_addition(standing: Standing, options: LabelOptions) -> Standing:
 
 def of_sample(labelled: Labelled, options: LabelOptions) -> Standing:
     words = ["fewlabel", "audit", options.model, str(options.images)]
-    command = shlex.join([*words, "--labels", str(options.labels), *_column_flags(options)])
+    command = shlex.join(
+        [*words, "--labels", str(options.labels), *_column_flags(options), *options.tile_flags]
+    )
     if len(labelled) < ENOUGH_RANDOM:
         advice = f"Label at least {ENOUGH_RANDOM}, and skip none."
     else:
@@ -96,6 +98,7 @@ def fit_command(options: LabelOptions) -> str:
     words = ["fewlabel", "fit", str(options.images), "--labels", str(options.labels)]
     words += ["--bands", *map(str, options.bands)] if options.bands else []
     words += ["--stack", options.stack] if options.stack else []
+    words += options.tile_flags
     if Path(options.model, RUN_RECORD).exists():
         words += ["--init", options.model, "--steps", "0"]
     elif options.model != DEFAULT_START:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, cast
@@ -13,6 +14,8 @@ from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Images, first_embedding
+from fewlabel.data.scenes.cutting import large_image_notes
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
 from fewlabel.models.classifier import PREFIX, Classifier, load_classifier
@@ -51,6 +54,7 @@ class Bundle:
     uses_labels: bool = False  # whether the encoder was trained with NNCLR's oracle
     folder: Path | None = None  # of the run that these very weights were loaded from
     imitation: Imitation | None = None  # of a joined model's classifier
+    tiling: Tiling | None = None  # how its images were cut from larger ones
 
     @property
     def image_size(self) -> int:
@@ -140,6 +144,7 @@ class _Description(Settings):
     classes: tuple[str, ...] | None
     uses_labels: bool = False
     imitation_agreement: float | None = None
+    tiling: Tiling | None = None
 
 
 @on_first
@@ -157,6 +162,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
         classes=classifier.classes if classifier else None,
         uses_labels=bundle.uses_labels,
         imitation_agreement=imitation.agreement if imitation else None,
+        tiling=bundle.tiling,
     )
     # Written last: a folder with a description has its weights.
     write_json(folder / MODEL_DESCRIPTION, description.model_dump(), version=FORMAT_VERSION)
@@ -177,6 +183,15 @@ def load_bundle(model: str | Path) -> Bundle:
     )
 
 
+def saved_tiling(model: str | Path) -> Tiling | None:
+    """A run's tiling, without loading its weights."""
+    path = Path(model).expanduser()
+    folder = path.parent if path.name in (MODEL_WEIGHTS, MODEL_DESCRIPTION) else path
+    with suppress(OSError, ValueError):  # it is no run, or loading it will say what is wrong
+        return _Description(**read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION)).tiling
+    return None
+
+
 def for_embeddings(embeddings: Images) -> Bundle:
     """A model with no encoder, whose features are these embeddings themselves."""
     embedding = first_embedding(embeddings)
@@ -192,6 +207,8 @@ def ready_for(
     bundle.require_compatible(images)
     if bundle.encoder.takes_embeddings:
         return bundle
+    for note in large_image_notes(images, bundle.image_size):
+        say(note)
     found = measure_bands(images, picked, stack=stack or bundle.bands.stack)
     if picked or stack or not bundle.size_is_settled:
         return bundle.for_bands(found, images, stack)
@@ -243,4 +260,5 @@ def _load_saved(folder: Path) -> Bundle:
         uses_labels=description.uses_labels,
         folder=folder,
         imitation=Imitation(plain, agreement or 0.0) if plain else None,
+        tiling=description.tiling,
     )

@@ -11,7 +11,7 @@ EXPORT_FORMATS = ("onnx", "timm", "transformers")
 _MOST_ON_A_SHEET = 1000
 
 
-class ModelPredictOptions(shared.OverwriteOption, shared.ImagesArgument):
+class ModelPredictOptions(shared.TileOptions, shared.OverwriteOption, shared.ImagesArgument):
     out: values.OptionalPath = option(
         "FILE.csv", "Gets path, label, confidence and unfamiliar; or .xlsx.", default=None
     )
@@ -29,9 +29,14 @@ class ModelPredictOptions(shared.OverwriteOption, shared.ImagesArgument):
         default=None,
     )
     probabilities: bool = option("", "Add a column p:CLASS for each class.", default=False)
+    map: values.OptionalPath = option(
+        "FILE", "Gets the windows' answers, as .png, .tif or .geojson.", default=None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.map:
+            self._check_map(self.map)
         if not 0 <= self.min_confidence <= 1:
             raise InputError("--min-confidence is a probability. Give 0 to 1, as in 0.9.")
         if self.max_error is not None and not 0 < self.max_error < 1:
@@ -40,6 +45,14 @@ class ModelPredictOptions(shared.OverwriteOption, shared.ImagesArgument):
             raise InputError("`label` opens CSV files. End --queue in .csv.")
         if self.queue and self.out and self.queue.resolve() == self.out.resolve():
             raise InputError("--queue and --out are one file. Give each its own.")
+
+    def _check_map(self, file: Path) -> None:
+        if file.suffix.lower() not in (".png", ".tif", ".tiff", ".geojson"):
+            raise InputError("End --map in .png for a picture, or in .tif or .geojson for a GIS.")
+        if self.out and file.resolve() == self.out.resolve():
+            raise InputError("--map and --out are one file. Give each its own.")
+        if file.suffix.lower() in (".tif", ".tiff"):
+            require_extra("rasterio", extra="geo", purpose="Writing a GeoTIFF")
 
     @property
     def queue_file(self) -> Path | None:
@@ -53,7 +66,11 @@ class PredictOptions(ModelPredictOptions, shared.DeviceOptions, shared.RunArgume
 
 
 class AuditOptions(
-    shared.ColumnOptions, shared.DeviceOptions, shared.ImagesArgument, shared.RunArgument
+    shared.TileOptions,
+    shared.ColumnOptions,
+    shared.DeviceOptions,
+    shared.ImagesArgument,
+    shared.RunArgument,
 ):
     """Measure each class's share of a collection, the model's accuracy there, and drift."""
 
@@ -63,7 +80,11 @@ class AuditOptions(
 
 
 class ModelEmbedOptions(
-    shared.ImageSizeOption, shared.BandOptions, shared.OverwriteOption, shared.ImagesArgument
+    shared.ImageSizeOption,
+    shared.BandOptions,
+    shared.TileOptions,
+    shared.OverwriteOption,
+    shared.ImagesArgument,
 ):
     out: values.OptionalPath = option(
         "FILE.npz", "Gets paths and embeddings.", default=None, required=True
@@ -79,7 +100,9 @@ class EmbedOptions(ModelEmbedOptions, shared.ModelAndImages):
     """Compute the features of every image in a folder."""
 
 
-class SearchOptions(shared.BandOptions, shared.OverwriteOption, shared.ModelAndImages):
+class SearchOptions(
+    shared.BandOptions, shared.TileOptions, shared.OverwriteOption, shared.ModelAndImages
+):
     """Find the images that are most like one."""
 
     query: values.Source = option("QUERY_IMAGE", "The image to find others like.", argument=True)

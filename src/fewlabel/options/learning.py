@@ -24,6 +24,7 @@ _OF_AN_ENCODER = (
     "image_size",
     "bands",
     "stack",
+    "tile",
 )
 
 

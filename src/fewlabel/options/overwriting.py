@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from fewlabel.data.images.kinds import is_archive, is_image
+from fewlabel.data.images.kinds import is_archive, is_image, is_only_a_scene, may_be_dicom
 from fewlabel.data.images.origins import Images, InMemory, file_of
 from fewlabel.data.labels.columns import METADATA_FILES
 from fewlabel.errors import InputError
@@ -39,7 +39,8 @@ def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
     if isinstance(labels, Path) and is_among(out, [labels / table for table in METADATA_FILES]):
         raise InputError(f"--out would replace the labels, {out}. Choose another file.")
     # A folder yields only files of these types, but a list may name any.
-    is_scanned = is_image(out.resolve().name) or is_archive(out.resolve().name)
+    name = out.resolve().name
+    is_scanned = is_image(name) or is_archive(name) or is_only_a_scene(name) or may_be_dicom(name)
     classes = labels if isinstance(labels, Path) and labels.is_dir() else None
     for source in (options.get("images"), options.get("query"), classes):
         if isinstance(source, InMemory) or (is_scanned and isinstance(source, Path)):

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.data.labels.columns import Columns
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError
 from fewlabel.options import values
-from fewlabel.options.declaration import Options, option
+from fewlabel.options.declaration import Options, flag, option
 from fewlabel.options.overwriting import require_replaceable
 from fewlabel.runtime.files import require_new_file
+from fewlabel.runtime.progress import say
 
 LABELS_HELP = "A CSV or Excel file with path,label, or a folder of class folders."
 
@@ -53,7 +55,54 @@ class ColumnOptions(Options, kw_only=True):
         return Columns(self.path_column, self.label_column)
 
 
-class LabelledImages(ColumnOptions, BandOptions, ImagesArgument):
+class TileOptions(Options, kw_only=True):
+    tile: int | None = option(
+        "PX",
+        "Cut large images into windows of this side. A run keeps its own; 0 cuts none.",
+        default=None,
+        recorded=True,
+    )
+    stride: int | None = option(
+        "PX",
+        "From one window to the next: --tile by default.",
+        default=None,
+        count=True,
+        recorded=True,
+    )
+    magnification: float | None = option(
+        "X",
+        "Read slides at this power, such as 10. Their own by default.",
+        default=None,
+        recorded=True,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tile is not None and self.tile < 0:
+            raise InputError("--tile is a window's side in pixels. Give 256, say, or 0 for none.")
+        if self.magnification is not None and not 0 < self.magnification < 1000:
+            raise InputError("--magnification is an objective's power. Give 5, 10 or 20, say.")
+
+    def tiling(self, own: Tiling | None = None) -> Tiling | None:
+        """How to cut the images. What is not given is as the model's `own`, if it has one."""
+        if self.tile == 0 or not (self.tile or own):
+            if self.stride or self.magnification:
+                raise InputError("--stride and --magnification are for windows. Add --tile PX.")
+            return None
+        asked = {n: value for n, value in self.values_of(TileOptions).items() if value}
+        kept = own.model_dump() if own else {}
+        if own and not self.tile:
+            say(f"Keeping to the model's --tile {own.tile}.")
+        return Tiling(**kept | ({"stride": self.tile} if self.tile else {}) | asked)
+
+    @property
+    def tile_flags(self) -> list[str]:
+        """For a command that is to cut the images as this one does."""
+        given = self.values_of(TileOptions).items()
+        return [word for n, value in given if value is not None for word in (flag(n), f"{value:g}")]
+
+
+class LabelledImages(ColumnOptions, BandOptions, TileOptions, ImagesArgument):
     pass
 
 

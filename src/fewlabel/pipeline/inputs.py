@@ -11,6 +11,7 @@ from fewlabel.data.images.fingerprints import content_digest, fingerprint
 from fewlabel.data.images.origins import Collection, Images, Origin, are_embeddings
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.images.survey import decode_sample
+from fewlabel.data.labels.kin import related_pairs
 from fewlabel.data.labels.labelled import (
     Labelled,
     read_labels,
@@ -18,7 +19,10 @@ from fewlabel.data.labels.labelled import (
     require_two_classes,
     unknown_class_notes,
 )
+from fewlabel.data.scenes.cutting import cutting_note
+from fewlabel.data.scenes.grid import empty_windows
 from fewlabel.errors import InputError
+from fewlabel.models.bundle import saved_tiling
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.pipeline.copies import with_copies_related
 from fewlabel.pipeline.sources import Sources, describe_sources
@@ -62,9 +66,12 @@ class Inputs:
 
 def read_inputs(options: TrainingOptions) -> Inputs:
     folder, labels, test, columns = options.images, options.labels, options.test, options.columns
-    images = scan(folder, path_column=columns.path, or_embeddings=options.has_embeddings)
+    tiling = options.tiling(saved_tiling(options.init[0]) if options.init else None)
+    images = scan(
+        folder, path_column=columns.path, or_embeddings=options.has_embeddings, tiling=tiling
+    )
     scanned, labelled, held_out = images, None, None
-    notes: list[str] = []
+    notes = [cutting_note(images)] if empty_windows(images) else []
     if labels:
         require_labels_apart(images, labels, columns.label)
         labelled = read_labels(labels, images, folder, columns)
@@ -136,7 +143,8 @@ def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str
     if shared := len(found) - len(test):
         notes.append(f"{shared:,} test images are also labelled for training, and are not scored.")
     trained = set(labelled.groups.values())
-    apart = test.only(name for name in test.images if test.groups.get(name) not in trained)
+    kin = _kin_of_labelled(test, labelled)
+    apart = test.only(n for n in test.images if test.groups.get(n) not in trained and n not in kin)
     if not apart:
         raise InputError(
             f"Every image in {folder} shares its group with a labelled one, so it cannot test the "
@@ -145,6 +153,13 @@ def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str
     if related := len(test) - len(apart):
         notes.append(f"{related:,} test images share a group with the labels, and are not scored.")
     return apart
+
+
+def _kin_of_labelled(test: Labelled, labelled: Labelled) -> set[str]:
+    """The test images that touch a labelled window, or are of a labelled image's patient."""
+    apart = test.under("\0")  # the two sets may use the same names
+    pairs = related_pairs(labelled.images | apart.images, labelled.groups | apart.groups)
+    return {name[1:] for name, other in pairs if name in apart.images and other in labelled.images}
 
 
 def _without_test(images: dict[str, Origin], test: Labelled, notes: list[str]) -> dict[str, Origin]:

@@ -12,7 +12,8 @@ from fewlabel.data.cache.stream import readable
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.columns import RANDOM
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.errors import some_of
+from fewlabel.data.scenes.cutting import large_image_notes
+from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
 from fewlabel.pipeline.answers import Answer, some_answers
 from fewlabel.pipeline.evidence import Evidence, with_verdict
@@ -59,6 +60,7 @@ def save_fit_result(
         steps=training.steps if training else 0,
         notes=[
             *inputs.notes,
+            *large_image_notes(inputs.images, tested.kept.image_size),
             *label_count_notes(inputs.labelled, plan),
             *tested.notes,
             *_estimate_notes(inputs, labelled, fitted),
@@ -81,7 +83,7 @@ def save_fit_result(
         counts,
         doubts[:_MOST_DOUBTS],
         len(doubts),
-        bool(labelled.groups),
+        labelled.is_grouped,
     )
     result = with_verdict(result, evidence)
     save_test_predictions(folder.path, inputs, tested)
@@ -110,12 +112,20 @@ def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) ->
     given, test, others = inputs.labelled or used, inputs.test, len(inputs.unlabelled)
     if lost := sorted(given.counts().keys() - used.counts().keys()):
         yield f"No labelled image of {some_of(lost)} is readable, so the model lacks them."
-    remedy = "Label each class in a second group" if used.groups else "Label another image of each"
+    remedy = (
+        "Label each class in a second group" if used.is_grouped else "Label another image of each"
+    )
     if not fitted.recall:
         yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
     elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
-        why = "whose groups are a class's only one" if used.groups else "with one image each"
+        why = "whose groups are a class's only one" if used.is_grouped else "with one image each"
         yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
+    if used.kin:
+        groups = set(used.related(used.images) or ())
+        yield (
+            "Windows that touch, and DICOM images of one patient, are held out together: the "
+            f"{len(used):,} labels make {counted(len(groups), 'group')}."
+        )
     if used.groups and test and not test.groups:
         yield "The test images have no column group, so they may be related to the labelled ones."
     if test and {*test.chosen.values()} - {RANDOM}:

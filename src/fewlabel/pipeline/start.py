@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.images.survey import Survey, survey
+from fewlabel.data.scenes.grid import tiling_of
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle
@@ -38,12 +40,13 @@ class Start:
     record: RunRecord | None  # if it is an earlier run
     whole: bool = False  # whether it sees the whole of each image, or the central square
     others: Sequence[Member] = ()  # to be joined to it; they take its images
+    tiling: Tiling | None = None
 
     def at(self, image_size: int) -> Bundle:
         start = self.pretrained or random_start(
             self.architecture, image_size=image_size, seed=self.seed, bands=self.bands
         )
-        return start.at_size(image_size).framed(whole=self.whole)
+        return replace(start.at_size(image_size).framed(whole=self.whole), tiling=self.tiling)
 
     def members_at(self, image_size: int) -> list[Bundle]:
         """Itself, and then the others."""
@@ -102,7 +105,17 @@ def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
         ladder = scratch_ladder(encoder.patch_size, found.short_edge)
     size, whole = recipe.image_size, bool(pretrained and pretrained.preprocessing.whole)
     return Start(
-        pretrained, recipe.architecture, seed, bands, found, ladder, size, record, whole, others
+        pretrained,
+        recipe.architecture,
+        seed,
+        bands,
+        found,
+        ladder,
+        size,
+        record,
+        whole,
+        others,
+        tiling_of(inputs.images),
     )
 
 

@@ -10,6 +10,8 @@ from fewlabel.data.images.fingerprints import fingerprint
 from fewlabel.data.images.kinds import is_archive
 from fewlabel.data.images.origins import Collection, Images
 from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.scenes.grid import tiling_of
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
 from fewlabel.pipeline.record import RunRecord
 from fewlabel.pipeline.sources import Sources, image_digest
@@ -23,21 +25,25 @@ class RunImages:
     source: Collection
 
 
-def find_run_images(record: RunRecord, given: Collection | None) -> RunImages | None:
+def find_run_images(
+    record: RunRecord, given: Collection | None, tiling: Tiling | None = None
+) -> RunImages | None:
     """The images in `given`, or else where they were. None if they are no longer there."""
     was = Path(record.evidence.images) if record.evidence and record.evidence.images else None
     if given is not None and record.of_embeddings:
         raise InputError("The model was fitted on embeddings, and these are images. Drop --images.")
     if given is not None:
-        return _read(record, given, was)
+        return _read(record, given, was, tiling)
     with suppress(InputError):
         if was and was.exists():
-            return _read(record, was, was)
+            return _read(record, was, was, tiling)
     return None
 
 
-def _read(record: RunRecord, source: Collection, was: Path | None) -> RunImages:
-    found, sources = scan(source), record.sources
+def _read(
+    record: RunRecord, source: Collection, was: Path | None, tiling: Tiling | None
+) -> RunImages:
+    found, sources = scan(source, tiling=tiling), record.sources
     if sources is None:
         _check_by_names(record, found, source)
         return RunImages(in_sample_order(found, record.seed), found, source)
@@ -62,7 +68,7 @@ def _labelled_sets(
             place = source.resolve() / os.path.relpath(place, was)
         with suppress(InputError):
             if place.is_dir() or (place.exists() and is_archive(place.name)):
-                return scan(place)
+                return scan(place, tiling=tiling_of(found))
         return {}
 
     if sources.labels:

@@ -23,6 +23,7 @@ from fewlabel.data.images.raster import Raster
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels, read_test, untested_class_notes
+from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.errors import counted, some_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
@@ -53,7 +54,8 @@ def inspect(options: InspectOptions) -> InspectResult:
     source, labels, test, columns = options.images, options.labels, options.test, options.columns
     store = FeatureStore(select_hardware(options.device, options.precision))
     model = load_bundle(options.model) if options.model else None
-    images, skipped = scan(source, path_column=columns.path), store.skipped
+    tiling = options.tiling(model.tiling if model else None)
+    images, skipped = scan(source, path_column=columns.path, tiling=tiling), store.skipped
     labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
     held_out = _test_set(test, images, source, columns) if test else Labelled({}, {})
     held_out = held_out.named_as(labelled)
@@ -113,7 +115,7 @@ def inspect(options: InspectOptions) -> InspectResult:
 
 def _test_set(test: Path, images: Images, source: Collection, columns: Columns) -> Labelled:
     """Looking for copies needs no classes, so a flat folder will do."""
-    found = scan(test) if test.is_dir() else {}
+    found = scan(test, tiling=tiling_of(images)) if test.is_dir() else {}
     is_flat = found and not any("/" in name for name in found) and not any(test.glob("metadata.*"))
     held_out = (
         Labelled(found, dict.fromkeys(found, ""))

@@ -12,7 +12,7 @@ import numpy as np
 from fewlabel.data.cache.folder import cache_folder, drop, filling, make_room, mark_used
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.images.origins import Images, Item, stamp
+from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.data.images.source import DecodedImages, class_numbers
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.progress import track
@@ -51,7 +51,7 @@ def decode_once(
     shapes = np.array(index["shapes"], dtype=np.int64)
     shape = (len(shapes), side, side, bands.channels)
     pixels = np.memmap(pixel_file, bands.pixel_type, "r", shape=shape)
-    if isinstance(next(iter(images.values())), Item):  # no later run could recognise them
+    if not file_of(next(iter(images.values()))):  # no later run could recognise them
         drop(pixel_file)
     return DecodedImages(pixels, shapes, class_numbers(kept, numbers))
 

@@ -14,7 +14,14 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from fewlabel.data.cache.folder import cache_folder, filling, make_room, mark_used
-from fewlabel.data.images.kinds import MOST_FILE_BYTES, is_hidden, is_image, mention_unsupported
+from fewlabel.data.images.kinds import (
+    MOST_FILE_BYTES,
+    is_dicom_start,
+    is_hidden,
+    is_image,
+    may_be_dicom,
+    mention_unsupported,
+)
 from fewlabel.data.images.origins import Member, stamp
 from fewlabel.errors import InputError, first_line, require_extra, some_of
 from fewlabel.runtime.files import atomic
@@ -111,7 +118,7 @@ def _tar_members(tar: tarfile.TarFile, archive: Path, copy: IO[bytes] | None) ->
             continue
         name, file = path.as_posix(), tar.extractfile(entry)
         assert file
-        if is_image(name):
+        if is_image(name) or (may_be_dicom(name) and _holds_dicom(path, file)):
             places[name] = (copy.tell() if copy else entry.offset_data, entry.size)
             if copy:
                 copy.write(file.read())
@@ -122,6 +129,11 @@ def _tar_members(tar: tarfile.TarFile, archive: Path, copy: IO[bytes] | None) ->
     mention_unsupported(others)
     stem_lengths = set(map(len, labels))
     return {n: Packed(archive, *place, label_of(n)) for n, place in places.items()}
+
+
+def _holds_dicom(path: PurePosixPath, file: Any) -> bool:
+    """It only peeks, since a compressed archive cannot go back."""
+    return path.name.upper() != "DICOMDIR" and is_dicom_start(file.peek(132))
 
 
 def _parquet_members(archive: Path, copy: IO[bytes]) -> dict[str, Packed]:

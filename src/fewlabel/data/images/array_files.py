@@ -83,10 +83,6 @@ def tiff_raster(file: IO[bytes], *, stack: Stack = "first") -> Raster | None:
     is_picture = is_bytes and (count == 1 or (count == 3 and page.photometric == PHOTOMETRIC.RGB))
     if is_picture and (stack == "first" or slices == 1 or page.bitspersample < 8):
         return None
-    extra: Extra = "band after colours" if page.photometric == PHOTOMETRIC.RGB else "band"
-    if count in (2, 4) and page.dtype.kind == "u" and len(page.extrasamples) == 1:
-        kinds: dict[int, Extra] = {1: "premultiplied", 2: "alpha or band"}
-        extra = kinds.get(page.extrasamples[0], extra)
     require_within_limits(height, width, count * page.imagedepth, page.dtype.itemsize)
     read_page = lru_cache(maxsize=1)(read_page)  # a page may hold a whole volume
 
@@ -97,8 +93,17 @@ def tiff_raster(file: IO[bytes], *, stack: Stack = "first") -> Raster | None:
             stored = 2**page.bitspersample - 1 - stored
         return np.moveaxis(stored[..., 0], 0, 2) if planar else stored[0]
 
-    first = Raster((height, width, count), page.dtype, lambda: values(0), extra, **facts)
+    first = Raster((height, width, count), page.dtype, lambda: values(0), extra_band(page), **facts)
     return projected(first, values, slices, stack)
+
+
+def extra_band(page: Any) -> Extra:
+    """What a TIFF page's band after the grey one, or after the colours, is."""
+    extra: Extra = "band after colours" if page.photometric.name in ("RGB", "YCBCR") else "band"
+    if page.samplesperpixel in (2, 4) and page.dtype.kind == "u" and len(page.extrasamples) == 1:
+        kinds: dict[int, Extra] = {1: "premultiplied", 2: "alpha or band"}
+        return kinds.get(page.extrasamples[0], extra)
+    return extra
 
 
 def _slice_pages(tiff: Any, series: Any, stack: Stack) -> tuple[int, Callable[[int], Values]]:

@@ -15,7 +15,7 @@ from fewlabel.data.images.bands import Bands, Depth, Range
 from fewlabel.data.images.decode import Decoded, decode_whole, decoded_or_reason
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.opening import opened
-from fewlabel.data.images.origins import Images, Item, Origin
+from fewlabel.data.images.origins import Images, Item, Origin, Window
 from fewlabel.data.images.raster import Raster, Values
 from fewlabel.errors import InputError
 from fewlabel.runtime.progress import say
@@ -70,14 +70,14 @@ def _mention_stacks(images: Images, stack: Stack) -> None:
         with opened(origin, stack="max") as image:  # which reads no pixels yet
             return isinstance(image, Raster) and image.slices > 1
 
-    files = (name for name in _sample(images) if not isinstance(images[name], Item))
+    files = (name for name in _sample(images) if not isinstance(images[name], Item | Window))
     example = next((n for n in files if decoded_or_reason(is_stack, images[n]) is True), None)
     if example and stack == "first":
         say(
             f"Only the first slice or frame is read of stacks such as {example!r}. "
             "To use them all, project them with --stack max or --stack mean."
         )
-    elif not example and stack != "first":
+    elif not example and stack != "first" and not isinstance(next(iter(images.values())), Window):
         say(f"Found no stacks for --stack {stack}. An array's third axis is read as bands.")
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from fewlabel.data.images.kinds import MOST_FILE_BYTES
-from fewlabel.data.images.origins import Images, Item, Origin, content, file_of, size_of
+from fewlabel.data.images.origins import Images, Item, Origin, Window, content, file_of, size_of
 
 SAMPLED = "sample "  # starts the digest of a collection that was too large to read whole
 _MOST_BYTES, _MOST_FILES = 1 << 30, 100_000  # that are read: some seconds' worth
@@ -36,7 +36,8 @@ def content_digest(images: Images) -> str:
     with ThreadPoolExecutor(_READERS) as pool:
         parts = pool.map(_digest, (chosen[n * size : (n + 1) * size] for n in range(_READERS)))
         digest = hashlib.sha256(b"".join(parts)).hexdigest()[:16]
-    return digest if stride == 1 else SAMPLED + digest
+    is_whole = stride == 1 and not any(isinstance(origin, Window) for origin in origins)
+    return digest if is_whole else SAMPLED + digest
 
 
 def changed_since(images: Images, moment_ns: int) -> list[str]:

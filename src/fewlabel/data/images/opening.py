@@ -10,8 +10,15 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from fewlabel.data.images.array_files import array_raster, npy_raster, tiff_raster
-from fewlabel.data.images.kinds import MOST_PIXELS, Stack, require_within_limits
-from fewlabel.data.images.origins import Item, Member, Origin, open_file
+from fewlabel.data.images.dicom import dicom_raster
+from fewlabel.data.images.kinds import (
+    CUT_IT,
+    MOST_PIXELS,
+    Stack,
+    is_dicom_start,
+    require_within_limits,
+)
+from fewlabel.data.images.origins import Item, Member, Origin, Window, open_file
 from fewlabel.data.images.raster import Raster, Values
 from fewlabel.data.images.stacks import projected_frames
 from fewlabel.errors import require_extra
@@ -32,6 +39,9 @@ Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 
 
 @contextmanager
 def opened(origin: Origin, *, stack: Stack = "first") -> Iterator[Opened]:
+    if isinstance(origin, Window):
+        yield origin.scene.read(origin, stack)
+        return
     image = origin.image() if isinstance(origin, Item) else origin
     if isinstance(image, str):  # a path, in a list of other kinds of image too
         image = Path(image)
@@ -45,6 +55,11 @@ def opened(origin: Origin, *, stack: Stack = "first") -> Iterator[Opened]:
         yield array_raster(array.shape, array.dtype, lambda: array)
 
 
+def is_tiff(start: bytes) -> bool:
+    """By a file's first 132 bytes. Some DICOM files begin as a TIFF file does."""
+    return start.startswith(_TIFF_STARTS) and not is_dicom_start(start)
+
+
 def _from_file(file: IO[bytes], stack: Stack) -> Opened:
     start = file.read(_TILE_BYTES)
     if _is_plain_tile(start):
@@ -54,14 +69,16 @@ def _from_file(file: IO[bytes], stack: Stack) -> Opened:
     file.seek(0)
     if start.startswith(b"\x93NUMPY"):
         return npy_raster(file)
-    if start.startswith(_TIFF_STARTS) and (raster := tiff_raster(file, stack=stack)):
+    if is_dicom_start(start):
+        return dicom_raster(file, stack=stack)
+    if is_tiff(start) and (raster := tiff_raster(file, stack=stack)):
         return raster
     is_heic = start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[:40]
     try:
         image = Image.open(file, formats=_heic_format() if is_heic else _FORMATS)
     except Image.DecompressionBombError as error:
         raise ValueError(
-            f"it is over the limit of {MOST_PIXELS // 10**6} megapixels: cut it into tiles"
+            f"it is over the limit of {MOST_PIXELS // 10**6} megapixels: {CUT_IT}"
         ) from error
     if image.format == "PNG" and start[24] == 16:
         return _deep_png(image, file, colour_type=start[25])

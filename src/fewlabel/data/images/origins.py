@@ -1,4 +1,4 @@
-"""Where an image is kept: a file, a part of an archive, or an item in the caller's memory."""
+"""Where an image is kept: a file, a part of an archive, an item in memory, or a scene's window."""
 
 import hashlib
 import io
@@ -9,8 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from uuid import uuid4
+
+if TYPE_CHECKING:
+    from fewlabel.data.scenes.grid import Grid
+    from fewlabel.data.scenes.scene import Scene
 
 _ONE_READER = threading.Lock()  # a caller's Dataset need not be safe among threads
 
@@ -59,7 +63,32 @@ class Embedding(Item):
     columns: tuple[str, ...] | None  # of the frame that its numbers came from
 
 
-Origin = Path | Member | Item
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A part of a large image, in that scene's own pixels."""
+
+    scene: "Scene"
+    x: int
+    y: int
+    width: int
+    height: int
+    scale: float = 1.0  # pixels that are read, for each of the scene's
+    grid: "Grid | None" = field(default=None, compare=False, repr=False)  # if it was cut by one
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width of what is read."""
+        return max(1, round(self.height * self.scale)), max(1, round(self.width * self.scale))
+
+    @property
+    def place(self) -> str:
+        return f"#{self.x},{self.y},{self.width},{self.height},{self.scale}"
+
+    def __str__(self) -> str:
+        return f"{self.scene.source}{self.place}"
+
+
+Origin = Path | Member | Item | Window
 # The name that we show and write (relative, with forward slashes), and the image it stands for.
 Images = Mapping[str, Origin]
 
@@ -83,15 +112,17 @@ def open_file(origin: Path | Member) -> IO[bytes]:
 
 
 def size_of(origin: Origin) -> int | None:
-    """Bytes in its file; 0 for an item, and None if it cannot be read."""
+    """Bytes in its file; 0 for an item or a window, and None if it cannot be read."""
     if isinstance(origin, Path):
         return origin.stat().st_size if os.access(origin, os.R_OK) else None
     return origin.size if isinstance(origin, Member) else 0
 
 
 def content(origin: Origin, limit: int) -> bytes:
-    """The first `limit` bytes of a file, or a digest of an item's pixels. Empty if unreadable."""
+    """The first `limit` bytes of a file, or a digest of another image. Empty if unreadable."""
     try:
+        if isinstance(origin, Window):
+            return origin.scene.digest + origin.place.encode()
         if isinstance(origin, Item):
             import numpy as np
 
@@ -105,6 +136,8 @@ def content(origin: Origin, limit: int) -> bytes:
 
 def file_of(origin: Origin) -> Path | None:
     """The file that holds the image, unless it is in memory."""
+    if isinstance(origin, Window):
+        return file_of(origin.scene.source)
     if isinstance(origin, Item):
         return None
     return origin.archive if isinstance(origin, Member) else origin
@@ -112,6 +145,8 @@ def file_of(origin: Origin) -> Path | None:
 
 def stamp(origin: Origin) -> str:
     """Text that changes when the image does, found without reading it."""
+    if isinstance(origin, Window):
+        return origin.scene.stamp + origin.place
     if (file := file_of(origin)) is None:
         return uuid4().hex  # nothing tells whether it did
     try:

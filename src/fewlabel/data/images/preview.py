@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.decode import Pixels, decode_centre, decode_within
-from fewlabel.data.images.origins import Origin
+from fewlabel.data.images.origins import Origin, Window
 from fewlabel.errors import InputError
 
 _USUAL_LEVEL, _LEAST_GAMMA = 0.4, 0.35
+_SURROUNDINGS_BRIGHTNESS = 0.8
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,30 @@ class Viewer:
 
     def whole(self, origin: Origin, longest: int) -> Image.Image:
         return self._of_pixels(decode_within(origin, side=longest, bands=self.bands).pixels)
+
+    def in_surroundings(self, origin: Origin, longest: int) -> Image.Image:
+        """A window, outlined among its neighbours. Any other image is shown whole."""
+        if not (isinstance(origin, Window) and origin.grid):
+            return self.whole(origin, longest)
+        scene, size = origin.scene, origin.width
+        width, height = min(3 * size, scene.width), min(3 * size, scene.height)
+        x = min(max(origin.x - size, 0), scene.width - width)
+        y = min(max(origin.y - size, 0), scene.height - height)
+        around = self.whole(Window(scene, x, y, width, height, origin.scale), longest)
+        zoom = longest / max(width, height)
+        around = around.resize((round(width * zoom), round(height * zoom)))
+        left, top = origin.x - x, origin.y - y
+        box = (
+            round(zoom * left),
+            round(zoom * top),
+            round(zoom * (left + size)),
+            round(zoom * (top + size)),
+        )
+        picture = around.point(lambda level: level * _SURROUNDINGS_BRIGHTNESS)
+        picture.paste(around.crop(box), box[:2])
+        ImageDraw.Draw(picture).rectangle(box, outline="black", width=7)
+        ImageDraw.Draw(picture).rectangle(box, outline="yellow", width=4)
+        return picture
 
     def square(self, origin: Origin, side: int, crop_fraction: float | None = 1.0) -> Image.Image:
         centre = decode_centre(origin, side=side, crop_fraction=crop_fraction, bands=self.bands)

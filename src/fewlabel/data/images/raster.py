@@ -29,6 +29,7 @@ class Raster:
     no_data: float | None = None
     orientation: int = 1  # as EXIF numbers it
     slices: int = 1  # that `read` projects into one
+    may_stretch: bool = False  # over its own values, for a model that has no scale for them
 
     def __post_init__(self) -> None:
         if self.value_type.kind not in "buif":
@@ -107,6 +108,9 @@ class Raster:
     def _range(self, band: Values, bands: Bands) -> Range:
         if self.depth in bands.ranges:
             return bands.ranges[self.depth]
+        if self.may_stretch and self.depth and (data := band[self.is_data(band)]).size:
+            low, high = float(data.min()), float(data.max())
+            return Range(low=(low,) * bands.channels, high=(high + (high == low),) * bands.channels)
         if self.depth == "float":
             data = band[self.is_data(band)]
             top, fits = 1, data.min(initial=0) > -0.1 and data.max(initial=0) < 1.1

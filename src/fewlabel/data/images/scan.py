@@ -11,8 +11,11 @@ from fewlabel.data.images.archives import members
 from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embeddings
 from fewlabel.data.images.kinds import (
     is_archive,
+    is_dicom_file,
     is_image,
     is_npz,
+    is_only_a_scene,
+    may_be_dicom,
     mention_unsupported,
     require_images,
 )
@@ -24,6 +27,8 @@ from fewlabel.data.images.origins import (
     Origin,
 )
 from fewlabel.data.images.walk import files_below
+from fewlabel.data.scenes.cutting import cut
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
 from fewlabel.results import Embeddings
 from fewlabel.runtime.process_group import require_alike
@@ -31,10 +36,16 @@ from fewlabel.runtime.progress import say
 
 
 def scan(
-    source: Collection, *, path_column: str | None = None, or_embeddings: bool = False
+    source: Collection,
+    *,
+    path_column: str | None = None,
+    or_embeddings: bool = False,
+    tiling: Tiling | None = None,
+    cut_small: bool = False,  # whether an image that fits a window becomes one too
 ) -> dict[str, Origin]:
-    """`find_images`, checked to be the same in every process, since they share out rows."""
+    """`find_images`, cut by `tiling`, and checked to be the same in every process."""
     images = find_images(source, path_column=path_column, or_embeddings=or_embeddings)
+    images = cut(images, tiling, small_too=cut_small) if tiling else _without_scenes(images)
     require_alike(list(images), f"the images in {source}")
     return images
 
@@ -70,15 +81,32 @@ def find_images(
     if not found:
         raise InputError(
             f"Found no images in {source} or below it. Give a folder of JPEG, PNG, TIFF, WebP, "
-            "BMP, GIF, AVIF, HEIC or .npy files, or of .tar or .parquet shards."
+            "BMP, GIF, AVIF, HEIC, DICOM or .npy files, or of .tar or .parquet shards."
         )
     return {name: found[name] for name in sorted(found)}
+
+
+def _without_scenes(images: dict[str, Origin]) -> dict[str, Origin]:
+    if not (scenes := [name for name in images if is_only_a_scene(name)]):
+        return images
+    problem = "slides and JPEG 2000 scenes are read only in windows. Add --tile PX, such as 256."
+    if len(scenes) == len(images):
+        raise InputError(f"Cannot read {some_of(scenes, limit=3)} whole: {problem}")
+    say(f"Leaving out {some_of(scenes, limit=3)}: {problem}")
+    return {name: origin for name, origin in images.items() if not is_only_a_scene(name)}
 
 
 def _from_folder(folder: Path) -> dict[str, Origin]:
     files = earlier_rules.files_below(folder) if earlier_rules.in_force() else files_below(folder)
     mention_unsupported(files)
-    found: dict[str, Origin] = {name: path for name, path in files.items() if is_image(name)}
+    slides = tuple(f"{name[:-5]}/" for name in files if name.lower().endswith(".mrxs"))
+    found: dict[str, Origin] = {
+        name: path
+        for name, path in files.items()
+        if is_image(name) or is_only_a_scene(name) or is_dicom_file(name, path)
+        if not name.startswith(slides)  # such a slide's parts lie in a folder of its name
+        if not (earlier_rules.in_force() and may_be_dicom(name))
+    }
     archives = {name: path for name, path in files.items() if is_archive(name)}
     if found and archives:  # often the very archive that the images came from
         say(

@@ -17,6 +17,7 @@ UNSURE_FOLDER = "_unsure"  # where --sort-into puts the images that it gave no c
 UNFAMILIAR_FOLDER = "_unfamiliar"  # and those that rang the alarm
 # How a row's image was picked, in the column `chosen`. Anything else there means unknown.
 SUGGESTED, RANDOM, AUDIT = WAYS_CHOSEN = ("suggested", "random", "audit")
+CONFIRMED_TOGETHER = "like "  # starts the group of images that got one answer on the page
 
 
 @dataclass(frozen=True)

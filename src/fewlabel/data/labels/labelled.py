@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -18,9 +19,14 @@ from fewlabel.data.labels.columns import METADATA_FILES, USUAL_COLUMNS, Columns
 from fewlabel.data.labels.folders import Split, classes_by_folder
 from fewlabel.data.labels.in_memory import label_text as label_text
 from fewlabel.data.labels.in_memory import rows_in_memory
+from fewlabel.data.labels.kin import related_pairs
 from fewlabel.data.labels.matching import Matcher, composed, tidy
+from fewlabel.data.labels.shapes import geojson_files, rows_from_shapes
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
 from fewlabel.data.labels.values import as_known, mention_joined_labels, restored
+from fewlabel.data.labels.windows import scene_groups, window_advice, with_scenes_spread
+from fewlabel.data.scenes.grid import tiling_of
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -74,22 +80,31 @@ class Labelled:
     def of(self, names: Iterable[str]) -> list[str]:
         return [self.labels[name] for name in names]
 
+    @cached_property
+    def kin(self) -> list[tuple[str, str]]:
+        """Pairs of windows that touch, and of one patient's images."""
+        return related_pairs(self.images, self.groups)
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.groups or self.kin)
+
     def related(self, names: Iterable[str]) -> list[str] | None:
         """What each image shares with those that a split must not part it from, if any do."""
-        if not self.groups and not self.copies:
+        if not self.is_grouped and not self.copies:
             return None
 
         def group(name: str) -> str:
             return self.groups.get(name, f"\0{name}")
 
         own = [*map(group, names)]
-        if not self.copies:
+        if not (pairs := [*self.copies.items(), *self.kin]):
             return own
         from scipy.cluster.hierarchy import DisjointSet
 
-        joined = DisjointSet([*own, *map(group, [*self.copies, *self.copies.values()])])
-        for copy, original in self.copies.items():
-            joined.merge(group(copy), group(original))
+        joined = DisjointSet([*own, *(group(name) for pair in pairs for name in pair)])
+        for one, other in pairs:
+            joined.merge(group(one), group(other))
         return [joined[each] for each in own]
 
     def how_chosen(self, names: Iterable[str]) -> list[str]:
@@ -110,13 +125,17 @@ class Labelled:
 
 
 def read_class_folders(
-    source: Path, columns: Columns = USUAL_COLUMNS, *, split: Split | None = None
+    source: Path,
+    columns: Columns = USUAL_COLUMNS,
+    *,
+    split: Split | None = None,
+    tiling: Tiling | None = None,
 ) -> Labelled:
     """Images that bring their labels: in a metadata file, in their shards, or as class folders.
 
     A data set that is divided into train, val and test is refused, unless `split` says which.
     """
-    return _own_labels(source, scan(source), columns, split)
+    return _own_labels(source, scan(source, tiling=tiling), columns, split)
 
 
 def _own_labels(source: Path, images: Images, columns: Columns, split: Split | None) -> Labelled:
@@ -159,9 +178,11 @@ def read_labels(
             f"{source} does not exist. Give --labels a CSV file with the columns path,label, "
             "or a folder of class folders."
         )
-    if not source.is_dir() and not is_archive(source.name):
+    if geojson_files(source, images) or not (source.is_dir() or is_archive(source.name)):
         return _from_table(source, images, folder, columns)
-    found = _own_labels(source, images if source == folder else scan(source), columns, "train")
+    own_images = images if source == folder else scan(source, tiling=tiling_of(images))
+    found = _own_labels(source, own_images, columns, "train")
+    found = replace(found, groups=scene_groups(found.images) | found.groups)
     if are_embeddings(images):  # they are known by name alone
         rows = [Row(n, name, label) for n, (name, label) in enumerate(found.labels.items(), 1)]
         return _from_rows(rows, images, folder, source)
@@ -182,9 +203,11 @@ def read_test(
     source: Path, images: Images, folder: Collection, columns: Columns = USUAL_COLUMNS
 ) -> Labelled:
     """Images that bring their labels; or a label file for some of `images`, such as an audit's."""
-    if source.exists() and not source.is_dir() and not is_archive(source.name):
+    is_table = source.exists() and not source.is_dir() and not is_archive(source.name)
+    if is_table or geojson_files(source, images):
         return _from_table(source, images, folder, columns)
-    return read_class_folders(source, columns, split="test")
+    found = read_class_folders(source, columns, split="test", tiling=tiling_of(images))
+    return replace(found, groups=scene_groups(found.images) | found.groups)
 
 
 def require_two_classes(labelled: Labelled, source: object) -> None:
@@ -221,7 +244,9 @@ def spelling(label: str) -> str:
 
 
 def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
-    return _from_rows(list(read_rows(source, columns)), images, folder, source)
+    files = geojson_files(source, images)
+    rows = rows_from_shapes(files, images, columns) if files else list(read_rows(source, columns))
+    return _from_rows(rows, images, folder, source)
 
 
 def _restored(rows: Sequence[Row], source: object) -> list[Row]:
@@ -251,12 +276,9 @@ def _from_rows(
     table = source if isinstance(source, Path) else None
     rows, unit = _restored(rows, source), row_unit(source)
     mention_joined_labels({row.label: f"{source}, {unit} {row.line}" for row in rows})
-    matcher = Matcher(
-        images,
-        [row.path for row in rows],
-        folder=folder if isinstance(folder, Path) else None,
-        beside=table.parent if table else Path(),
-    )
+    root, beside = folder if isinstance(folder, Path) else None, table.parent if table else Path()
+    rows = with_scenes_spread(rows, images, folder=root, beside=beside)
+    matcher = Matcher(images, [row.path for row in rows], folder=root, beside=beside)
     is_metadata = table and table.name in METADATA_FILES
     found: dict[str, Row] = {}
     missing = []
@@ -265,6 +287,8 @@ def _from_rows(
         place = f"{source}, {unit} {row.line}: {row.path!r}"
         if len(names) > 1:
             raise InputError(f"{place} could be {some_of(names)}. Write its whole path.")
+        if not names and (advice := window_advice(row.path, images)):
+            raise InputError(f"{place} is not an image in {folder}. {advice}")
         if not names:
             missing.append(place)
             continue

@@ -84,7 +84,8 @@ def text_layout(source: Path, columns: Columns) -> tuple[str, int, Header]:
 
 def row_unit(source: object) -> str:
     """What the numbers of this source's rows count."""
-    return "line" if isinstance(source, Path) and source.suffix.lower() != ".json" else "item"
+    is_text = isinstance(source, Path) and source.suffix.lower() not in (".json", ".geojson")
+    return "line" if is_text else "item"
 
 
 def _tables(

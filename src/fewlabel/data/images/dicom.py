@@ -1,0 +1,196 @@
+"""DICOM images as a viewer shows them, through pydicom. No header's text leaves this module."""
+
+import hashlib
+import warnings
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from fewlabel.data.images.kinds import Stack, is_dicom_start
+from fewlabel.data.images.origins import Member, open_file, stamp
+from fewlabel.data.images.raster import Raster, Values
+from fewlabel.data.images.stacks import projected
+from fewlabel.errors import require_extra
+from fewlabel.runtime.progress import say_once
+
+_PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID")  # the first that a file has counts
+_NOBODY = ("", "0", "anon", "anonymous", "anonymized", "anonymised", "none", "unknown")
+
+
+def dicom_raster(file: IO[bytes], *, stack: Stack = "first") -> Raster:
+    """A window or a colour image gives 8 bits. Other grey values keep their depth and units."""
+    header = _read(file)
+    if not any(name in header for name in _PIXELS):
+        raise ValueError("it is a DICOM file with no image, such as a report or a plan")
+    if "TotalPixelMatrixColumns" in header and _frame_count(header) > 1:
+        raise ValueError("it is a DICOM slide, whose frames are tiles: convert it to a tiled TIFF")
+    if header.get("BurnedInAnnotation") == "YES":
+        say_once("Warning: some DICOM images have text in their pixels, which a report will show.")
+    if not all(header.get(name) for name in ("Rows", "Columns", "PhotometricInterpretation")):
+        raise ValueError("its DICOM header does not say the image's size and colours")
+    is_grey = header.PhotometricInterpretation.startswith("MONOCHROME")
+    is_shown = not is_grey or _is_for_display(header)
+
+    def frame(number: int) -> Values:
+        stored = _stored(header, number)
+        return _grey(stored, header, number, is_shown) if is_grey else _colour(stored, header)
+
+    shape = (header.Rows, header.Columns, 1 if is_grey else 3)
+    kind = np.dtype(np.uint8 if is_shown else np.float32)
+    first = Raster(shape, kind, lambda: frame(0), may_stretch=True)
+    return projected(first, frame, _frame_count(header), stack)
+
+
+def patient_of(origin: Path | Member) -> bytes | None:
+    """A digest that one patient's files share. None if the file names nobody, or is no DICOM."""
+    return _patient_of(origin, stamp(origin))
+
+
+@lru_cache(maxsize=1 << 17)
+def _patient_of(origin: Path | Member, stamp: str) -> bytes | None:
+    with suppress(Exception), open_file(origin) as file:  # decoding will say what is wrong
+        if is_dicom_start(file.read(132)):
+            file.seek(0)
+            header = _read(file, stop_before_pixels=True)
+            for name in _IDENTITIES:
+                if (text := str(header.get(name) or "").strip(" ^")).casefold() not in _NOBODY:
+                    return hashlib.sha256(f"{name} {text}".encode(errors="replace")).digest()
+    return None
+
+
+def _read(file: IO[bytes], **options: Any) -> Any:
+    pydicom = _pydicom()
+    header = pydicom.dcmread(file, force=True, **options)
+    if not header.file_meta.get("TransferSyntaxUID"):  # old scanners wrote no file header
+        is_implicit, is_little = header.original_encoding
+        uid = pydicom.uid
+        explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
+        header.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+    return header
+
+
+@cache
+def _pydicom() -> Any:
+    require_extra("pydicom", extra="dicom", purpose="Reading DICOM")
+    import pydicom
+
+    from fewlabel.data.images import dicom_codecs
+
+    warnings.filterwarnings("ignore", module="pydicom")  # its remarks quote the header's values
+    dicom_codecs.register()
+    return pydicom
+
+
+def _frame_count(header: Any) -> int:
+    return int(header.get("NumberOfFrames") or 1)
+
+
+def _stored(header: Any, number: int) -> Values:
+    try:
+        return _pydicom().pixels.pixel_array(header, index=number)
+    except RuntimeError as error:  # whose first line only says that all its decoders failed
+        cause = str(error).splitlines()[-1].strip()
+        raise ValueError(f"its pixels cannot be decoded ({cause})") from error
+
+
+def _colour(stored: Values, header: Any) -> Values:
+    bits = header.BitsStored
+    if header.PhotometricInterpretation == "PALETTE COLOR":
+        stored = _pydicom().pixels.apply_color_lut(stored, header)[..., :3]
+        # Some scanners keep a palette of 8 bits in entries of 16.
+        bits = 16 if stored.max() > 255 else 8
+    return _as_bytes(stored / (2**bits - 1)) if bits != 8 else stored.astype(np.uint8)
+
+
+def _is_for_display(header: Any) -> bool:
+    """Whether the file says which grey values are black and white."""
+    rescale, window = _rescale(header, 0), _window(header, 0)
+    is_plain = _rescaled(np.arange(2), rescale).tolist() == [0, 1]
+    is_bytes = header.get("BitsStored", 32) <= 8 and not header.get("PixelRepresentation")
+    return bool(window.get("VOILUTSequence")) or _has_window(window) or (is_bytes and is_plain)
+
+
+def _grey(stored: Values, header: Any, number: int, is_shown: bool) -> Values:
+    rescale, window = _rescale(header, number), _window(header, number)
+    values = _rescaled(stored, rescale)
+    is_negative = header.PhotometricInterpretation == "MONOCHROME1"
+    if not is_shown:
+        if is_negative:
+            values = _rescaled(_extremes(header), rescale).sum(dtype=np.float64) - values
+        return values.astype(np.float32)[..., None]
+    if window.get("VOILUTSequence"):
+        unit = _through_table(values, window.VOILUTSequence[0], header)
+    elif _has_window(window):
+        unit = _through_window(values, window)
+    else:
+        unit = values / (2**header.BitsStored - 1)
+    return _as_bytes(1 - unit if is_negative else unit)[..., None]
+
+
+def _rescaled(stored: Values, rescale: Any) -> Values:
+    if rescale.get("ModalityLUTSequence"):
+        return _pydicom().pixels.apply_modality_lut(stored.astype(np.int64), rescale)
+    slope, intercept = rescale.get("RescaleSlope") or 1, rescale.get("RescaleIntercept") or 0
+    return stored * np.float64(slope) + np.float64(intercept)
+
+
+def _extremes(header: Any) -> Values:
+    """The least and the greatest value that could be stored."""
+    levels = 2 ** header.get("BitsStored", 0)
+    return np.array([0, levels - 1]) - (levels // 2 if header.get("PixelRepresentation") else 0)
+
+
+def _through_table(values: Values, table: Any, header: Any) -> Values:
+    """pydicom's `apply_voi` would wrap around in a long table of 8-bit entries."""
+    count, first, bits = table.LUTDescriptor
+    entries = table.LUTData
+    if isinstance(entries, bytes):
+        order = "<" if header.file_meta.TransferSyntaxUID.is_little_endian else ">"
+        entries = np.frombuffer(entries, "u1" if len(entries) == count else f"{order}u2")
+    places = (values.round().astype(np.int64) - first).clip(0, len(entries) - 1)
+    return np.asarray(entries)[places] / (2**bits - 1)
+
+
+def _through_window(values: Values, window: Any) -> Values:
+    """In 0..1, by the standard's part 3, C.11.2.1.2. Of several windows, the first is used."""
+    centre, width = _first(window.WindowCenter), _first(window.WindowWidth)
+    shape = str(window.get("VOILUTFunction") or "LINEAR").upper()
+    if shape == "SIGMOID":
+        return (1 + np.tanh(2 * (values - centre) / width)) / 2
+    if shape == "LINEAR" and width > 1:
+        centre, width = centre - 0.5, width - 1
+    return (values - centre) / width + 0.5
+
+
+def _has_window(window: Any) -> bool:
+    if window.get("WindowCenter") in (None, "") or window.get("WindowWidth") in (None, ""):
+        return False
+    return _first(window.WindowWidth) > 0
+
+
+def _rescale(header: Any, number: int) -> Any:
+    return _of_frame(header, number, "PixelValueTransformationSequence")
+
+
+def _window(header: Any, number: int) -> Any:
+    return _of_frame(header, number, "FrameVOILUTSequence")
+
+
+def _of_frame(header: Any, number: int, sequence: str) -> Any:
+    """Where a frame's settings are: enhanced files keep them for each frame, or shared."""
+    own = header.get("PerFrameFunctionalGroupsSequence") or []
+    shared = header.get("SharedFunctionalGroupsSequence") or []
+    groups = [*own[number : number + 1], *shared]
+    return next((group.get(sequence)[0] for group in groups if group.get(sequence)), header)
+
+
+def _first(value: Any) -> float:
+    return float(np.ravel(value)[0])
+
+
+def _as_bytes(unit: Values) -> Values:
+    return (unit.clip(0, 1) * 255).round().astype(np.uint8)

@@ -1,0 +1,19 @@
+"""How large images are cut into windows. It is saved with the model."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from fewlabel.runtime.config import Settings
+
+
+class Tiling(Settings):
+    tile: PositiveInt  # a window's side, in the pixels that are read
+    stride: PositiveInt  # from one window to the next, likewise
+    magnification: PositiveFloat | None = None  # at which slides are read
+
+    def flags(self) -> list[str]:
+        words = ["--tile", str(self.tile)]
+        if self.stride != self.tile:
+            words += ["--stride", str(self.stride)]
+        if self.magnification:
+            words += ["--magnification", f"{self.magnification:g}"]
+        return words
