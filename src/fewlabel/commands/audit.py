@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fewlabel.classify import shares
 from fewlabel.commands.summaries import interval, skipped_summary
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Images, content
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import SUGGESTED, Columns
+from fewlabel.data.labels.geojson import is_geojson
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.sheets import NoHeader, read_rows
 from fewlabel.data.labels.values import as_known
@@ -79,14 +80,20 @@ def _answers(
 
 
 def _refuse_predictions(labels: object) -> None:
-    if not (isinstance(labels, Path) and labels.suffix.lower() in (".csv", ".xlsx")):
-        return
+    if isinstance(labels, Path) and labels.is_file() and _has_predictions(labels):
+        raise InputError(
+            f"{labels} has a model's predictions, which cannot check it. Label a sample: "
+            f"{_DRAW_A_SAMPLE}"
+        )
+
+
+def _has_predictions(file: Path) -> bool:
+    if is_geojson(file):
+        return b'"unfamiliar":' in content(file, 4096)
     with suppress(NoHeader):
-        if labels.is_file() and next(read_rows(labels, Columns(label="unfamiliar")), None):
-            raise InputError(
-                f"{labels} has a model's predictions, which cannot check it. Label a sample: "
-                f"{_DRAW_A_SAMPLE}"
-            )
+        is_table = file.suffix.lower() in (".csv", ".xlsx")
+        return is_table and any(read_rows(file, Columns(label="unfamiliar")))
+    return False
 
 
 def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifier) -> None:

@@ -13,6 +13,7 @@ from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.columns import RANDOM
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scenes.cutting import large_image_notes
+from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
 from fewlabel.pipeline.answers import Answer, some_answers
@@ -122,8 +123,9 @@ def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) ->
         yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
     if used.kin:
         groups = set(used.related(used.images) or ())
+        kin = "Windows that touch" if tiling_of(used.images) else "Each patient's images"
         yield (
-            "Windows that touch, and DICOM images of one patient, are held out together: the "
+            f"{kin} are held out together: the "
             f"{len(used):,} labels make {counted(len(groups), 'group')}."
         )
     if used.groups and test and not test.groups:

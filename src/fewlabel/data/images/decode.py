@@ -55,10 +55,14 @@ def decode_within(origin: Origin, *, side: int, bands: Bands = PICTURES) -> Deco
 def decoded_or_reason(decode: Callable[[Origin], Outcome], origin: Origin) -> Outcome | str:
     try:
         return decode(origin)
-    except UnidentifiedImageError:
-        return "not an image, or in a format that cannot be read"
     except Exception as error:  # decoders raise all sorts on a damaged file
-        return getattr(error, "strerror", None) or first_line(error)
+        return reason_for(error)
+
+
+def reason_for(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image, or in a format that cannot be read"
+    return getattr(error, "strerror", None) or first_line(error)
 
 
 def decode_each(

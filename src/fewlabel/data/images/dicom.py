@@ -93,7 +93,7 @@ def _stored(header: Any, number: int) -> Values:
     try:
         return _pydicom().pixels.pixel_array(header, index=number)
     except RuntimeError as error:  # whose first line only says that all its decoders failed
-        cause = str(error).splitlines()[-1].strip()
+        cause = str(error).splitlines()[-1].split(": ", 1)[-1]
         raise ValueError(f"its pixels cannot be decoded ({cause})") from error
 
 

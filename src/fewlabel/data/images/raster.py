@@ -29,6 +29,7 @@ class Raster:
     no_data: float | None = None
     orientation: int = 1  # as EXIF numbers it
     slices: int = 1  # that `read` projects into one
+    colours: tuple[int, ...] = (0, 1, 2)  # the bands for red, green and blue, if it has more
     may_stretch: bool = False  # over its own values, for a model that has no scale for them
 
     def __post_init__(self) -> None:
@@ -68,7 +69,8 @@ class Raster:
         count = self.shape[2]
         if not self.can_give(bands):
             raise other_bands(count, bands)
-        every = range(count) if count == bands.count else [0, 1, 2] if count > 2 else [0, 0, 0]
+        colours = (0, 1, 2) if bands.picked else self.colours
+        every = range(count) if count == bands.count else colours if count > 2 else (0, 0, 0)
         return [every[number - 1] for number in bands.picked] if bands.picked else list(every)
 
     def can_give(self, bands: Bands) -> bool:

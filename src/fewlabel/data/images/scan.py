@@ -25,6 +25,7 @@ from fewlabel.data.images.origins import (
     InMemory,
     Item,
     Origin,
+    are_embeddings,
 )
 from fewlabel.data.images.walk import files_below
 from fewlabel.data.scenes.cutting import cut
@@ -45,7 +46,8 @@ def scan(
 ) -> dict[str, Origin]:
     """`find_images`, cut by `tiling`, and checked to be the same in every process."""
     images = find_images(source, path_column=path_column, or_embeddings=or_embeddings)
-    images = cut(images, tiling, small_too=cut_small) if tiling else _without_scenes(images)
+    if not are_embeddings(images):
+        images = cut(images, tiling, small_too=cut_small) if tiling else _without_scenes(images)
     require_alike(list(images), f"the images in {source}")
     return images
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from heapq import nlargest
 from itertools import islice
 
-from fewlabel.data.images.decode import decoded_or_reason
+from fewlabel.data.images.decode import decoded_or_reason, none_readable, reason_for
 from fewlabel.data.images.kinds import is_only_a_scene
 from fewlabel.data.images.origins import Images, Origin, Window, are_embeddings, size_of
 from fewlabel.data.scenes.emptiness import windows_with_content
@@ -29,10 +29,10 @@ _WEIGHED, _MEASURED = 20_000, 4  # files, in the search for a large image
 
 def cut(images: Images, tiling: Tiling, *, small_too: bool = False) -> dict[str, Origin]:
     """The windows of each image, row by row. One that fits a window stays, unless `small_too`."""
-    if are_embeddings(images):
-        raise InputError("IMAGES holds embeddings, which cannot be cut. Drop --tile.")
-    scenes = {name: decoded_or_reason(open_scene, origin) for name, origin in images.items()}
+    scenes = {name: _scene_or_reason(origin) for name, origin in images.items()}
     readable = {name: scene for name, scene in scenes.items() if isinstance(scene, Scene)}
+    if not readable:
+        raise none_readable(images, {name: str(reason) for name, reason in scenes.items()})
     tiling = _with_magnification(tiling, readable)
     grids = {
         name: grid_for(name, scene, tiling)
@@ -88,6 +88,15 @@ def large_image_notes(images: Images, image_size: int) -> list[str]:
     return []
 
 
+def _scene_or_reason(origin: Origin) -> Scene | str:
+    try:
+        return open_scene(origin)
+    except InputError:  # a package is missing
+        raise
+    except Exception as error:  # decoders raise all sorts on a damaged file
+        return reason_for(error)
+
+
 def _windows(grid: Grid) -> dict[str, Origin]:
     source = grid.scene.source
     try:
@@ -95,7 +104,7 @@ def _windows(grid: Grid) -> dict[str, Origin]:
     except InputError:  # a package is missing
         raise
     except Exception as error:  # decoders raise all sorts on a damaged file
-        return {grid.name: _unreadable(source, str(error))}
+        return {grid.name: _unreadable(source, reason_for(error))}
     if not kept.any():
         reason = f"its {counted(kept.size, 'window')} would hold mostly {grid.scene.emptiness}"
         return {grid.name: _unreadable(source, reason)}

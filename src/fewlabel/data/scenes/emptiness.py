@@ -50,7 +50,7 @@ def _look(grid: Grid) -> NDArray[np.bool_]:
         for first in range(0, len(starts), together):
             tops = starts[first : first + together]
             strip = Window(scene, 0, tops[0], scene.width, tops[-1] + size - tops[0], scale)
-            shown = scene.content(strip)
+            shown = _content(strip)
             down = _bounds([top - strip.y for top in tops], size, shown.shape[0] / strip.height)
             across = _bounds(grid.across.starts, size, shown.shape[1] / strip.width)
             for top, bottom in down:
@@ -58,6 +58,13 @@ def _look(grid: Grid) -> NDArray[np.bool_]:
                 rows.append(np.diff(totals[across])[:, 0] / np.diff(across)[:, 0])
             update(len(rows), len(starts))
     return np.array(rows) >= scene.least_content
+
+
+def _content(strip: Window) -> NDArray[np.bool_]:
+    try:
+        return strip.scene.content(strip)
+    except Exception:  # it is damaged: each of its windows will be read, or else say why not
+        return np.ones(strip.shape, dtype=bool)
 
 
 def _bounds(starts: list[int], size: int, scale: float) -> NDArray[np.int64]:

@@ -47,7 +47,7 @@ def _is_slide(tiff: Any) -> bool:
     if tiff.is_svs or tiff.is_philips or tiff.is_bif or tiff.is_ndpi or tiff.is_scn:
         return True
     page = tiff.pages.first
-    is_colour = page.samplesperpixel == 3 and page.bitspersample == 8 and page.is_contig
+    is_colour = page.samplesperpixel == 3 and page.bitspersample == 8
     return is_colour and page.is_tiled and not page.is_geotiff and tiff.series[0].is_pyramidal
 
 

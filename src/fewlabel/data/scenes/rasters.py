@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from fewlabel.errors import require_extra
 _DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP", "BMP", "GIF"]
 _BLOCK_CACHE_BYTES = 256 << 20  # GDAL's own default is a twentieth of the machine's memory
 _OPEN_FILES = 64
+_COLOURS = ("red", "green", "blue")
 
 
 def open_dataset(file: Path) -> Any:
@@ -71,10 +72,17 @@ class RasterScene(Scene):
         try:
             with lock, rasterio.Env():
                 planes = dataset.read(window=_ranges(window), out_shape=window.shape)
+                roles = [role.name for role in dataset.colorinterp]
         except rasterio.errors.RasterioIOError as error:  # whose own text only points to its cause
             raise ValueError(f"this part of the file is damaged ({error.__cause__})") from error
         values = np.ascontiguousarray(np.moveaxis(planes, 0, 2))
-        return Raster(values.shape, kind, lambda: values, self.extra, dataset.nodata)
+        raster = Raster(values.shape, kind, lambda: values, self.extra, dataset.nodata)
+        if self.extra == "band" and len(roles) > 3 and set(_COLOURS) <= set(roles):
+            # GDAL keeps the bands' roles in metadata of its own, where TIFF's tags cannot say them.
+            has_alpha = roles[3:] == ["alpha"] and kind.kind == "u"
+            extra: Extra = "alpha or band" if has_alpha else "band after colours"
+            return replace(raster, extra=extra, colours=tuple(map(roles.index, _COLOURS)))
+        return raster
 
 
 @lru_cache(maxsize=_OPEN_FILES)

@@ -45,7 +45,11 @@ class Slide(Scene):
                 max(1, round(size[0] * across / shrink)),
                 max(1, round(size[1] * down / shrink)),
             )
-            part = on_white(slide.read_region(corner, level, stored)).convert("RGB")
+            try:
+                part = on_white(slide.read_region(corner, level, stored)).convert("RGB")
+            except Exception:  # after one damaged tile, OpenSlide refuses all until it is reopened
+                _opened.cache_clear()
+                raise
             picture.paste(part.resize(size, Image.Resampling.BICUBIC, reducing_gap=3), (left, top))
         return np.asarray(picture)
 

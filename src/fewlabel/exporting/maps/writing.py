@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from fewlabel.data.images.origins import Collection, Images, file_of
+from fewlabel.data.images.origins import Collection, Images, are_embeddings, file_of
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.scenes.grid import Grid, by_grid
 from fewlabel.data.scenes.placement import placement_of
@@ -20,6 +20,8 @@ from fewlabel.runtime.progress import say
 
 @on_first
 def require_mappable(file: Path, source: Collection, images: Images, *, overwrite: bool) -> None:
+    if are_embeddings(images):
+        raise InputError("IMAGES holds embeddings, and --map needs the scene itself. Use --out.")
     inputs = set(filter(None, map(file_of, images.values())))
     for grid, own in _files(file, list(by_grid(images))).items():
         if is_among(own, inputs):
