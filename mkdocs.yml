@@ -19,6 +19,7 @@ validation:
 nav:
   - First steps: index.md
   - Your own data: inputs.md
+  - Scenes and slides: scenes.md
   - Labelling: labelling.md
   - How far to trust a model: trust.md
   - The report: report.md

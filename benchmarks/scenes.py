@@ -48,13 +48,14 @@ def labels_at(map_file: Path, places: list[tuple[float, float]]) -> list[str | N
 
 
 def files(run: Path, scenes: Path, work: Path) -> None:
+    from fewlabel import predict
+
     for scene in sorted(scenes.iterdir()):
         with rasterio.open(scene) as dataset:
             crs, to_map, tile = dataset.crs, dataset.transform, min(128, dataset.width // 2)
         out, maps = work / f"{scene.name}.csv", work / f"{scene.name}-map"
         for kind in ("png", "tif", "geojson"):
-            words = ["--tile", tile, "--out", out, "--map", f"{maps}.{kind}", "--overwrite"]
-            result = fewlabel("predict", run, scene, *words).result
+            result = predict(run, scene, out, tile=tile, map=f"{maps}.{kind}", overwrite=True)
         rows = rows_of(out)
         places = [to_map * centre_of(name) for name in rows]
         found = labels_at(Path(f"{maps}.tif"), places)
@@ -67,7 +68,7 @@ def files(run: Path, scenes: Path, work: Path) -> None:
         report(
             scene=scene.name,
             windows=len(rows),
-            empty=result["empty_windows"],
+            empty=result.empty_windows,
             classes=len(set(found)),
             same_system_and_transform=is_placed_alike,
             geotiff_right=sum(a == b["label"] for a, b in zip(found, rows.values(), strict=True)),

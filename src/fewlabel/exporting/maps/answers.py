@@ -32,7 +32,8 @@ class SceneAnswers:
 
     def values_at(self, xs: NDArray[np.int64], ys: NDArray[np.int64]) -> NDArray[np.integer]:
         """The map [len(ys), len(xs)] at these pixels of the scene."""
-        return self._table[_places(self.grid.down, ys)][:, _places(self.grid.across, xs)]
+        rows, repeats = np.unique(_places(self.grid.down, ys), return_inverse=True)
+        return self._table[rows].take(_places(self.grid.across, xs), axis=1)[repeats]
 
     @cached_property
     def _table(self) -> NDArray[np.integer]:
