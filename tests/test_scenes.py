@@ -342,3 +342,28 @@ def test_mistakes_are_explained(folder, tmp_path, cli, monkeypatch):
     monkeypatch.setattr("fewlabel.errors.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install rasterio"):
         windows(write_scene(tmp_path / "new.tif", NOISE))
+
+
+def test_one_file_of_points_serves_scenes_all_over_the_world(tmp_path):
+    (images := tmp_path / "images").mkdir()
+    write_scene(images / "europe.tif", NOISE)
+    degrees = {"crs": "EPSG:4326", "transform": rasterio.Affine(0.01, 0, 99, 0, -0.01, 0.1)}
+    write_scene(images / "sumatra.png", NOISE, **degrees)  # placed by a file beside it
+    points = ({"label": "a"}, "Point", on_earth(30, 5)), ({"label": "b"}, "Point", [99.1, 0])
+    found = read_labels(write_shapes(tmp_path / "p.geojson", *points), windows(images), images)
+    assert found.labels == {"europe.tif#x=24,y=0,size=24": "a", "sumatra.png#x=0,y=0,size=24": "b"}
+
+
+def test_a_damaged_part_costs_only_its_windows_and_control_points_reach_the_map(folder, tmp_path):
+    gcps = [rasterio.control.GroundControlPoint(r, c, c, -r) for r, c in ((0, 0), (9, 0), (0, 9))]
+    layout = {"tiled": True, "blockxsize": 16, "blockysize": 16, "compress": "deflate"}
+    scene = write_scene(tmp_path / "a.tif", NOISE, nodata=0, transform=None, gcps=gcps, **layout)
+    with tifffile.TiffFile(scene) as tiff, scene.open("r+b") as file:
+        file.seek(tiff.pages.first.dataoffsets[0])
+        file.write(bytes(99))
+    found = fewlabel.predict(folder / "run", scene, map=tmp_path / "m.tif")
+    assert len(found.paths) == 8 and "damaged" in found.skipped[0].reason
+    with rasterio.open(tmp_path / "m.tif") as dataset:
+        assert [point.y for point in dataset.gcps[0]] == [0, -9, 0] and dataset.gcps[1] == CRS
+    with pytest.raises(InputError, match="control points"):
+        fewlabel.predict(folder / "run", scene, map=tmp_path / "m.geojson")

@@ -36,7 +36,8 @@ def run(options: DistillOptions) -> DistillResult:
         )
     # In the teacher's order, so that the images which it has read come first.
     tested = set(earlier.sources.left_out if earlier and earlier.sources else ())
-    images = {name: each for name, each in scan(options.images).items() if name not in tested}
+    found = scan(options.images, tiling=teacher.tiling)
+    images = {name: each for name, each in found.items() if name not in tested}
     data: dict[str, str | None] = {"images": fingerprint(images)}
     data[CONTENTS] = on_first(content_digest)(images)
     require_alike(data, "the images")
@@ -106,9 +107,8 @@ def _load_student(name: str, teacher: Bundle, image_size: int | None) -> Bundle:
     spec, encoder = with_channels(loaded.spec, loaded.encoder, teacher.encoder.channels)
     own = {"mean": loaded.preprocessing.mean, "std": loaded.preprocessing.std}
     size = max(1, round(student_size(teacher) / encoder.patch_size)) * encoder.patch_size
-    return Bundle(spec, encoder, teacher.preprocessing.model_copy(update=own)).at_size(
-        image_size or size
-    )
+    preprocessing = teacher.preprocessing.model_copy(update=own)
+    return Bundle(spec, encoder, preprocessing, tiling=teacher.tiling).at_size(image_size or size)
 
 
 def _size(file: Path) -> int:

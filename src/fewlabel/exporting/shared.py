@@ -1,5 +1,6 @@
 """What the formats share: a description, weights for one size, and the check."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def description(bundle: Bundle) -> dict[str, Any]:
         "DICOM values are rescaled; the file's first window, if any, then makes them 8-bit, and "
         "MONOCHROME1 is inverted.",
         # The side of the windows that it learnt from, and at what power slides were read.
-        "tiling": bundle.tiling.model_dump() if bundle.tiling else None,
+        "tiling": asdict(bundle.tiling) if bundle.tiling else None,
         "bands": bundle.bands.model_dump(include={"count", "picked", "ranges", "stack"}),
         "mean": mean,
         "std": std,

@@ -1,6 +1,7 @@
 """The groups of options that several commands have."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ class TileOptions(Options, kw_only=True):
                 raise InputError("--stride and --magnification are for windows. Add --tile PX.")
             return None
         asked = {n: value for n, value in self.values_of(TileOptions).items() if value}
-        kept = own.model_dump() if own else {}
+        kept = asdict(own) if own else {}
         if own and not self.tile:
             say(f"Keeping to the model's --tile {own.tile}.")
         return Tiling(**kept | ({"stride": self.tile} if self.tile else {}) | asked)

@@ -47,7 +47,7 @@ def read_drawing(file: Path, columns: Columns) -> Drawing:
         raise InputError(f"{file} is over {MOST_EXPORT_BYTES // 10**6} MB. Export fewer shapes.")
     try:
         content = json.loads(file.read_bytes())
-        top = {"features": content} if isinstance(content, list) else content
+        top: Any = {"features": content} if isinstance(content, list) else content
         shapes = _shapes(top.get("features", [top]), file, columns)
         crs = top.get("crs") and top["crs"]["properties"]["name"]
         known = crs and _AUTHORITY.search(crs)

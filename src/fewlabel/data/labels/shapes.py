@@ -18,7 +18,7 @@ from fewlabel.data.labels.matching import Matcher
 from fewlabel.data.labels.sheets import Row
 from fewlabel.data.scenes.grid import Grid, by_grid
 from fewlabel.data.scenes.placement import LONGITUDE_LATITUDE, Placement, Points, placement_of
-from fewlabel.errors import InputError, counted, first_line, some_of
+from fewlabel.errors import InputError, counted, some_of
 from fewlabel.runtime.progress import say
 
 _SAMPLES = 16  # along a window's side, at which polygons are drawn
@@ -43,7 +43,7 @@ def rows_from_shapes(files: Sequence[Path], images: Images, columns: Columns) ->
         drawing, used = read_drawing(file, columns), set[int]()
         for grid, shapes in _by_scene(drawing, file, placements).items():
             placements[grid].require_transform(grid.name)
-            in_pixels = _in_pixels(shapes, drawing.crs, placements[grid], file)
+            in_pixels = _in_pixels(shapes, drawing.crs, placements[grid])
             for name, shape in _claims(in_pixels, grid):
                 if name in images:
                     claims[name].append(shape)
@@ -92,20 +92,18 @@ def _name_and_stem(name: str) -> tuple[str, str]:
     return PurePosixPath(name).name, PurePosixPath(name).stem
 
 
-def _in_pixels(
-    shapes: list[Shape], crs: str | None, placement: Placement, file: Path
-) -> list[Shape]:
+def _in_pixels(shapes: list[Shape], crs: str | None, placement: Placement) -> list[Shape]:
     rings = [ring for shape in shapes for ring in shape.rings]
     points = np.concatenate(rings)
     if not crs and (np.abs(points) <= (360, 90)).all():  # larger numbers are in the scene's system
         crs = LONGITUDE_LATITUDE
     try:
         points = placement.to_pixels(points, crs)
-    except Exception as error:  # rasterio passes on GDAL's errors, whose classes are private
-        raise InputError(
-            f"The coordinates of {file} do not lead to the scene ({first_line(error)}). Export it "
-            "in the scene's own coordinate system."
-        ) from error
+    except Exception:  # GDAL's errors have private classes. One shape may be a continent away.
+        if len(shapes) == 1:
+            return []
+        halves = shapes[: len(shapes) // 2], shapes[len(shapes) // 2 :]
+        return [shape for half in halves for shape in _in_pixels(half, crs, placement)]
     if not placement.transform and (points[:, 1] <= 0).all():  # QGIS hangs a picture below its axis
         points = points * (1, -1)
     moved = iter(np.split(points, np.cumsum([len(ring) for ring in rings])[:-1]))

@@ -131,7 +131,7 @@ def _with_magnification(tiling: Tiling, scenes: dict[str, Scene]) -> Tiling:
         )
     if coarse := [name for name, power in powers.items() if power and power < wanted]:
         say(f"Warning: enlarging {some_of(coarse, limit=3)}, scanned at less than {wanted:g}x.")
-    return tiling.model_copy(update={"magnification": wanted})
+    return replace(tiling, magnification=wanted)
 
 
 def _require_few_enough(grids: Iterable[Grid]) -> None:

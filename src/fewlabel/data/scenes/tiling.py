@@ -1,14 +1,13 @@
 """How large images are cut into windows. It is saved with the model."""
 
-from pydantic import PositiveFloat, PositiveInt
-
-from fewlabel.runtime.config import Settings
+from dataclasses import dataclass
 
 
-class Tiling(Settings):
-    tile: PositiveInt  # a window's side, in the pixels that are read
-    stride: PositiveInt  # from one window to the next, likewise
-    magnification: PositiveFloat | None = None  # at which slides are read
+@dataclass(frozen=True)
+class Tiling:
+    tile: int  # a window's side, in the pixels that are read
+    stride: int  # from one window to the next, likewise
+    magnification: float | None = None  # at which slides are read
 
     def flags(self) -> list[str]:
         words = ["--tile", str(self.tile)]

@@ -45,7 +45,7 @@ def write_picture(file: Path, answers: SceneAnswers, viewer: Viewer) -> None:
     panels[0].set_title(_printable(answers.grid.name), loc="left", fontsize=14, parse_math=False)
     shares = _shares(answers)
     legend = panels[1].legend(
-        [Patch(color=np.divide(answers.legend[label], 255)) for label in shares],
+        [Patch(color=f"#{bytes(answers.legend[label]).hex()}") for label in shares],
         [""] * len(shares),
         title="Share of the mapped area",
         loc="upper left",
