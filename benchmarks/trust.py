@@ -9,6 +9,7 @@ Needs cleanlab. Figures are percentages.
 """
 
 import argparse
+import sys
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -273,7 +274,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--draws", type=int, default=100)
-    parser.add_argument("--images", type=int, default=1000, help="of each collection, at most")
+    parser.add_argument("--images", type=int, default=600, help="of each collection, at most")
     parser.add_argument("--left-out", type=int, default=1000, help="classes, at most")
     parser.add_argument("--only", nargs="+")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -290,6 +291,7 @@ def main() -> None:
             doubts(whole, args.draws, tables)
         if "alarm" in args.parts:
             new_classes(whole, args.left_out, tables)
+        print(f"Finished {path.stem}.", file=sys.stderr)
     tables.print()
 
 

@@ -25,7 +25,6 @@ def test_the_second_device_refuses_a_tensor_that_was_left_behind():
 
 @pytest.mark.usefixtures("no_spare_time", "five_folds")
 def test_the_main_commands_run_on_a_second_device(data, dinov2, tmp_path, monkeypatch):
-    monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path / "cache"))
     images, run, tuned = data / "train", tmp_path / "run", tmp_path / "tuned"
     commands = [
         lambda: fewlabel.pretrain(images, tuned, init=dinov2, steps=1, image_size=16),
@@ -40,7 +39,8 @@ def test_the_main_commands_run_on_a_second_device(data, dinov2, tmp_path, monkey
         ),
         lambda: fewlabel.predict(run, data / "test"),
     ]
-    for command in commands:
+    for number, command in enumerate(commands):
+        monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path / f"cache-{number}"))
         with second_device() as device:
             result = command()
         assert device.computed

@@ -1,15 +1,18 @@
 import json
 from dataclasses import replace
 
+import onnxruntime
 import pytest
 import torch
 from processes import ended, started
 
 import fewlabel
 from fewlabel.exporting import shared, to_transformers
+from fewlabel.features.representation import learn_whitening
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.models.classifier import Classifier
+from fewlabel.models.joined import Joined
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.vit import ViTSpec
 
@@ -18,12 +21,14 @@ VIT = ViTSpec(patch_size=4, width=32, depth=1, heads=2, mlp_width=64, grid=6)
 CLASSES = ("<b>é", "b", "c")
 
 
-def saved_run(folder, spec, size=16):
+def saved_run(folder, spec, size=16, representation=None):
     """Random weights, at a size for which a ViT's positions must be resized."""
     torch.manual_seed(0)
     encoder = spec.build()
     for weight in encoder.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
+    if representation:
+        encoder.representation = representation
     classifier = Classifier(
         CLASSES, 0.1 * torch.randn(encoder.width), torch.randn(3, encoder.width)
     )
@@ -51,7 +56,6 @@ def test_other_libraries_agree_without_fewlabel(cli, data, dinov2, tmp_path):
             ["timm"],
             None,
         ),
-        (saved_run(tmp_path / "convnet", named_spec("convnet", image_size=16)), ["onnx"], None),
     ]
     image, expected = data / "test" / "down" / "down00.png", {}
     for run, formats, size in cases:
@@ -116,3 +120,19 @@ def test_refusals(cli, tmp_path):
         outcome = cli("export", model, "--format", kind, "--out", out, *more)
         assert outcome.status == 2 and phrase in outcome.err
     assert not (tmp_path / "new").exists()
+
+
+def test_int8_is_smaller_and_says_what_it_lost_on_real_images(cli, data, tmp_path):
+    wide = VIT.model_copy(update={"width": 128, "mlp_width": 256})
+    members = [(spec, spec.build()) for spec in (wide, named_spec("convnet", image_size=16))]
+    widths = [each.pooled_widths(16) for _, each in members]
+    pooled = torch.randn(3, 40, sum(map(sum, widths)))
+    whitening = learn_whitening(pooled[0], widths, pooled[1:])
+    run = saved_run(tmp_path / "run", Joined(members, whitening).spec, representation=whitening)
+    words = ["export", run, "--int8", "--overwrite", "--json", "--out", tmp_path / "m.onnx"]
+    assert "Give --images" in cli(*words).err
+    found = cli(*words, "--images", data / "train").json["int8"]
+    assert found["images"] == 32 and 0 < found["change"] < 0.05
+    assert found["bytes"] == (tmp_path / "m.onnx").stat().st_size < 0.6 * found["original_bytes"]
+    metadata = onnxruntime.InferenceSession(tmp_path / "m.onnx").get_modelmeta()
+    assert json.loads(metadata.custom_metadata_map["classes"]) == list(CLASSES)

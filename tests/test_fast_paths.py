@@ -9,6 +9,7 @@ from trainers import batch_for, gradients, pixels, scrambled, trainer_for
 
 import fewlabel
 from fewlabel.augment.views import Augmentation, ViewSpec, draw_views
+from fewlabel.classify.neighbours import nearest
 from fewlabel.methods import METHODS
 from fewlabel.models import encoder as encoder_module
 from fewlabel.models.architectures import named_spec
@@ -129,3 +130,9 @@ def test_views_drawn_together_equal_views_drawn_apart():
         return torch.cat([draw.render(images, shapes, rows) for draw in draws])
 
     torch.testing.assert_close(views(3), views(1, 1, 1))
+
+
+def test_neighbours_found_by_groups_are_the_nearest():
+    vectors = torch.randn(1003, 5, generator=torch.Generator().manual_seed(0))
+    expected = (vectors @ vectors.T).fill_diagonal_(-torch.inf).topk(7, dim=1)
+    assert torch.equal(nearest(vectors, k=7)[1], expected.indices)

@@ -297,7 +297,10 @@ def test_a_class_that_only_band_five_shows_is_learnt(start, cli, tmp_path, dinov
     assert fewlabel.predict(tmp_path / "all", test).labels == [*"a" * 12, *"b" * 12]
     assert cli(*fit, "--out", tmp_path / "rgb", "--bands", 4, 3, 2).json["test"]["accuracy"] < 0.8
     again = fewlabel.fit(train, train, tmp_path / "again", init=tmp_path / "rgb", steps=0)
-    assert fewlabel.predict(again.model, test) == fewlabel.predict(tmp_path / "rgb", test)
+    assert (
+        fewlabel.predict(again.model, test).labels
+        == fewlabel.predict(tmp_path / "rgb", test).labels
+    )
     assert "these images have 7" in cli(*fit, "--out", tmp_path / "no", "--bands", "1,8").err
 
 

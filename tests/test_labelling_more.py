@@ -139,6 +139,8 @@ def test_unsure_predictions_are_withheld(finished, cli, data, tmp_path):
 
 
 class Pixels(PixelMaskedEncoder):
+    width = 3 * 16 * 16
+
     def features(self, images):
         return images.flatten(1)
 

@@ -42,7 +42,7 @@ def test_a_workbook_has_text_as_text_and_numbers_as_numbers(root, tmp_path):
 def test_a_suggested_workbook_is_read_back(root, tmp_path):
     fewlabel.suggest(root / "run", root / "images", out := tmp_path / "next.xlsx", n=18)
     workbook = openpyxl.load_workbook(out)
-    for path, label in workbook.active.iter_rows(min_row=2):
+    for path, label, _ in workbook.active.iter_rows(min_row=2):
         label.value = "x" + path.value.split("/")[0]
     workbook.save(out)
     counts = fewlabel.inspect(root / "images", labels=out).counts

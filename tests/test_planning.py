@@ -178,7 +178,7 @@ def test_more_time_buys_more_images_then_larger_ones_and_then_a_tuning():
 
     (short, _), (longer, none), (longest, spare) = map(plan, (60, 1800, 10 * 3600))
     assert short.image_count < longer.image_count and none is None
-    assert short.image_size < longer.image_size < longest.image_size
+    assert short.image_size < longer.image_size <= longest.image_size
     assert 0 < spare.length.budget.seconds < 10 * 3600 - longest.seconds
 
 

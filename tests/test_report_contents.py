@@ -43,9 +43,7 @@ def command(report):
 def test_a_later_report_finds_each_set_of_images_even_if_they_moved(dinov2, tmp_path, monkeypatch):
     """The labelled images lie outside IMAGES. The test images lie inside, and one is misfiled."""
     monkeypatch.setattr("fewlabel.pipeline.outputs._MOST_DOUBTS", 1)
-    monkeypatch.setattr(
-        "fewlabel.classify.estimate.HeldOut.doubts.__defaults__", (0.0,)
-    )  # doubt all
+    monkeypatch.setattr("fewlabel.classify.estimate.HeldOut.doubts.__kwdefaults__", {"every": True})
     root = tmp_path / "data"
     for seed, name in enumerate(("images", "images/test", "labelled")):
         write_classes(root / name, count=4, seed=seed)

@@ -70,10 +70,9 @@ def test_the_estimate_describes_the_collection_and_the_verdict_its_weak_classes(
 
 def test_repeats_add_no_images_and_weights_take_some_away():
     hits = [1] * 16 + [0] * 4
-    assert vars(intervals.accuracy(answers(hits, repeats=5))) == pytest.approx(
-        vars(wilson(0.8, 20))
-    )
     weights, none = torch.tensor([3.0, 1.0] * 10), torch.zeros(20, dtype=torch.bool)
+    repeated = intervals.estimate(answers(hits, repeats=5), torch.ones(20), none)
+    assert vars(repeated) == pytest.approx(vars(wilson(0.8, 20 * intervals.HELD_OUT_WORTH)))
     weighted = intervals.estimate(answers(hits), weights, none)  # Kish's count is 40 ** 2 / 100
     assert vars(weighted) == pytest.approx(vars(wilson(0.8, 16 * intervals.HELD_OUT_WORTH)))
     assert intervals.estimate(answers(hits), weights, ~none).low < weighted.low

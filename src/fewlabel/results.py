@@ -360,6 +360,19 @@ class ReportResult:
 
 
 @dataclass(frozen=True)
+class Quantised:
+    """An export in 8-bit integers, beside the original on real images."""
+
+    images: int
+    agreement: Estimate  # how often the answer is the same
+    change: float  # the share of the probability that moves to other classes, on the mean
+    speed_up: float
+    bytes: int
+    original_bytes: int
+    integer_arithmetic: bool  # or else only the weights are stored as integers
+
+
+@dataclass(frozen=True)
 class ExportResult:
     format: str
     out: str
@@ -368,6 +381,7 @@ class ExportResult:
     difference: float  # the largest found between the export's outputs and the original's
     notes: list[str]
     agreement: float | None = None  # with a joined model, of the plain one that stands in for it
+    int8: Quantised | None = None
 
 
 @dataclass(frozen=True)

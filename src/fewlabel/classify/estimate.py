@@ -92,7 +92,8 @@ def cross_validate(
     if not (splits := folds(labels, groups, seed=seed)):
         return None
     logits = SelfTraining(features, labels, weights=weights).logits(splits)
-    return intervals.accuracy(HeldOut.of(splits, logits, labels).answers(groups))
+    answers, alike = HeldOut.of(splits, logits, labels).answers(groups), torch.ones(len(labels))
+    return intervals.estimate(answers, alike, is_suggested=torch.zeros_like(alike).bool())
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:

@@ -15,6 +15,7 @@ Groups = Sequence[Hashable] | None  # for each row; rows that share one are rela
 class Fold:
     rest: list[int]
     held: list[int]
+    voters: list[int] | None = None  # the labels that weigh the representations, if not `rest`
 
 
 def folds(labels: Sequence[str], groups: Groups, *, seed: int) -> list[Fold]:
@@ -44,9 +45,12 @@ def folds(labels: Sequence[str], groups: Groups, *, seed: int) -> list[Fold]:
 
 
 def thinned(fold: Fold, labels: Sequence[str], share: float, *, seed: int) -> Fold:
-    """With this share of each class's labels to learn from, and at least one."""
+    """With this share of each class's labels to learn from, and at least one.
+
+    So few would weigh the representations by chance, so those keep the whole fold's votes.
+    """
     by_class, generator = defaultdict(list), random.Random(f"{seed} {fold.held[0]}")
     for row in fold.rest:
         by_class[labels[row]].append(row)
     kept = (generator.sample(rows, max(1, round(share * len(rows)))) for rows in by_class.values())
-    return Fold(sorted(row for rows in kept for row in rows), fold.held)
+    return Fold(sorted(row for rows in kept for row in rows), fold.held, fold.rest)

@@ -7,13 +7,13 @@ from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Imitation
 from fewlabel.models.classifier import Classifier
 
-_ENOUGH_IMAGES, _HELD_OUT = 5000, 5  # every fifth image measures the agreement
+ENOUGH_TO_IMITATE = 5000  # images
+_HELD_OUT = 5  # every fifth image measures the agreement
 _PENALTY, _ROUNDS = 0.003, 60
 
 
 def imitate(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Imitation:
     """From `features` [N, D], and the other model's probabilities [N, classes]."""
-    features, answers = features[:_ENOUGH_IMAGES], answers[:_ENOUGH_IMAGES]
     held = torch.arange(len(features)) % _HELD_OUT == 0
     trial = fit_to_answers(features[~held], answers[~held], classes)
     agrees = trial.logits(features[held]).argmax(dim=1) == answers[held].argmax(dim=1)

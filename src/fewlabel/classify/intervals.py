@@ -25,18 +25,12 @@ def weighted_rate(hits: Tensor, weight: Tensor, row: Tensor, group: Tensor) -> t
     never below Kish's count of the groups. Repeated answers for one `row` add nothing.
     """
     weight = weight.double() / weight.double().sum()
-    rate = min(1.0, float(weight @ hits.double()))
+    rate = float(weight[hits].sum() / weight.sum())
     images, groups = (1 / float(each.bincount(weight).square().sum()) for each in (row, group))
     excess, count = group.bincount(weight * (hits.double() - rate)), len(group.unique())
     variance = float(excess.square().sum()) * count / max(count - 1, 1)
     effective = rate * (1 - rate) / variance if variance > 1e-12 else 0
     return rate, min(max(effective, groups), images)
-
-
-def accuracy(answers: Answers) -> Estimate:
-    """On images like the held-out ones, each taken as an independent trial."""
-    hits = answers.predicted == answers.truth
-    return wilson(*weighted_rate(hits, answers.weight, answers.row, answers.group))
 
 
 def estimate(answers: Answers, weights: Tensor, is_suggested: Tensor) -> Estimate:

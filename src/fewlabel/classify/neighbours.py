@@ -8,6 +8,7 @@ from torch import Tensor
 from fewlabel.losses.numerics import unit
 
 _CHUNK_SIMILARITIES = 1 << 24
+_GROUP = 16
 
 
 def nearest(
@@ -25,8 +26,24 @@ def nearest(
         similarities = asked[own] @ known.T
         if queries is None:
             similarities.scatter_(1, own[:, None], -torch.inf)
-        best[own], rows[own] = similarities.topk(k, dim=1)
+        best[own], rows[own] = _largest(similarities, k)
     return best, rows
+
+
+def _largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`values.topk(k, dim=1)`, several times faster on a CPU.
+
+    The k largest lie in the k groups of columns whose maxima are largest, and maxima are quick.
+    """
+    (M, N), groups = values.shape, values.shape[1] // _GROUP
+    if groups < 4 * k:
+        return values.topk(k, dim=1)
+    whole, device = groups * _GROUP, values.device
+    best = values[:, :whole].unflatten(1, (_GROUP, groups)).amax(dim=1).topk(k, dim=1).indices
+    columns = (best[:, :, None] + torch.arange(0, whole, groups, device=device)).flatten(1)
+    columns = torch.cat([columns, torch.arange(whole, N, device=device).expand(M, -1)], dim=1)
+    largest, places = values.gather(1, columns).topk(k, dim=1)
+    return largest, columns.gather(1, places)
 
 
 def knn_votes(

@@ -88,20 +88,20 @@ class SelfTraining:
 
     def fit(self, rows: Sequence[int] | None = None) -> Classifier:
         """A classifier from the labels of `rows`. Other labelled images teach it nothing."""
-        return next(self._classifiers([list(range(len(self.labels)) if rows is None else rows)]))
+        rest = list(range(len(self.labels)) if rows is None else rows)
+        return next(self._classifiers([Fold(rest, [])]))
 
     def logits(self, splits: Sequence[Fold]) -> list[Tensor]:
         """For each fold's held images [M, classes], over all the classes in sorted order."""
         every, found = sorted(set(self.labels)), []
-        classifiers = self._classifiers([fold.rest for fold in splits])
-        for fold, classifier in zip(splits, classifiers, strict=True):
+        for fold, classifier in zip(splits, self._classifiers(splits), strict=True):
             logits = torch.full((len(fold.held), len(every)), -torch.inf)
             columns = [every.index(name) for name in classifier.classes]
             logits[:, columns] = classifier.logits(self.features[fold.held])
             found.append(logits)
         return found
 
-    def _classifiers(self, subsets: Sequence[list[int]]) -> Iterator[Classifier]:
+    def _classifiers(self, subsets: Sequence[Fold]) -> Iterator[Classifier]:
         if not self.unlabelled:
             yield from map(self._plain, subsets)
             return
@@ -109,20 +109,21 @@ class SelfTraining:
         for start in range(0, len(subsets), at_once):
             yield from self._voted(subsets[start : start + at_once])
 
-    def _plain(self, rows: list[int]) -> Classifier:
+    def _plain(self, fold: Fold) -> Classifier:
         """Logistic regression on the labels alone, with each representation scaled by its vote."""
-        scale = torch.tensor(self.votes(rows)).sqrt().repeat_interleave(torch.tensor(self._widths))
+        rows, votes = fold.rest, self.votes(fold.voters or fold.rest)
+        scale = torch.tensor(votes).sqrt().repeat_interleave(torch.tensor(self._widths))
         labels, scale = [self.labels[row] for row in rows], scale.clamp(min=1e-3)
         found = fit_probe(self.features[rows] * scale, labels, weights=self._weights)
         return replace(found, mean=found.mean / scale, weight=found.weight * scale)
 
-    def _voted(self, subsets: Sequence[list[int]]) -> Iterator[Classifier]:
+    def _voted(self, subsets: Sequence[Fold]) -> Iterator[Classifier]:
         classes = sorted(set(self.labels))
         one_hot = F.one_hot(torch.tensor([classes.index(label) for label in self.labels])).float()
         known = torch.zeros(len(one_hot), len(subsets), len(classes))
-        for number, rows in enumerate(subsets):
-            known[rows, number] = one_hot[rows]
-        votes = torch.tensor([self.votes(rows) for rows in subsets])
+        for number, fold in enumerate(subsets):
+            known[fold.rest, number] = one_hot[fold.rest]
+        votes = torch.tensor([self.votes(fold.voters or fold.rest) for fold in subsets])
         weight = torch.zeros(self.features.shape[1], *known.shape[1:])
         bias, shares = torch.zeros(2, *known.shape[1:])
         for part, (vote, own) in enumerate(zip(votes.T, weight.split(self._widths), strict=True)):
@@ -135,10 +136,15 @@ class SelfTraining:
             bias += torch.tensor([self._weights.get(name, 1.0) for name in classes]).log()
         elif self._weights == "balanced":
             bias -= shares.clamp(min=1e-6).log()
+        centre = self.features.mean(dim=0)
         for number, is_known in enumerate(known.any(dim=0)):
             names = tuple(name for name, has in zip(classes, is_known, strict=True) if has)
             yield _as_classifier(
-                names, weight[:, number, is_known].T, bias[number, is_known], self.features
+                names,
+                weight[:, number, is_known].T,
+                bias[number, is_known],
+                centre,
+                self.features[:256],
             )
 
     def _spreading(self, part: int) -> Spreading:
@@ -148,13 +154,14 @@ class SelfTraining:
 
 
 def _as_classifier(
-    classes: tuple[str, ...], weight: Tensor, bias: Tensor, features: Tensor
+    classes: tuple[str, ...], weight: Tensor, bias: Tensor, centre: Tensor, sample: Tensor
 ) -> Classifier:
     """The same answers in a model's form, which has no bias: the centre moves instead.
 
-    `weight` [classes, D] and `bias` are for `features` [N, D] less their mean.
+    `weight` [classes, D] and `bias` are for features, such as `sample` [n, D], less `centre`.
     """
-    weight, bias = weight - weight.mean(dim=0), bias - bias.mean()
-    mean = features.mean(dim=0) - (torch.linalg.pinv(weight.double(), rtol=1e-5) @ bias.double())
-    mean = mean.float()
-    return Classifier(classes, mean, weight * (features[:256] - mean).norm(dim=1).mean())
+    weight, bias = (weight - weight.mean(dim=0)), (bias - bias.mean()).double()
+    rows = weight.double()
+    shift = rows.T @ (torch.linalg.pinv(rows @ rows.T, rtol=1e-10, hermitian=True) @ bias)
+    mean = (centre - shift).float()
+    return Classifier(classes, mean, weight * (sample - mean).norm(dim=1).mean())

@@ -14,7 +14,6 @@ from fewlabel.losses.numerics import unit
 SHARPNESS = 10.0  # turns the scores of a ridge regression, which are near 0 or 1, into logits
 _NEIGHBOURS, _ONWARD = 15, 0.8
 _ROUNDS, _FIRST_STEPS, _LATER_STEPS = 5, 10, 4
-_GUESS_POWER = 5  # makes an image's spread scores nearly one class
 _FIRST_GUESSES = 3.0  # what the labels' own classifier counts at first, as a multiple of them
 _RIDGE, _LABELS_RIDGE = 0.3, 0.1
 
@@ -58,7 +57,7 @@ class Spreading:
 
     def _first_guesses(self, known: Tensor) -> Tensor:
         """Probabilities [N, F, C] from a ridge regression on the labelled images alone."""
-        vectors, guesses = unit(self._vectors), []
+        vectors, weights, biases = unit(self._vectors), [], []
         for targets in known.unbind(1):
             rows, counts = targets.any(dim=1), targets.sum(dim=0)
             own, targets = vectors[: len(known)][rows], targets[rows]
@@ -66,10 +65,10 @@ class Spreading:
             centre = (targets @ (1 / counts.clamp(min=1))) @ own / (counts > 0).sum()
             own = own - centre
             kernel = own @ own.T + _LABELS_RIDGE * torch.eye(len(own))
-            weight = own.T @ torch.linalg.solve(kernel, targets)
-            logits = SHARPNESS * (vectors @ weight - centre @ weight)
-            guesses.append(logits.masked_fill(counts == 0, -torch.inf).softmax(dim=1))
-        return torch.stack(guesses, dim=1)
+            weights.append(own.T @ torch.linalg.solve(kernel, targets))
+            biases.append((-centre @ weights[-1]).masked_fill(counts == 0, -torch.inf))
+        scores = (vectors @ torch.cat(weights, dim=1)).unflatten(1, known.shape[1:])
+        return (SHARPNESS * (scores + torch.stack(biases))).softmax(dim=2)
 
     def _regress(self, scores: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A ridge regression on the guesses, scaled so that each class's own images score one.
@@ -77,7 +76,10 @@ class Spreading:
         Without that, the classes that are common or easy to predict would swallow the others. So
         no class is assumed to be as common as another: each has the share that its guesses have.
         """
-        guesses = (scores / scores.amax(dim=2, keepdim=True).clamp(min=1e-30)) ** _GUESS_POWER
+        guesses = scores / scores.amax(dim=2, keepdim=True).clamp(min=1e-30)
+        # Powers of tiny scores would be subnormal numbers, which a CPU computes very slowly.
+        guesses.masked_fill_(guesses < 1e-3, 0)
+        guesses = guesses * guesses.square().square()  # makes them nearly one class
         guesses /= guesses.sum(dim=2, keepdim=True).clamp(min=1)
         guesses[: len(known)] = known
         counts = guesses.sum(dim=0)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from fewlabel.data.images.origins import Images
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
 from fewlabel.results import ExportResult
@@ -33,7 +34,15 @@ def require_new_folder(out: Path, model: Path, *, overwrite: bool) -> None:
 
 
 @torch.no_grad()
-def export(original: Bundle, format: str, out: Path, *, image_size: int | None) -> ExportResult:
+def export(
+    original: Bundle,
+    format: str,
+    out: Path,
+    *,
+    image_size: int | None,
+    int8_by: Images | None = None,
+) -> ExportResult:
+    """With the real images `int8_by`, an ONNX file is quantised."""
     if original.encoder.takes_embeddings:
         raise InputError(
             "This model was fitted on embeddings, so it has no encoder to export. Fit on images."
@@ -41,9 +50,12 @@ def export(original: Bundle, format: str, out: Path, *, image_size: int | None) 
     bundle = (original if format == "onnx" else original.plain).at_size(image_size)
     write = import_module(f"fewlabel.exporting.to_{format}").write
     bundle.encoder.eval()
+    int8 = None
     if format == "onnx":
         with atomic(out) as scratch:
             gap = write(bundle, scratch)
+            if int8_by:
+                int8 = import_module("fewlabel.exporting.int8").quantise(bundle, scratch, int8_by)
     else:
         gap = _into_folder(partial(write, bundle), out)
     classes = list(bundle.classifier.classes) if bundle.classifier else None
@@ -56,7 +68,7 @@ def export(original: Bundle, format: str, out: Path, *, image_size: int | None) 
             "the head had not seen. ONNX holds the whole model."
         )
     agreement = imitation.agreement if imitation else None
-    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes, agreement)
+    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes, agreement, int8)
 
 
 def _into_folder(write: Callable[[Path], float], out: Path) -> float:

@@ -46,7 +46,8 @@ def write(bundle: Bundle, path: Path) -> float:
         raise InputError(
             "An ONNX file holds up to 2 GB, and this model is larger. Use --format timm."
         )
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks are for developers
         try:
             program = torch.onnx.export(

@@ -127,10 +127,18 @@ def encoder_inputs(
         while vectors := dict(islice(rows, count)):
             yield list(vectors), torch.from_numpy(np.stack([*vectors.values()]))[..., None, None]
         return
+    for names, pixels in decoded_squares(bundle, images, skipped, count):
+        scaled = to_unit_range(torch.from_numpy(pixels), hardware.device)
+        yield names, bundle.preprocessing.normalise(scaled)
+
+
+def decoded_squares(
+    bundle: Bundle, images: Images, skipped: dict[str, str], count: int = 64
+) -> Iterator[tuple[list[str], decode.Pixels]]:
+    """Batches of the readable images' names and pixels [B, S, S, C], in the model's framing."""
     stream = decode.decode_each(images, _decoder(bundle), skipped)
     while batch := dict(islice(stream, count)):
-        pixels = torch.from_numpy(np.stack([decoded.pixels for decoded in batch.values()]))
-        yield list(batch), bundle.preprocessing.normalise(to_unit_range(pixels, hardware.device))
+        yield list(batch), np.stack([decoded.pixels for decoded in batch.values()])
 
 
 def prepared_encoder(bundle: Bundle, hardware: Hardware) -> Encoder:

@@ -67,11 +67,14 @@ def _private_folder() -> Path:
 
 
 def as_starts(init: str | Path | Sequence[str | Path] | None) -> list[str]:
-    """The models' names, without repeats. From scratch there are none."""
-    names = [*dict.fromkeys(map(str, as_list(init)))]
-    if names[1:] and (word := next((n for n in names if n.lower() in ("none", "auto")), None)):
-        raise InputError(f"--init {word} cannot be joined to other models. Name each model.")
-    return [name for name in names if name.lower() != "none"]
+    """The models' names, without repeats. From scratch there are none.
+
+    `none` and `auto` cannot be joined, so with either the last name wins, as for other options.
+    """
+    names = [*map(str, as_list(init))]
+    if any(name.lower() in ("none", "auto") for name in names):
+        names = names[-1:]
+    return [name for name in dict.fromkeys(names) if name.lower() != "none"]
 
 
 def as_budget(budget: Budget | str | float | None) -> Budget:

@@ -13,7 +13,7 @@ from fewlabel.pipeline.plan import JoiningPlan, Plan, Quota, Slot
 from fewlabel.pipeline.planner import Timings, Workload
 from fewlabel.recipes.recipe import Recipe
 
-_FEWEST_FOR_A_SIZE = 300  # images that it must leave time for
+_FEWEST_FOR_A_SIZE = 150  # images that it must leave time for
 _ENOUGH_IMAGES = 6000  # for views, and for a larger size to be worth more than more images are
 _MOST_VIEWS, _MOST_VIEWS_IN_ALL = 7, 12_000  # augmented ones
 _MOST_NUMBERS = 100_000_000  # of the plain readings, and again of the views: 400 MB each

@@ -7,7 +7,7 @@ from torch import Tensor
 from fewlabel.classify.choice import Choice
 from fewlabel.classify.estimate import cross_validate, measure, recall
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
-from fewlabel.classify.imitation import imitate
+from fewlabel.classify.imitation import ENOUGH_TO_IMITATE, imitate
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.retrieval import is_clearly_better
 from fewlabel.classify.self_training import SelfTraining, enough_unlabelled
@@ -146,8 +146,9 @@ def with_imitation(store: FeatureStore, bundle: Bundle, images: Images) -> Bundl
     """A joined model also gets a plain one that gives its answers on these images, for exports."""
     if not (bundle.members and (classifier := bundle.classifier)):
         return bundle
+    images, plain = first(images, ENOUGH_TO_IMITATE), bundle.plain
     answers = classifier.probabilities(store.read(bundle, images).features)
-    outputs = store.read(bundle.plain, images).features
+    outputs = store.read_pooled([plain], images).features[:, : plain.encoder.width]
     return replace(bundle, imitation=on_first(imitate)(outputs, answers, classifier.classes))
 
 
