@@ -33,6 +33,7 @@ class TrainingOptions(
     shared.ImageSizeOption,
     shared.LabelledImages,
     shared.SeedOption,
+    shared.CompileOption,
     shared.RuntimeOptions,
     kw_only=True,
 ):

@@ -182,6 +182,9 @@ class RuntimeOptions(MemoryOptions, kw_only=True):
     finish_collapsed: bool = option(
         "", "Train to the end even if the run collapses.", default=False
     )
+
+
+class CompileOption(Options, kw_only=True):
     compile: str = option(
         "auto|on|off",
         "Compile the encoder for tuning. auto does for long CUDA runs.",

@@ -39,7 +39,7 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
     plan = plan_run(run, start, labels)
     frozen, labelled = start.at(plan.start_size), labels.first(plan.label_count)
 
-    training = TrainingRun(folder, folder.path / LEARNT_MODEL, store, options)
+    training = TrainingRun(folder, folder.path / LEARNT_MODEL, store, options, options.compile)
     with _start_saved_on_collapse(store, frozen, labelled, options):
         tuned = tune_encoder(start, inputs, plan, training)
         with_last_block = learn_last_block(start, inputs, plan, training)

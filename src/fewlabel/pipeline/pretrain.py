@@ -60,7 +60,7 @@ def tune_or_keep_start(
     run: Run, start: Start, plan: Plan, options: DryRunOptions, *, start_size: int
 ) -> Learnt:
     """Leave an encoder in the run's folder: the tuned one or, with no steps, the start."""
-    training = TrainingRun(run.folder, run.folder.path, run.store, options)
+    training = TrainingRun(run.folder, run.folder.path, run.store, options, options.compile)
     if tuned := tune_encoder(start, run.inputs, plan, training, eval_every=options.eval_every):
         return tuned
     bundle = replace(start.at(start_size), classifier=None)

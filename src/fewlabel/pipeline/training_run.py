@@ -33,6 +33,7 @@ class TrainingRun:
     destination: Path  # for the learnt encoder
     store: FeatureStore
     options: RuntimeOptions
+    compile: str = "auto"  # as the option
 
     def once(self, learn: Callable[[], Training]) -> Learnt:
         """The encoder that `learn` saves, which is not called if an earlier command finished it."""

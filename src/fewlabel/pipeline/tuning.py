@@ -128,7 +128,7 @@ def _tune(
         say(f"batch_size={recipe.batch_size} is more than the images, so a batch is all of them.")
     setup = TuningSetup(recipe, start, inputs.images, run.store.hardware)
     hardware, bundle = setup.hardware_for(size, batch_size), start.at(size)
-    pays, asked = plan.compiles and hardware.can_compile, run.options.compile
+    pays, asked = plan.compiles and hardware.can_compile, run.compile
     hardware = replace(hardware, compiles=pays if asked == "auto" else asked == "on")
     trainer = build_trainer(
         recipe, bundle, images, batch_size=batch_size, hardware=hardware, seed=start.seed
