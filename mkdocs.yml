@@ -21,6 +21,7 @@ nav:
   - Your own data: inputs.md
   - Scenes and slides: scenes.md
   - Labelling: labelling.md
+  - Several labels an image: multi-label.md
   - How far to trust a model: trust.md
   - The report: report.md
   - Using and exporting a model: using.md

@@ -116,6 +116,28 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class ClassScores:
+    """How well each class is found, where an image can have several."""
+
+    mean_average_precision: Estimate
+    average_precision: dict[str, float]
+    precision: dict[str, Estimate]  # of the classes that were ever given
+    recall: dict[str, Estimate]
+
+    def f1(self, name: str) -> float:
+        recall = self.recall[name].accuracy
+        precision = self.precision[name].accuracy if name in self.precision else 0.0
+        return 2 * precision * recall / (precision + recall) if recall else 0.0
+
+
+@dataclass(frozen=True)
+class MultiLabelResult:
+    thresholds: dict[str, float]  # the least probability at which each class is given
+    estimate: ClassScores | None
+    test: ClassScores | None
+
+
+@dataclass(frozen=True)
 class FitResult:
     classes: list[str]
     images: int
@@ -145,6 +167,7 @@ class FitResult:
     random_labels: int = 0
     verdict: str = ""
     advice: Advice | None = None
+    multi_label: MultiLabelResult | None = None  # with it, every accuracy here is an F1 score
 
 
 @dataclass(frozen=True)
@@ -351,6 +374,7 @@ class LabelResult:
     skipped: list[Skipped]
     advice: str = ""
     next_command: str = ""
+    labelled: int = 0  # images
 
 
 @dataclass(frozen=True)

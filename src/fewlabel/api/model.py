@@ -43,6 +43,12 @@ class Model:
         return list(classifier.classes) if classifier else None
 
     @property
+    def thresholds(self) -> dict[str, float] | None:
+        """The least probability at which each class is given, for a multi-label model."""
+        classifier = self._bundle.classifier
+        return classifier.thresholds_by_class() if classifier else None
+
+    @property
     def image_size(self) -> int:
         return self._bundle.image_size
 

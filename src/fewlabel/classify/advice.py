@@ -54,7 +54,7 @@ def advise(
     curve: Sequence[CurvePoint] = (),
 ) -> Advice:
     """The one thing to do next."""
-    check = f"Check the {counted(doubts, 'doubtful label')} first. " if doubts else ""
+    check = check_first(doubts)
     if len(counts) < 2:
         return Advice("label", "Label images of at least two classes.")
     if not recall:
@@ -62,7 +62,20 @@ def advise(
     if weak := weak_classes(recall):
         check = f"Do not use this model yet. {check}" if _is_like_guessing(recall) else check
         return Advice("label", f"{check}Label more images. The model often misses {some_of(weak)}.")
-    if unmeasured := sorted(counts.keys() - recall.keys()):
+    return advise_on_sound(sorted(counts.keys() - recall.keys()), doubts, sampled, curve)
+
+
+def advise_on_sound(
+    unmeasured: Sequence[str],
+    doubts: int,
+    sampled: int,
+    curve: Sequence[CurvePoint],
+    *,
+    measurer: str = "`audit`",  # what takes a sample
+) -> Advice:
+    """The one thing to do next, for a model that has no weak class."""
+    check = check_first(doubts)
+    if unmeasured:
         return Advice(
             "label", f"{check}Label more images of {some_of(unmeasured)}: too few to measure."
         )
@@ -71,14 +84,23 @@ def advise(
     if sampled < ENOUGH_RANDOM:
         return Advice(
             "sample",
-            f"{check}Before you quote an accuracy, label a random sample and give it to `audit`.",
+            f"{check}Before you quote an accuracy, label a random sample and give it to "
+            f"{measurer}.",
         )
     return Advice("use", f"{check}Use the model.")
 
 
-def command_for(advice: Advice, *, embeddings: bool = False) -> str:
-    """The command that follows the advice, with placeholders in capitals."""
-    return (_COMMANDS_FOR_EMBEDDINGS if embeddings else _COMMANDS)[advice.action]
+def check_first(doubts: int) -> str:
+    return f"Check the {counted(doubts, 'doubtful label')} first. " if doubts else ""
+
+
+def command_for(advice: Advice, *, embeddings: bool = False, flags: Sequence[str] = ()) -> str:
+    """The command that follows the advice, with placeholders in capitals.
+
+    `flags` are for reading the labels, which a command that is given the run does not need.
+    """
+    command = (_COMMANDS_FOR_EMBEDDINGS if embeddings else _COMMANDS)[advice.action]
+    return command if "RUN" in command else " ".join([command, *flags])
 
 
 def _is_like_guessing(recall: Mapping[str, Estimate]) -> bool:

@@ -15,13 +15,13 @@ from fewlabel.classify.advice import advise, headline
 from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.copies import with_copies
-from fewlabel.classify.estimate import HeldOut, Tally, tally
+from fewlabel.classify.estimate import HeldOut
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
 from fewlabel.data.labels.columns import RANDOM, SUGGESTED
 from fewlabel.models.classifier import SKETCH_WIDTH, Classifier
-from fewlabel.results import Advice, CurvePoint, Estimate
+from fewlabel.results import Advice, ClassScores, CurvePoint, Estimate
 
-_CURVE_SHARES, _CURVE_FOLDS = (0.25, 0.5), 10
+CURVE_SHARES, CURVE_FOLDS = (0.25, 0.5), 10
 
 
 class Learner(Protocol):
@@ -54,9 +54,9 @@ class FittedClassifier:
     recall: dict[str, Estimate] = field(default_factory=dict)  # of the classes that were held out
     # The most doubtful first: rows, with their likelier class and its probability.
     doubts: list[tuple[int, str, float]] = field(default_factory=list)
-    held_out: Tally = field(default_factory=list)
     curve: list[CurvePoint] = field(default_factory=list)
     predicted: list[tuple[int, str]] = field(default_factory=list)  # for each row, when held out
+    by_class: ClassScores | None = None  # where an image can have several
 
     @property
     def verdict(self) -> str:
@@ -111,9 +111,8 @@ def fit_and_estimate(
         balanced_estimate=estimate(1 / classes.bincount()[classes]),
         recall={held.classes[n]: estimate((classes == n).float()) for n in held.truth.unique()},
         doubts=held.doubts(),
-        held_out=tally(*held.named()),
         predicted=list(zip(held.rows, held.named()[0], strict=True)),
-        curve=_learning_curve(learner, splits[:_CURVE_FOLDS], logits[:_CURVE_FOLDS], seed)
+        curve=_learning_curve(learner, splits[:CURVE_FOLDS], logits[:CURVE_FOLDS], seed)
         if curve
         else [],
     )
@@ -129,7 +128,7 @@ def _learning_curve(
 
     labels = learner.labels
     points = {size(splits): HeldOut.of(splits, logits, labels).accuracy}
-    for share in _CURVE_SHARES:
+    for share in CURVE_SHARES:
         fewer = [thinned(fold, labels, share, seed=seed) for fold in splits]
         if size(fewer) not in points:
             points[size(fewer)] = HeldOut.of(fewer, learner.logits(fewer), labels).accuracy

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-_FOLDS = 5
+FOLDS = 5
 HELD_OUT_ENOUGH = 500  # predictions; beyond this, other splits hardly move the mean
 
 Groups = Sequence[Hashable] | None  # for each row; rows that share one are related
@@ -37,8 +37,8 @@ def folds(labels: Sequence[str], groups: Groups, *, seed: int) -> list[Fold]:
         for _ in range(min(5, max(1, HELD_OUT_ENOUGH // count))):
             generator.shuffle(testable)
             dealt = sorted(testable, key=commonest)
-            for number in range(min(_FOLDS, len(dealt))):
-                held = [row for rows in dealt[number::_FOLDS] for row in rows]
+            for number in range(min(FOLDS, len(dealt))):
+                held = [row for rows in dealt[number::FOLDS] for row in rows]
                 yield Fold(sorted(set(range(len(labels))) - set(held)), held)
 
     return [f for f in repeated() if len({labels[row] for row in f.rest}) > 1] if count else []

@@ -10,7 +10,7 @@ from fewlabel.results import Estimate, wilson
 # Held-out answers share their training labels, and the final model is not quite any fold's. So
 # each tells this much as an answer on a new image would.
 HELD_OUT_WORTH = 0.7
-_MOST_SUGGESTED = 120  # random labels, that any number of picked ones are worth: they are biased
+MOST_SUGGESTED = 120  # random labels, that any number of picked ones are worth: they are biased
 _UNHELD_RATIOS = (
     0.4,
     0.65,
@@ -45,7 +45,7 @@ def estimate(answers: Answers, weights: Tensor, is_suggested: Tensor) -> Estimat
     unheld = weights[repeats == 0]
     known = 1 - float(unheld.sum())
     variance = (known**2 / count + float(unheld.square().sum())) / HELD_OUT_WORTH
-    variance += float(weights[is_suggested].sum()) ** 2 / _MOST_SUGGESTED
+    variance += float(weights[is_suggested].sum()) ** 2 / MOST_SUGGESTED
     low, middle, high = (
         wilson(rate * (known + (1 - known) * ratio), 1 / variance) for ratio in _UNHELD_RATIOS
     )
@@ -59,5 +59,5 @@ def collection_weights(classes: Tensor, is_random: Tensor, shares: Tensor) -> Te
     """
     counts = classes[~is_random].bincount(minlength=len(shares)).clamp(min=1)
     others = F.normalize((shares / counts)[classes] * ~is_random, p=1, dim=0)
-    worth = 1 / (others.square().sum() + 1 / _MOST_SUGGESTED)  # in random labels
+    worth = 1 / (others.square().sum() + 1 / MOST_SUGGESTED)  # in random labels
     return F.normalize(torch.where(is_random, 1.0, worth * others), p=1, dim=0)

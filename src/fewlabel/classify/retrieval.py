@@ -1,20 +1,25 @@
 """Judging features by how well they find each labelled image's classmates."""
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fewlabel.classify.folds import HELD_OUT_ENOUGH, Groups
 from fewlabel.losses.numerics import unit
 
+Classes = Sequence[str | tuple[str, ...]]  # each image's class, or all of its classes
+
 
 def retrieval_map(
-    features: Tensor, labels: Sequence[str], groups: Groups = None, *, queries: Tensor | None = None
+    features: Tensor, labels: Classes, groups: Groups = None, *, queries: Tensor | None = None
 ) -> float | None:
     """Mean average precision of finding each image's classmates, outside its group, by similarity.
 
     It uses every pair of images, so it ranks encoders with less noise than an accuracy does.
+    An image searches once for each of its classes.
     `queries` are other features of the same images, to search with.
     """
     precisions = _average_precisions(features, labels, groups, queries)
@@ -22,7 +27,7 @@ def retrieval_map(
 
 
 def is_clearly_better(
-    learnt: Tensor, start: Tensor, labels: Sequence[str], groups: Groups = None
+    learnt: Tensor, start: Tensor, labels: Classes, groups: Groups = None
 ) -> bool:
     """Whether these features separate the classes better than those, by a standard error.
 
@@ -36,19 +41,29 @@ def is_clearly_better(
 
 
 def _average_precisions(
-    features: Tensor, labels: Sequence[str], groups: Groups, queries: Tensor | None = None
+    features: Tensor, labels: Classes, groups: Groups, queries: Tensor | None = None
 ) -> Tensor:
-    classes, related = numbered(labels), numbered(groups or range(len(labels)))
-    rows = (classes.bincount()[classes] > 1).nonzero()[:, 0]
-    rows = rows[:: 1 + len(rows) // HELD_OUT_ENOUGH]
+    has, related = memberships(labels), numbered(groups or range(len(labels)))
+    searches = (has & (has.sum(dim=0) > 1)).nonzero()
+    rows, classes = searches[:: 1 + len(searches) // HELD_OUT_ENOUGH].unbind(1)
     mean, apart = features.mean(dim=0), related[rows, None] != related
     asking = (features if queries is None else queries)[rows]
     similarity = (unit(asking - mean) @ unit(features - mean).T).where(apart, -2.0)
     order = similarity.argsort(dim=1, descending=True, stable=True)  # its own group comes last
-    hits = ((classes[rows, None] == classes) & apart).gather(1, order)
+    hits = (has[:, classes].T & apart).gather(1, order)
     hits = hits[hits.any(dim=1)]
     precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
     return (precision * hits).sum(dim=1) / hits.sum(dim=1)
+
+
+def memberships(labels: Classes, classes: Sequence[str] | None = None) -> Tensor:
+    """[L, C]: whether each image has each of `classes`, or else each that occurs, in order."""
+    own = [(each,) if isinstance(each, str) else each for each in labels]
+    index = {name: n for n, name in enumerate(classes or sorted({*chain(*own)}))}
+    has = np.zeros((len(own), len(index)), bool)
+    for row, names in enumerate(own):
+        has[row, [index[name] for name in names if name in index]] = True
+    return torch.from_numpy(has)
 
 
 def numbered(values: Sequence[Hashable]) -> Tensor:

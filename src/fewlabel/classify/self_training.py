@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewlabel.classify.folds import Fold, Groups
 from fewlabel.classify.probe import fit_probe
-from fewlabel.classify.retrieval import retrieval_map
+from fewlabel.classify.retrieval import Classes, retrieval_map
 from fewlabel.classify.spreading import Spreading
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
@@ -26,6 +26,17 @@ _VOTE_SCALE, _HEAD_START, _LEAST_VOTE = 0.03, 0.03, 0.1
 def enough_unlabelled(count: int, *, labels: int, classes: int) -> bool:
     """Whether `count` unlabelled images are worth using beside these many labels."""
     return count >= _LEAST_UNLABELLED * labels and classes <= _MOST_CLASSES
+
+
+def votes_by_retrieval(parts: Sequence[Tensor], labels: Classes, groups: Groups) -> list[float]:
+    """The share of each representation [L, D], by how well it finds each image's classmates."""
+    if len(parts) == 1:
+        return [1.0]
+    scores = torch.tensor([retrieval_map(part, labels, groups) or 0.0 for part in parts])
+    scores[0] += _HEAD_START
+    shares = (scores / _VOTE_SCALE).softmax(dim=0)
+    shares[shares < min(_LEAST_VOTE, float(shares.max()))] = 0
+    return (shares / shares.sum()).tolist()
 
 
 class SelfTraining:
@@ -74,17 +85,10 @@ class SelfTraining:
 
     def votes(self, rows: Sequence[int] | None = None) -> list[float]:
         """Each representation's share, by how well it finds the classmates of `rows`."""
-        if len(self._widths) == 1:
-            return [1.0]
         rows = list(range(len(self.labels)) if rows is None else rows)
         labels = [self.labels[row] for row in rows]
         groups = self._groups and [self._groups[row] for row in rows]
-        parts = self.features[rows].split(self._widths, dim=1)
-        scores = torch.tensor([retrieval_map(part, labels, groups) or 0.0 for part in parts])
-        scores[0] += _HEAD_START
-        shares = (scores / _VOTE_SCALE).softmax(dim=0)
-        shares[shares < min(_LEAST_VOTE, float(shares.max()))] = 0
-        return (shares / shares.sum()).tolist()
+        return votes_by_retrieval(self.features[rows].split(self._widths, dim=1), labels, groups)
 
     def fit(self, rows: Sequence[int] | None = None) -> Classifier:
         """A classifier from the labels of `rows`. Other labelled images teach it nothing."""

@@ -1,6 +1,6 @@
 """The images most worth labelling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from fewlabel.classify.graph import Graph
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.probe import fit_probe
 from fewlabel.losses.numerics import unit
+from fewlabel.models.classifier import Classifier
 
 _LEAST_WEIGHT = 0.2  # a classifier can be sure of a class that it has never been shown
 
@@ -20,6 +21,7 @@ def rows_to_label(
     count: int,
     *,
     seed: int,
+    probe: Callable[[Tensor, Sequence[str]], Classifier] = fit_probe,  # the task's
 ) -> list[int]:
     """The row at the heart of each of `count` clusters, the largest cluster first.
 
@@ -38,10 +40,7 @@ def rows_to_label(
     if known:
         taken = nearest(vectors[:known], free, k=1)[0][:, 0]
     if len(set(labels)) > 1:
-        two_best = (
-            fit_probe(features[:known], labels).probabilities(features[known:]).topk(2).values
-        )
-        weights = _LEAST_WEIGHT + 1 - (two_best[:, 0] - two_best[:, 1])
+        weights = _LEAST_WEIGHT + 1 - probe(features[:known], labels).margins(features[known:])
     centres = cluster(
         free, count, torch.Generator().manual_seed(seed), weights=weights, taken=taken
     )

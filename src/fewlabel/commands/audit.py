@@ -28,6 +28,7 @@ from fewlabel.models.classifier import Classifier
 from fewlabel.options.applying import AuditOptions
 from fewlabel.results import AuditResult, Estimate, Share, skipped_list
 from fewlabel.runtime.hardware import select_hardware
+from fewlabel.tasks import task_for
 
 _SMALLEST_SAMPLE = 10
 _DRAW_A_SAMPLE = "fewlabel suggest RUN IMAGES --audit -n 100 --out sample.csv"
@@ -36,6 +37,7 @@ _DRAW_A_SAMPLE = "fewlabel suggest RUN IMAGES --audit -n 100 --out sample.csv"
 def run(options: AuditOptions) -> AuditResult:
     bundle, source = load_bundle(options.run), options.images
     classifier = classifier_of(bundle)
+    task_for(classifier.syntax).require("audit")
     takes_embeddings = bundle.encoder.takes_embeddings
     tiling = options.tiling(bundle.tiling)
     images = scan(

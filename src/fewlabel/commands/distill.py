@@ -26,6 +26,7 @@ from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, MODEL_WEIGHTS
+from fewlabel.tasks import task_for
 
 
 def run(options: DistillOptions) -> DistillResult:
@@ -34,6 +35,7 @@ def run(options: DistillOptions) -> DistillResult:
         raise InputError(
             f"{options.run} does not classify images. Give a run that `fit` made of them."
         )
+    task_for(teacher.classifier.syntax).require("distill")
     # In the teacher's order, so that the images which it has read come first.
     tested = set(earlier.sources.left_out if earlier and earlier.sources else ())
     found = scan(options.images, tiling=teacher.tiling)

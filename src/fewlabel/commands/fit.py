@@ -19,11 +19,14 @@ from fewlabel.results import EMBEDDING_SIZE, FitResult
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT
+from fewlabel.tasks import task_for, task_of
 
 _MOST_ROWS = 10
 
 
 def run(options: FitOptions) -> FitResult:
+    if options.class_weights:
+        task_for(options.columns.syntax).require("--class-weights")
     with working_in(options.out):
         opened = open_run("fit", options, options.out)
         if isinstance(result := opened.folder.record.result, FitResult):
@@ -77,7 +80,7 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     classes = ", ".join(f"{name} ({count:,})" for name, count in result.counts.items())
     yield f"{result.images:,} images, {result.labelled:,} labelled. Classes: {classes}"
     yield result.verdict
-    yield from comparison(result.start, result.learnt)
+    yield from comparison(result.start, result.learnt, prefix=task_of(result).wording.prefix)
     if result.start.image_size == EMBEDDING_SIZE:
         yield "The model has no encoder: give `predict` embeddings from the same one as these."
     elif result.votes:
@@ -107,7 +110,8 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     yield from result.notes
     if advice := result.advice:
         yield f"Next: {advice.text}"
-        yield f"  {command_for(advice, embeddings=result.start.image_size == EMBEDDING_SIZE)}"
+        embeddings, flags = result.start.image_size == EMBEDDING_SIZE, task_of(result).wording.flags
+        yield f"  {command_for(advice, embeddings=embeddings, flags=flags)}"
     yield f"Model: {result.model}"
     if result.report:
         yield f"Report: {result.report}"
@@ -116,22 +120,18 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
 def _estimates(result: FitResult) -> Iterator[str]:
     if result.balanced_estimate:
         yield f"With every class counting equally: {interval(result.balanced_estimate)}"
-    if recall := result.recall_intervals or result.estimated_recall_intervals:
-        source = "On the test images" if result.recall_intervals else "From the labels"
-        yield f"{source}, each class's recall and its 95% interval, the lowest first:"
-        for name in sorted(recall, key=lambda name: recall[name].accuracy)[:_MOST_ROWS]:
-            own = recall[name]
-            yield f"  {name}: {own.accuracy:.0%} ({own.low:.0%} to {own.high:.0%})"
+    yield from task_of(result).class_summary(result, _MOST_ROWS)
     if len(points := result.learning_curve) > 1:
         shown = ", ".join(f"{point.accuracy:.0%} from {point.labels:,}" for point in points)
         yield f"By the number of labels: {shown}."
     if result.estimate and result.random_labels == result.labelled:
         yield "The labels are a random sample of the collection."
     elif result.estimate and not result.test:
-        yield "Not all labels were drawn at random, so the estimate leans on the model itself."
+        yield f"Not all labels were drawn at random, so {task_of(result).wording.unsampled}."
     if doubts := result.doubtful_labels:
         yield f"{counted(len(doubts), 'doubtful label')}, the most doubtful first:"
         for doubt in doubts[:_MOST_ROWS]:
-            yield f"  {doubt.path}: {doubt.label}, but likelier {doubt.likely}"
+            likely = task_of(result).syntax.difference(doubt.label, doubt.likely)
+            yield f"  {doubt.path}: {doubt.label}, but likelier {likely}"
         if doubts[_MOST_ROWS:]:
             yield f"  and {len(doubts) - _MOST_ROWS:,} more, which --json lists"

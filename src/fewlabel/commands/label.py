@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from fewlabel.commands.summaries import interval, skipped_summary
 from fewlabel.labelling.server import listen, serve
 from fewlabel.labelling.session import open_session
+from fewlabel.models.bundle import columns_for
 from fewlabel.options.labelling import LabelOptions
 from fewlabel.results import LabelResult
+from fewlabel.tasks import task_for
 
 
 def run(options: LabelOptions) -> LabelResult:
@@ -17,9 +19,10 @@ def run(options: LabelOptions) -> LabelResult:
 
 def summary(result: LabelResult, options: LabelOptions) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
-    yield f"{options.labels} has {sum(result.counts.values()):,} labels, {result.added:,} new."
+    yield f"{options.labels} has {result.labelled:,} labels, {result.added:,} new."
     if result.estimate:
-        yield f"Estimated accuracy: {interval(result.estimate)}"
+        task = task_for(columns_for(options.model, options.columns).syntax)
+        yield f"Estimated {task.wording.score}: {interval(result.estimate)}"
     yield result.advice
     if result.next_command:
         yield f"Next: {result.next_command}"

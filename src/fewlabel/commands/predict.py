@@ -79,7 +79,7 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
             "confidence and error rates may not hold. `fewlabel audit` measures them."
         )
     folder = options.sort_into
-    with sorted_into(folder, images, predictions) if folder else nullcontext():
+    with sorted_into(folder, images, predictions, classifier.syntax) if folder else nullcontext():
         if options.out:
             write_predictions(options.out, predictions)
         if queue:

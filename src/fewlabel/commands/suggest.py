@@ -21,12 +21,20 @@ from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle, ready_for, saved_tiling
+from fewlabel.models.bundle import (
+    Bundle,
+    columns_for,
+    for_embeddings,
+    load_bundle,
+    ready_for,
+    saved_tiling,
+)
 from fewlabel.options.labelling import SuggestOptions
 from fewlabel.results import Suggestions, skipped_list
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.tasks import task_for
 
 _LEAST_CHOICE = 4  # images for each suggestion, whatever the budget
 _ENOUGH_CHOICE = 20  # with so many stored, no more are embedded unless a budget is given
@@ -34,11 +42,15 @@ _USUAL_SECONDS = 300.0
 
 
 def run(options: SuggestOptions) -> Suggestions:
-    source, labelled = options.images, Labelled({}, {})
+    source = options.images
+    columns = columns_for(options.model, options.columns)
+    labelled = Labelled({}, {}, syntax=columns.syntax)
+    if options.audit:
+        task_for(columns.syntax).require("suggest --audit")
     tiling = options.tiling(saved_tiling(options.model))
     images = scan(source, path_column=options.path_column, or_embeddings=True, tiling=tiling)
     if options.labels:
-        labelled = read_labels(options.labels, images, source, options.columns)
+        labelled = read_labels(options.labels, images, source, columns)
     free = {name: origin for name, origin in images.items() if name not in labelled.images}
     if not free:
         raise InputError(f"Every image in {source} has a label. Give other images, or no --labels.")
@@ -93,7 +105,8 @@ def _chosen(
             "unlabelled images. A longer --budget looks at more."
         )
     names, features = known.names + pool.names, torch.cat([known.features, pool.features])
-    rows = on_first(rows_to_label)(features, labelled.of(known.names), count, seed=options.seed)
+    labels, probe = labelled.of(known.names), task_for(labelled.syntax).probe
+    rows = on_first(rows_to_label)(features, labels, count, seed=options.seed, probe=probe)
     return [names[row] for row in rows], len(pool.names)
 
 

@@ -29,14 +29,16 @@ def skipped_summary(skipped: Sequence[Skipped]) -> Iterator[str]:
         yield f"  and {len(skipped) - _MOST_SKIPPED:,} more, which --json lists"
 
 
-def comparison(start: Scores, learnt: Scores | None, *, used_labels: bool = False) -> Iterator[str]:
+def comparison(
+    start: Scores, learnt: Scores | None, *, used_labels: bool = False, prefix: str = ""
+) -> Iterator[str]:
     for name, scores in (("After learning", learnt), ("Starting encoder", start)):
         if scores is None:
             continue
         size = scores.image_size
         yield "Your embeddings:" if size == EMBEDDING_SIZE else f"{name}, at {size} px:"
         if scores.estimate:
-            yield f"  estimated from the labels: {interval(scores.estimate)}"
+            yield f"  {prefix}estimated from the labels: {interval(scores.estimate)}"
         elif used_labels and scores is learnt:
             yield "  no estimate is possible from labels that were trained on"
         else:
@@ -44,7 +46,7 @@ def comparison(start: Scores, learnt: Scores | None, *, used_labels: bool = Fals
         if test := scores.test:
             measured = interval(wilson(test.accuracy, test.count))
             yield (
-                f"  measured on {test.count:,} test images: {measured}, "
+                f"  {prefix}measured on {test.count:,} test images: {measured}, "
                 f"balanced {test.balanced_accuracy:.1%}"
             )
 

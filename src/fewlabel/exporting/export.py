@@ -13,6 +13,7 @@ from fewlabel.models.bundle import Bundle
 from fewlabel.results import ExportResult
 from fewlabel.runtime.files import atomic, is_among, require_writable, scratch_folder
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
+from fewlabel.tasks import task_for
 
 _FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
@@ -47,6 +48,8 @@ def export(
         raise InputError(
             "This model was fitted on embeddings, so it has no encoder to export. Fit on images."
         )
+    if original.classifier:
+        task_for(original.classifier.syntax).require(f"--format {format}")
     bundle = (original if format == "onnx" else original.plain).at_size(image_size)
     write = import_module(f"fewlabel.exporting.to_{format}").write
     bundle.encoder.eval()

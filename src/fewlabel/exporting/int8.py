@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
+import torch
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
@@ -38,7 +39,7 @@ def quantise(bundle: Bundle, path: Path, images: Images) -> Quantised:
     if sum(map(len, squares)) < _FEWEST_IMAGES:
         raise InputError(f"--int8 needs {_FEWEST_IMAGES} readable images. Give more as --images.")
     pixels = np.concatenate(squares)
-    pixels = np.float32(pixels.transpose(0, 3, 1, 2) / np.iinfo(pixels.dtype).max)
+    pixels = (pixels.transpose(0, 3, 1, 2) / np.iinfo(pixels.dtype).max).astype(np.float32)
     trial, check = np.split(np.ascontiguousarray(pixels), [len(pixels) // 3])
     say(f"Quantising, and checking the result on {len(check):,} images.")
     original_bytes = path.stat().st_size
@@ -50,7 +51,9 @@ def quantise(bundle: Bundle, path: Path, images: Images) -> Quantised:
             onnx.save(_with_integer_weights(onnx.load(path)), smaller)
         before, after, speed_up = _compared(path, smaller, check)
         smaller.replace(path)
-    agreement = wilson(float(np.mean(before.argmax(axis=1) == after.argmax(axis=1))), len(check))
+    assert bundle.classifier
+    labels, others = (bundle.classifier.answers(torch.from_numpy(p))[0] for p in (before, after))
+    agreement = wilson(float(np.mean(np.array(labels) == np.array(others))), len(check))
     size = path.stat().st_size
     return Quantised(
         len(check), agreement, _change(before, after), speed_up, size, original_bytes, computes
@@ -149,7 +152,9 @@ def _with_integer_weights(model: onnx.ModelProto) -> onnx.ModelProto:
         scales = np.maximum(np.abs(weight).max(axis=others, keepdims=True), 1e-12) / 127
         levels = np.round(weight / scales).astype(np.int8)
         tensor.CopyFrom(numpy_helper.from_array(levels, f"{name}.levels"))
-        graph.initializer.append(numpy_helper.from_array(np.float32(scales), f"{name}.scales"))
+        graph.initializer.append(
+            numpy_helper.from_array(scales.astype(np.float32), f"{name}.scales")
+        )
         steps = [
             helper.make_node(
                 "Cast", [f"{name}.levels"], [f"{name}.cast"], to=onnx.TensorProto.FLOAT

@@ -23,6 +23,7 @@ def description(bundle: Bundle) -> dict[str, Any]:
         part = "the whole of it, squeezed into a square"
     return {
         "classes": list(classifier.classes) if classifier else None,
+        "thresholds": classifier.thresholds_by_class() if classifier else None,
         "image_size": bundle.image_size,
         "crop_fraction": preprocessing.crop or 1.0,
         "whole": preprocessing.whole,

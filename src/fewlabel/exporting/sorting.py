@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images
 from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER
+from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import (
@@ -70,15 +71,19 @@ def require_sortable(
 
 
 @contextmanager
-def sorted_into(folder: Path, images: Images, predictions: Predictions) -> Iterator[None]:
+def sorted_into(
+    folder: Path, images: Images, predictions: Predictions, syntax: LabelSyntax = ONE_CLASS
+) -> Iterator[None]:
     """Make the links. Until the block ends too, the same command may be run again."""
-    links = _link(folder, images, predictions)
+    links = _link(folder, images, predictions, syntax)
     yield
     on_first(_write_manifest)(folder, _Manifest(links, finished=True))
 
 
 @on_first
-def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, str]:
+def _link(
+    folder: Path, images: Images, predictions: Predictions, syntax: LabelSyntax
+) -> dict[str, str]:
     _remove_earlier(folder, images)
     left = _contents(folder)
     kept = [each for each in left if each.is_symlink()]
@@ -87,15 +92,17 @@ def _link(folder: Path, images: Images, predictions: Predictions) -> dict[str, s
         say(f"Keeping the links {shown} in {folder}, which fewlabel did not put there.")
     taken = [p.name for p in left if p.parent == folder and (p.is_symlink() or p.is_file())]
     taken += [UNSURE_FOLDER, UNFAMILIAR_FOLDER]
-    classes = _file_names(sorted(set(predictions.labels) - {""}), taken)
+    places = {label: syntax.classes_in(label) or (label,) for label in set(predictions.labels)}
+    classes = _file_names(sorted({*chain(*places.values())} - {""}), taken)
     classes[""] = UNSURE_FOLDER
     names = _file_names(predictions.paths, [each.name for each in kept])
     strange = set(compress(predictions.paths, predictions.unfamiliar))
     links = {
-        f"{UNFAMILIAR_FOLDER if label and path in strange else classes[label]}/{names[path]}": str(
+        f"{UNFAMILIAR_FOLDER if label and path in strange else classes[own]}/{names[path]}": str(
             images[path]
         )
         for path, label in zip(predictions.paths, predictions.labels, strict=True)
+        for own in places[label]
     }
     _write_manifest(folder, _Manifest(links, finished=False))
     for name, target in links.items():

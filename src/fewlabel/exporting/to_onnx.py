@@ -27,16 +27,21 @@ class _Whole(nn.Module):
         features = self.encoder((images - self.mean) / self.std)
         if not (classifier := self.classifier):
             return (features,)
-        answers = classifier.probabilities(features), features
-        if not classifier.alarm:
-            return answers
-        return *answers, classifier.alarm.excess(features) > 0
+        probabilities = classifier.probabilities(features)
+        alarm = [classifier.alarm.excess(features) > 0] if classifier.alarm else []
+        return probabilities, features, *alarm, *classifier.decisions(probabilities).values()
 
 
 def _output_names(classifier: Classifier | None) -> list[str]:
     if classifier is None:
         return ["embeddings"]
-    return ["probabilities", "embeddings", *(["unfamiliar"] if classifier.alarm else [])]
+    decisions = classifier.decisions(torch.zeros(1, len(classifier.classes)))
+    return [
+        "probabilities",
+        "embeddings",
+        *(["unfamiliar"] if classifier.alarm else []),
+        *decisions,
+    ]
 
 
 def write(bundle: Bundle, path: Path) -> float:
@@ -79,6 +84,8 @@ def write(bundle: Bundle, path: Path) -> float:
         gaps.append(difference(found["embeddings"], features))
         if classifier := bundle.classifier:
             gaps.append(difference(found["probabilities"], classifier.probabilities(features)))
+            for name, decided in classifier.decisions(found["probabilities"]).items():
+                gaps.append(difference(found[name].float(), decided.float()))
         if classifier and classifier.alarm:
             rings = classifier.unfamiliar(found["embeddings"])
             gaps.append(difference(found["unfamiliar"].float(), rings.float()))

@@ -39,11 +39,10 @@ def predict_from_answers(
     probabilities: bool = False,
 ) -> Predictions:
     chances, strange = answered.probabilities, answered.unfamiliar
-    confidences, numbers = chances.max(dim=1)
+    answers, confidences = classifier.answers(chances)
     unsure = (confidences < least_confidence) | (strange & familiar_only)
     labels = [
-        "" if withheld else classifier.classes[number]
-        for number, withheld in zip(numbers.tolist(), unsure.tolist(), strict=True)
+        "" if withheld else own for own, withheld in zip(answers, unsure.tolist(), strict=True)
     ]
     return Predictions(
         answered.names,

@@ -28,6 +28,7 @@ _HEADERS = {
 class _Images(Settings):
     ids: list[int] = Field(min_length=1)
     label: str = ""
+    keep: list[str] = Field(default_factory=list)  # classes that a change leaves as they are
 
 
 class _Class(Settings):
@@ -109,8 +110,10 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
         asked = _Images.model_validate(request.get_json())
         names = presenter.names(asked.ids)
         with turn():
-            if verb in ("answer", "change"):
-                (session.answer if verb == "answer" else session.change)(names, asked.label)
+            if verb == "answer":
+                session.answer(names, asked.label)
+            elif verb == "change":
+                session.change(names, asked.label, asked.keep)
             else:
                 (session.clear if verb == "clear" else session.skip)(names)
             return state()

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
-from fewlabel.classify.final import FittedClassifier, Learner, fit_and_estimate
+from fewlabel.classify.final import FittedClassifier, Learner
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Advice, Doubt
+from fewlabel.tasks import Task, task_for
 
 _LEAST_ANSWERS = 30
 _LEAST_FOR_A_CLASS = 3
@@ -18,10 +19,10 @@ class Assessment:
     judged: FittedClassifier | None = None  # None while cross-validation would mislead
     doubts: list[Doubt] = field(default_factory=list)
 
-    def advice(self, *, doubts: int) -> Advice:
+    def advice(self, task: Task, *, doubts: int) -> Advice:
         """As `fit` would advise, with so many of the doubtful labels left to check."""
         assert self.judged
-        return replace(self.judged, doubts=self.judged.doubts[:doubts]).advice
+        return task.advise(replace(self.judged, doubts=self.judged.doubts[:doubts]))
 
 
 def assess(learner: Learner, labelled: Labelled, *, seed: int) -> Assessment:
@@ -29,7 +30,7 @@ def assess(learner: Learner, labelled: Labelled, *, seed: int) -> Assessment:
     if why_no_estimate(labelled):
         return Assessment(learner.fit())
     names = list(labelled.images)
-    fitted = fit_and_estimate(
+    fitted = task_for(labelled.syntax).fit_and_estimate(
         learner, labelled.related(names), labelled.how_chosen(names), seed=seed, alarm=False
     )
     doubts = [
@@ -47,16 +48,18 @@ def why_no_estimate(labelled: Labelled) -> str:
     """
     answers: dict[str, set[str]] = {}
     groups = labelled.related(labelled.labels) or labelled.labels
-    for label, group in zip(labelled.labels.values(), groups, strict=True):
-        answers.setdefault(label, set()).add(group)
-    count = sum(map(len, answers.values()))
-    if len(answers) < 2:
+    given = set(zip(labelled.labels.values(), groups, strict=True))
+    for label, group in given:
+        for name in labelled.syntax.classes_in(label):
+            answers.setdefault(name, set()).add(group)
+    count = len(given)
+    if not labelled.is_varied:
         return "An estimate needs labels of two classes."
     if count < _LEAST_ANSWERS:
         grouped = " A group of images is one answer." if count < len(labelled) else ""
         return f"An estimate would mislead before {_LEAST_ANSWERS} answers.{grouped}"
     sparse = [len(own) for own in answers.values() if len(own) < _LEAST_FOR_A_CLASS]
-    if sum(sparse) > _MOST_IN_SPARSE_CLASSES * count:
+    if sum(sparse) > _MOST_IN_SPARSE_CLASSES * sum(map(len, answers.values())):
         return (
             f"An estimate would mislead while {len(sparse)} of the {len(answers)} classes have "
             f"under {_LEAST_FOR_A_CLASS} answers."

@@ -7,6 +7,7 @@ from typing import Any
 from fewlabel.data.labels.columns import AUDIT, RANDOM
 from fewlabel.errors import InputError
 from fewlabel.labelling.session import LabellingSession
+from fewlabel.tasks import task_for
 
 _QUEUE, _GRID, _LATEST = 10, 24, 16
 
@@ -33,6 +34,8 @@ class Presenter:
         counts, doubtful, standing = file.labelled.counts(), session.doubts(), session.standing()
         return {
             "file": file.path.name,
+            "toggles": not file.syntax.is_exclusive,
+            "score": task_for(file.syntax).wording.score,
             "images": len(self._names),
             "labels": len(file.labelled),
             "classes": [
@@ -84,12 +87,15 @@ class Presenter:
         latest = [name for name in session.history.latest() if name in labels]
         by_class: dict[str, list[str]] = {name: [] for name in session.classes()}
         for name in dict.fromkeys([*doubtful, *latest, *labels]):
-            by_class[labels[name]].append(name)
+            for own in session.file.syntax.classes_in(labels[name]):
+                by_class[own].append(name)
+        classless = [n for n, label in labels.items() if not session.file.syntax.classes_in(label)]
         return {
             "revision": self._revision(),
             "doubtful": tiles(doubtful),
             "latest": tiles(latest[:_LATEST]),
             "skipped": tiles(session.skipped()),
+            "classless": tiles(classless),
             "classes": [{"name": name, "images": tiles(own)} for name, own in by_class.items()],
         }
 
@@ -126,7 +132,8 @@ class Presenter:
         return drawn.get(session.how_chosen(name), blank)
 
     def _doubtful(self) -> dict[str, str]:
-        return {doubt.path: doubt.likely for doubt in self._session.doubts()}
+        difference = self._session.file.syntax.difference
+        return {each.path: difference(each.label, each.likely) for each in self._session.doubts()}
 
     def _revision(self) -> str:
         """Text that changes whenever the gallery does."""

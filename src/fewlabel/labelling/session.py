@@ -1,7 +1,7 @@
 """The labelling session, apart from the web: what each of the user's actions does."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -28,7 +28,7 @@ from fewlabel.labelling.standing import (
     of_training,
 )
 from fewlabel.labelling.suggester import Suggester
-from fewlabel.models.bundle import Bundle, load_bundle, ready_for, saved_tiling
+from fewlabel.models.bundle import Bundle, columns_for, load_bundle, ready_for, saved_tiling
 from fewlabel.options.labelling import LabelOptions
 from fewlabel.results import Doubt, LabelResult, skipped_list
 from fewlabel.runtime.files import holding
@@ -108,7 +108,7 @@ class LabellingSession:
             doubt
             for doubt in self.suggester.assessment.doubts
             if labels.get(doubt.path) == doubt.label
-            and doubt.likely in classes
+            and all(name in classes for name in self.file.syntax.classes_in(doubt.likely))
             and self._checked.get(doubt.path) != doubt.label
             and not self.is_blind(doubt.path)
         ]
@@ -135,12 +135,14 @@ class LabellingSession:
         change = self.file.assign(names, label, group=group, chosen=self.how_chosen(names[0]))
         self._record(Step(f"{shown} for {_some(names)}", change, tuple(names)))
 
-    def change(self, names: Sequence[str], typed: str) -> None:
+    def change(self, names: Sequence[str], typed: str, keep: Collection[str] = ()) -> None:
+        """Images that have any of the classes `keep` have them afterwards too."""
         label, shown = self._class_for(typed)
         old = {self.file.labelled.labels.get(name) for name in names} - {label, None}
         instead = f", in place of “{old.pop()}”" if len(old) == 1 else ""
-        change = self.file.relabel(names, label)
-        self._checked |= dict.fromkeys(names, label)
+        change = self.file.relabel(names, label, keep=keep)
+        self._checked |= {name: self.file.labelled.labels.get(name, label) for name in names}
+        shown += ", and other classes as they were," if keep else ""
         text = (
             f"{shown} for {_some(names)}{instead}" if change else f"Kept {shown} for {_some(names)}"
         )
@@ -165,7 +167,7 @@ class LabellingSession:
 
     def rename(self, old: str, typed: str) -> None:
         others = [name for name in self._with(old) if name != old]
-        new = class_name(typed, others)
+        new = class_name(typed, others, self.file.syntax)
         if new in others:
             raise InputError(f"“{new}” is a class already. To join the two, merge them.")
         if new != old:
@@ -206,6 +208,7 @@ class LabellingSession:
             skipped_list(self._unreadable),
             f"{now.basis} {now.advice}",
             now.command,
+            len(self.file.labelled),
         )
 
     def _only_measures(self) -> bool:
@@ -215,10 +218,15 @@ class LabellingSession:
         return self._has_classifier and bool(begun) and is_sample(labelled)
 
     def _class_for(self, typed: str) -> tuple[str, str]:
-        """The class that was meant, and how to tell of it."""
-        known = list(self.classes())
-        label = class_name(typed, known)
-        return label, f"“{label}”" if label in known else f"New class “{label}”"
+        """The label that was meant, and how to tell of it."""
+        known, syntax = list(self.classes()), self.file.syntax
+        classes: list[str] = []
+        for name in syntax.classes_in(typed):
+            classes.append(class_name(name, [*known, *classes], syntax))
+        label, new = syntax.label_of(classes), [name for name in classes if name not in known]
+        if new == [label]:
+            return label, f"New class “{label}”"
+        return label, f"“{label}” (new: {', '.join(new)})" if new else f"“{label}”"
 
     def _with(self, name: str) -> list[str]:
         """The classes, of which this must be one."""
@@ -275,10 +283,13 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     if options.random:
         images = {name: images[name] for name in random.Random(seed).sample([*images], len(images))}
     bundle = ready_for(load_bundle(options.model), every, options.bands, options.stack)
+    columns = columns_for(options.model, options.columns)
+    if bundle.classifier and bundle.classifier.syntax != columns.syntax:
+        bundle = replace(bundle, classifier=None)  # it answers another question
     store = FeatureStore(select_hardware(options.device, options.precision))
     viewer = Viewer(bundle.bands, options.show_bands)
     with _locked(path):
-        file = LabelFile(path, every, source, options.columns)
+        file = LabelFile(path, every, source, columns)
         session = LabellingSession(store, bundle, images, file, viewer, options)
         with session.suggester.working():
             yield session

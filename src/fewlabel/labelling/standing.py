@@ -1,6 +1,7 @@
 """How far the labelling has come and what to do next, for the page and the terminal alike."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fewlabel.options.labelling import LabelOptions
 from fewlabel.options.learning import DEFAULT_START
 from fewlabel.results import Estimate
 from fewlabel.runtime.run_files import RUN_RECORD
+from fewlabel.tasks import task_for
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ def is_sample(labelled: Labelled) -> bool:
 def of_training(
     labelled: Labelled, assessment: Assessment, doubts: int, options: LabelOptions
 ) -> Standing:
-    command = fit_command(options) if len(labelled.counts()) > 1 else ""
+    task = task_for(labelled.syntax)
+    command = fit_command(options, task.wording.flags) if labelled.is_varied else ""
     lack = why_no_estimate(labelled)
     if lack or assessment.judged is None:
         lack = lack or "The model is at work on one."
@@ -46,7 +49,7 @@ def of_training(
         source = f"of which {drawn:,} were drawn at random"
     else:
         source = "which are not a random sample"
-    advice = assessment.advice(doubts=doubts)
+    advice = assessment.advice(task, doubts=doubts)
     may_stop = advice.action != "label"
     text = f"These labels are enough to run fit. {advice.text}" if may_stop else advice.text
     basis = (
@@ -65,9 +68,10 @@ def as_addition(standing: Standing, options: LabelOptions) -> Standing:
 
 
 def of_sample(labelled: Labelled, options: LabelOptions) -> Standing:
-    words = ["fewlabel", "audit", options.model, str(options.images)]
+    known = {"RUN": options.model, "IMAGES": str(options.images), "SAMPLE": str(options.labels)}
+    words = task_for(labelled.syntax).wording.sample_command.split()
     command = shlex.join(
-        [*words, "--labels", str(options.labels), *_column_flags(options), *options.tile_flags]
+        [*(known.get(word, word) for word in words), *_column_flags(options), *options.tile_flags]
     )
     if len(labelled) < ENOUGH_RANDOM:
         advice = f"Label at least {ENOUGH_RANDOM}, and skip none."
@@ -94,8 +98,8 @@ def of_predictions(file: LabelFile) -> Standing:
     )
 
 
-def fit_command(options: LabelOptions) -> str:
-    words = ["fewlabel", "fit", str(options.images), "--labels", str(options.labels)]
+def fit_command(options: LabelOptions, flags: Sequence[str] = ()) -> str:
+    words = ["fewlabel", "fit", str(options.images), "--labels", str(options.labels), *flags]
     words += ["--bands", *map(str, options.bands)] if options.bands else []
     words += ["--stack", options.stack] if options.stack else []
     words += options.tile_flags

@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
@@ -18,6 +17,7 @@ from fewlabel.labelling.pool import GROWTH, Pool, Space
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.runtime.progress import say, silence
+from fewlabel.tasks import task_for
 
 _POOL = 5000  # images to choose among, and to learn from
 _ROUND, _LABELS_A_ROUND = 25, 12
@@ -93,11 +93,14 @@ class Suggester:
         features = (latest if latest.generation == space.generation else space).features.get(name)
         if classifier is None or features is None:
             return []
-        chances = classifier.probabilities(features[None])[0].tolist()
-        best = sorted(zip(chances, classifier.classes, strict=True), reverse=True)[:_GUESSES]
+        best = classifier.guesses(features)[:_GUESSES]
         is_calibrated = own or assessment.judged is not None
-        found = [Guess(label, chance if is_calibrated else None) for chance, label in best]
-        return [each for each in found if each.label in classes] if best[0][1] in classes else []
+        found = [
+            Guess(label, chance if is_calibrated else None)
+            for chance, label in best
+            if all(each in classes for each in classifier.syntax.classes_in(label))
+        ]
+        return found if found and found[0].label == best[0][1] else []
 
     def similar(self, name: str, wanted: Callable[[str], bool], count: int) -> list[str]:
         space = self.pool.space
@@ -147,8 +150,8 @@ class Suggester:
         ):
             return
         began, names, assessment = time.monotonic(), list(known.images), Assessment()
-        if len(known.counts()) > 1:
-            learner = SelfTraining(
+        if known.is_varied:
+            learner = task_for(known.syntax).learner(
                 space.of(names),
                 known.of(names),
                 space.of(name for name in space.features if name not in known.labels),
@@ -175,6 +178,7 @@ class Suggester:
         free = [name for name in space.features if is_free(name)] if due and self._suggests else []
         if free:
             names = [*known.images, *free]
-            rows = rows_to_label(space.of(names), known.of(known.images), _ROUND, seed=self._seed)
+            labels, probe = known.of(known.images), task_for(known.syntax).probe
+            rows = rows_to_label(space.of(names), labels, _ROUND, seed=self._seed, probe=probe)
             self.suggested = [names[row] for row in rows]
             self._suggested_at = len(known), len(space.features)

@@ -14,11 +14,13 @@ from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Images, first_embedding
+from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.syntax import SEVERAL_CLASSES
 from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
-from fewlabel.models.classifier import PREFIX, Classifier, load_classifier
+from fewlabel.models.classifier import PREFIX, Classifier, MultiLabelClassifier, load_classifier
 from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.identity import IdentitySpec
 from fewlabel.models.joined import JoinedSpec
@@ -145,6 +147,7 @@ class _Description(Settings):
     uses_labels: bool = False
     imitation_agreement: float | None = None
     tiling: Tiling | None = None
+    multi_label: bool = False
 
 
 @on_first
@@ -163,6 +166,7 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
         uses_labels=bundle.uses_labels,
         imitation_agreement=imitation.agreement if imitation else None,
         tiling=bundle.tiling,
+        multi_label=isinstance(classifier, MultiLabelClassifier),
     )
     # Written last: a folder with a description has its weights.
     write_json(folder / MODEL_DESCRIPTION, description.model_dump(), version=FORMAT_VERSION)
@@ -184,11 +188,23 @@ def load_bundle(model: str | Path) -> Bundle:
 
 
 def saved_tiling(model: str | Path) -> Tiling | None:
-    """A run's tiling, without loading its weights."""
+    description = _description_of(model)
+    return description.tiling if description else None
+
+
+def columns_for(model: str | Path, columns: Columns) -> Columns:
+    """How to read labels for this model. One of several classes an image needs no --multi-label."""
+    description = _description_of(model)
+    is_multi_label = description and description.multi_label
+    return replace(columns, syntax=SEVERAL_CLASSES) if is_multi_label else columns
+
+
+def _description_of(model: str | Path) -> _Description | None:
+    """A run's, without loading its weights."""
     path = Path(model).expanduser()
     folder = path.parent if path.name in (MODEL_WEIGHTS, MODEL_DESCRIPTION) else path
     with suppress(OSError, ValueError):  # it is no run, or loading it will say what is wrong
-        return _Description(**read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION)).tiling
+        return _Description(**read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION))
     return None
 
 
@@ -247,6 +263,8 @@ def _load_saved(folder: Path) -> Bundle:
     )
     classifier = load_classifier(description.classes, tensors) if description.classes else None
     if description.classes and not classifier:
+        raise damaged
+    if description.multi_label != isinstance(classifier, MultiLabelClassifier):
         raise damaged
     weights = {
         n.removeprefix("encoder."): t for n, t in tensors.items() if not n.startswith(PREFIX)

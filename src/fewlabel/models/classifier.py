@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from itertools import compress
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fewlabel.data.labels.syntax import ONE_CLASS, SEVERAL_CLASSES, LabelSyntax
 from fewlabel.losses.numerics import unit
 from fewlabel.results import wilson
 
@@ -69,7 +71,9 @@ class Answers:
 
 @dataclass(frozen=True)
 class Classifier:
-    """A linear classifier on centred, unit-length features."""
+    """A linear classifier on centred, unit-length features, that gives an image one class."""
+
+    syntax: ClassVar[LabelSyntax] = ONE_CLASS
 
     classes: tuple[str, ...]
     mean: Tensor  # [D]
@@ -84,8 +88,35 @@ class Classifier:
     def probabilities(self, features: Tensor) -> Tensor:
         return self.logits(features).softmax(dim=1)
 
+    def answers(self, probabilities: Tensor) -> tuple[list[str], Tensor]:
+        """Each image's label, and the chance [B] that it is right."""
+        confidences, numbers = probabilities.max(dim=1)
+        return [self.classes[number] for number in numbers.tolist()], confidences
+
     def predict(self, features: Tensor) -> list[str]:
-        return [self.classes[index] for index in self.probabilities(features).argmax(1).tolist()]
+        return self.answers(self.probabilities(features))[0]
+
+    def guesses(self, features: Tensor) -> list[tuple[float, str]]:
+        """Labels for one image's `features` [D], with their chances, the likeliest first."""
+        chances = self.probabilities(features[None])[0].tolist()
+        return sorted(zip(chances, self.classes, strict=True), reverse=True)
+
+    def margins(self, features: Tensor) -> Tensor:
+        """[B] in 0..1: how much likelier each image's answer is than the next best."""
+        two_best = self.probabilities(features).topk(2).values
+        return two_best[:, 0] - two_best[:, 1]
+
+    def evidence(self, features: Tensor) -> Tensor:
+        """[B, classes]: what speaks for each class."""
+        logits = self.logits(features)
+        return logits - logits.mean(dim=1, keepdim=True)
+
+    def decisions(self, probabilities: Tensor) -> dict[str, Tensor]:
+        """What an export gives beside the probabilities, by name."""
+        return {}
+
+    def thresholds_by_class(self) -> dict[str, float] | None:
+        return None
 
     def unfamiliar(self, features: Tensor) -> Tensor:
         """For each image, whether the alarm rings. With no alarm it never does."""
@@ -114,6 +145,45 @@ class Classifier:
         }
 
 
+@dataclass(frozen=True, kw_only=True)
+class MultiLabelClassifier(Classifier):
+    """It gives an image every class whose probability reaches that class's threshold."""
+
+    syntax: ClassVar[LabelSyntax] = SEVERAL_CLASSES
+
+    bias: Tensor  # [classes]
+    thresholds: Tensor  # [classes]
+
+    def logits(self, features: Tensor) -> Tensor:
+        return super().logits(features) + self.bias
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        return self.logits(features).sigmoid()
+
+    def answers(self, probabilities: Tensor) -> tuple[list[str], Tensor]:
+        """The chance is that of every class being right, if they err independently."""
+        given = probabilities >= self.thresholds
+        labels = [self.syntax.label_of(compress(self.classes, row)) for row in given.tolist()]
+        return labels, probabilities.where(given, 1 - probabilities).prod(dim=1)
+
+    def guesses(self, features: Tensor) -> list[tuple[float, str]]:
+        labels, confidences = self.answers(self.probabilities(features[None]))
+        return [(float(confidences[0]), labels[0])]
+
+    def margins(self, features: Tensor) -> Tensor:
+        """Of the class that is most in doubt."""
+        return (2 * self.probabilities(features) - 1).abs().amin(dim=1)
+
+    def evidence(self, features: Tensor) -> Tensor:
+        return self.logits(features)
+
+    def decisions(self, probabilities: Tensor) -> dict[str, Tensor]:
+        return {"present": probabilities >= self.thresholds}
+
+    def thresholds_by_class(self) -> dict[str, float]:
+        return dict(zip(self.classes, self.thresholds.tolist(), strict=True))
+
+
 def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Classifier | None:
     """The classifier among a model's `tensors`, or None if it is damaged."""
 
@@ -129,7 +199,10 @@ def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> 
         return None
     if weight.shape != (len(classes), len(mean)):
         return None
-    labelled = tensors.get(f"{PREFIX}labelled")
-    return Classifier(
-        classes, mean, weight, alarm, held_out, None if labelled is None else labelled.clone()
-    )
+    names = [name for name in ("labelled", "bias", "thresholds") if PREFIX + name in tensors]
+    rest = {name: tensors[PREFIX + name].clone() for name in names}
+    by_class = [rest[name].shape for name in ("bias", "thresholds") if name in rest]
+    if by_class and by_class != [(len(classes),)] * 2:
+        return None
+    kind = MultiLabelClassifier if by_class else Classifier
+    return kind(classes, mean, weight, alarm, held_out, **rest)

@@ -11,7 +11,7 @@ from fewlabel.options.declaration import option
 from fewlabel.runtime.files import nearest_existing
 
 
-class InspectOptions(shared.LabelledImages, shared.DeviceOptions, kw_only=True):
+class InspectOptions(shared.TaskOption, shared.LabelledImages, shared.DeviceOptions, kw_only=True):
     """Find what would spoil a run: unreadable files, copies, leaks, outliers, wrong labels."""
 
     labels: values.Source = option("LABELS", shared.LABELS_HELP, default=None)
@@ -22,7 +22,11 @@ class InspectOptions(shared.LabelledImages, shared.DeviceOptions, kw_only=True):
 
 
 class SuggestOptions(
-    shared.SeedOption, shared.OverwriteOption, shared.LabelledImages, shared.ModelAndImages
+    shared.TaskOption,
+    shared.SeedOption,
+    shared.OverwriteOption,
+    shared.LabelledImages,
+    shared.ModelAndImages,
 ):
     """Pick the images most worth labelling, and write a CSV file to fill in."""
 
@@ -44,7 +48,9 @@ class SuggestOptions(
             raise InputError("--audit and --random are two ways to draw a sample. Give one.")
 
 
-class LabelOptions(shared.SeedOption, shared.LabelledImages, shared.ModelAndImages):
+class LabelOptions(
+    shared.TaskOption, shared.SeedOption, shared.LabelledImages, shared.ModelAndImages
+):
     """Label suggested images on a page in your browser, until Finish or Ctrl-C."""
 
     labels: values.APath = option("FILE.csv", "Gets the answers. It may be new.")

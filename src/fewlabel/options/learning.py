@@ -76,7 +76,7 @@ class TrainingOptions(
         return False
 
 
-class FitOptions(TrainingOptions):
+class FitOptions(shared.TaskOption, TrainingOptions):
     """Learn from all the images, fit a classifier on the labelled ones, estimate its accuracy."""
 
     labels: values.Source = option("LABELS", shared.LABELS_HELP)

@@ -1,11 +1,12 @@
 """The groups of options that several commands have."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.syntax import SEVERAL_CLASSES
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError
 from fewlabel.options import values
@@ -54,6 +55,17 @@ class ColumnOptions(Options, kw_only=True):
     @property
     def columns(self) -> Columns:
         return Columns(self.path_column, self.label_column)
+
+
+class TaskOption(ColumnOptions, kw_only=True):
+    multi_label: bool = option(
+        "", "An image has any number of classes: road;trees, or none.", default=False, recorded=True
+    )
+
+    @property
+    def columns(self) -> Columns:
+        columns = super().columns
+        return replace(columns, syntax=SEVERAL_CLASSES) if self.multi_label else columns
 
 
 class TileOptions(Options, kw_only=True):

@@ -4,6 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fewlabel.classify.estimate import Tally, tally
+from fewlabel.tasks import Task
+
 MOST_OF_A_KIND = 3
 
 
@@ -20,12 +23,21 @@ class Answer:
         return self.label == self.predicted
 
 
-def some_answers(
-    paths: Iterable[str], labels: Iterable[str], predicted: Iterable[str]
+def by_class(
+    task: Task, paths: Iterable[str], labels: Iterable[str], predicted: Iterable[str]
 ) -> list[Answer]:
+    rows = zip(paths, labels, predicted, strict=True)
+    return [Answer(path, *pair) for path, label, own in rows for pair in task.pairs(label, own)]
+
+
+def tallied(answers: list[Answer]) -> Tally:
+    return tally([each.predicted for each in answers], [each.label for each in answers])
+
+
+def some_answers(answers: Iterable[Answer]) -> list[Answer]:
     """The first few images for each pair of a true and a predicted class."""
     seen, kept = Counter[tuple[str, str]](), []
-    for answer in dict.fromkeys(map(Answer, paths, labels, predicted)):
+    for answer in dict.fromkeys(answers):
         seen[answer.label, answer.predicted] += 1
         if seen[answer.label, answer.predicted] <= MOST_OF_A_KIND:
             kept.append(answer)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fewlabel.classify.retrieval import retrieval_map
+from fewlabel.classify.retrieval import memberships, retrieval_map
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.extract import encoder_inputs, prepared_encoder
 from fewlabel.features.store import FeatureStore
@@ -28,7 +28,9 @@ _BACKGROUND = 0.4  # the share of pixels at an image's usual level; a texture ha
 def small_sample(labelled: Labelled) -> Labelled:
     """Labels of a few classes, if there are many, so that each image has classmates to find."""
     classes = {name for name, _ in Counter(labelled.counts()).most_common(_IMAGES // 4)}
-    names = [name for name, label in labelled.interleaved().labels.items() if label in classes]
+    names = list(labelled.interleaved().labels)
+    own = labelled.classes_of(names)
+    names = [name for name, has in zip(names, own, strict=True) if classes & {*has} or not has]
     return labelled.only(names[:_IMAGES])
 
 
@@ -52,7 +54,7 @@ def measure_changes(
     encoder = prepared_encoder(start, hardware)
     batches = list(encoder_inputs(start, labelled.images, hardware, {}))
     names = [name for batch, _ in batches for name in batch]
-    labels, groups = labelled.of(names), labelled.related(names)
+    labels, groups = labelled.classes_of(names), labelled.related(names)
 
     def features(change: Callable[[Tensor], Tensor]) -> Tensor:
         with hardware.autocast():
@@ -63,7 +65,7 @@ def measure_changes(
     # If images have no right way up, a flip moves each in a direction of its own.
     moves = unit(features(lambda pixels: pixels.flip(2)) - plain)
     shared = (moves @ moves.T).fill_diagonal_(0).sum() / (len(moves) * (len(moves) - 1))
-    chance, whole = 1 / len(set(labels)), retrieval_map(plain, labels, groups)
+    chance, whole = float(memberships(labels).double().mean()), retrieval_map(plain, labels, groups)
 
     def kept(score: float | None) -> float:
         if whole is None or score is None or whole < chance + 0.2 * (1 - chance):

@@ -47,7 +47,7 @@ def _is_whole_better(start: Start, labelled: Labelled, store: FeatureStore, rati
     bundle = start.at(start.sizes[0])
     plain = store.read(bundle.framed(whole=whole_by_default), labelled.images)
     other = store.read(bundle.framed(whole=not whole_by_default), labelled.only(plain.names).images)
-    labels, groups = labelled.of(plain.names), labelled.related(plain.names)
+    labels, groups = labelled.classes_of(plain.names), labelled.related(plain.names)
     if on_first(retrieval_map)(plain.features, labels, groups) is None:  # no pairs to judge by
         return whole_by_default
     if on_first(is_clearly_better)(other.features, plain.features, labels, groups):

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from fewlabel.classify.estimate import tally
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.cache.stream import readable
 from fewlabel.data.images.origins import are_embeddings
@@ -16,7 +15,7 @@ from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
-from fewlabel.pipeline.answers import Answer, some_answers
+from fewlabel.pipeline.answers import Answer, by_class, some_answers, tallied
 from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.inputs import CONTENTS, Inputs
 from fewlabel.pipeline.plan import Plan
@@ -27,6 +26,7 @@ from fewlabel.pipeline.start import Start
 from fewlabel.results import Doubt, FitResult, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, TEST_PREDICTIONS
+from fewlabel.tasks import Task
 
 _MOST_DOUBTS = 24
 
@@ -45,8 +45,10 @@ def save_fit_result(
         skipped = skipped | _unreadable(inputs, start, checking_seconds(plan.length.budget))
     kept_start = selection.kept is selection.start
     assert inputs.labelled
-    doubts, answers = _doubts(labelled, fitted), tested.predictions
-    counts = tally(answers.labels, inputs.test.of(answers.paths)) if answers and inputs.test else []
+    task, doubts, answers = selection.task, _doubts(labelled, fitted), tested.predictions
+    truth = inputs.test.of(answers.paths) if answers and inputs.test else []
+    on_test = by_class(task, answers.paths, truth, answers.labels) if answers else []
+    held_out = _held_out(task, labelled, fitted)
     result = FitResult(
         classes=list(labelled.counts()),
         images=len(inputs.images.keys() - skipped.keys()),
@@ -64,7 +66,7 @@ def save_fit_result(
             *large_image_notes(inputs.images, tested.kept.image_size),
             *label_count_notes(inputs.labelled, plan),
             *tested.notes,
-            *_estimate_notes(inputs, labelled, fitted),
+            *_estimate_notes(task, inputs, labelled, fitted),
             *_start_notes(start, inputs.test),
         ],
         model=str(folder.path),
@@ -77,18 +79,19 @@ def save_fit_result(
         estimated_recall_intervals=fitted.recall,
         doubtful_labels=doubts,
         random_labels=fitted.random,
+        multi_label=task.details(fitted, answers, truth),
     )
     evidence = Evidence(
         inputs.path,
-        fitted.held_out,
-        counts,
+        tallied(held_out),
+        tallied(on_test),
         doubts[:_MOST_DOUBTS],
         len(doubts),
         labelled.is_grouped,
     )
     result = with_verdict(result, evidence)
     save_test_predictions(folder.path, inputs, tested)
-    shown = _answers(inputs, labelled, fitted, tested)
+    shown = some_answers(on_test or held_out)
     folder.save_stage(evidence=evidence, sources=inputs.sources, answers=shown, result=result)
     if not kept_start:  # the same encoder is now in the run's folder itself
         on_first(shutil.rmtree)(folder.path / LEARNT_MODEL)
@@ -98,7 +101,9 @@ def save_fit_result(
 def save_test_predictions(folder: Path, inputs: Inputs, tested: Tested) -> None:
     if predictions := tested.predictions:
         paths = [name.removeprefix(inputs.test_prefix) for name in predictions.paths]
-        write_predictions(folder / TEST_PREDICTIONS, replace(predictions, paths=paths))
+        write_predictions(
+            folder / TEST_PREDICTIONS, replace(predictions, paths=paths, probabilities={})
+        )
 
 
 def label_count_notes(given: Labelled, plan: Plan) -> Iterator[str]:
@@ -109,18 +114,13 @@ def label_count_notes(given: Labelled, plan: Plan) -> Iterator[str]:
         )
 
 
-def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) -> Iterator[str]:
-    given, test, others = inputs.labelled or used, inputs.test, len(inputs.unlabelled)
+def _estimate_notes(
+    task: Task, inputs: Inputs, used: Labelled, fitted: FittedClassifier
+) -> Iterator[str]:
+    given, test = inputs.labelled or used, inputs.test
     if lost := sorted(given.counts().keys() - used.counts().keys()):
         yield f"No labelled image of {some_of(lost)} is readable, so the model lacks them."
-    remedy = (
-        "Label each class in a second group" if used.is_grouped else "Label another image of each"
-    )
-    if not fitted.recall:
-        yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
-    elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
-        why = "whose groups are a class's only one" if used.is_grouped else "with one image each"
-        yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
+    yield from task.notes(used, fitted, len(inputs.unlabelled))
     if used.kin:
         groups = set(used.related(used.images) or ())
         kin = "Windows that touch" if tiling_of(used.images) else "Each patient's images"
@@ -137,11 +137,6 @@ def _estimate_notes(inputs: Inputs, used: Labelled, fitted: FittedClassifier) ->
             f"{copies:,} of the labelled images are copies or near copies of others. The estimate "
             "holds them out together, and they count for less."
         )
-    if fitted.recall and others and not fitted.unlabelled and fitted.random < len(used):
-        yield (
-            f"The {others:,} unlabelled images were not read, so the estimate takes the classes "
-            "to be as common as among the labels. `fewlabel audit` measures their shares."
-        )
 
 
 def _start_notes(start: Start, test: Labelled | None) -> Iterator[str]:
@@ -155,14 +150,10 @@ def _start_notes(start: Start, test: Labelled | None) -> Iterator[str]:
         )
 
 
-def _answers(
-    inputs: Inputs, labelled: Labelled, fitted: FittedClassifier, tested: Tested
-) -> list[Answer]:
-    if inputs.test and (test := tested.predictions):
-        return some_answers(test.paths, inputs.test.of(test.paths), test.labels)
+def _held_out(task: Task, labelled: Labelled, fitted: FittedClassifier) -> list[Answer]:
     names = list(labelled.images)
     paths = [names[row] for row, _ in fitted.predicted]
-    return some_answers(paths, labelled.of(paths), (name for _, name in fitted.predicted))
+    return by_class(task, paths, labelled.of(paths), (name for _, name in fitted.predicted))
 
 
 def _doubts(labelled: Labelled, fitted: FittedClassifier) -> list[Doubt]:

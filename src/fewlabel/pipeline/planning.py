@@ -7,8 +7,6 @@ from functools import partial
 
 import torch
 
-from fewlabel.classify.folds import folds
-from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.retrieval import retrieval_map
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.labelled import Labelled
@@ -37,6 +35,7 @@ from fewlabel.results import FitResult
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import duration, say
+from fewlabel.tasks import task_for
 
 _TRIAL_LABELS = 100
 _ENOUGH_SCORE = 0.8  # of the start's retrieval score at its full size, for a size to be tuned at
@@ -124,7 +123,7 @@ def _best_score(store: FeatureStore, bundle: Bundle, sample: Labelled) -> float 
     found = store.read_pooled([bundle], sample.images)
     layers = found.features.split(bundle.encoder.pooled_widths(bundle.image_size), dim=1)
     together = torch.cat([unit(layer - layer.mean(dim=0)) for layer in layers], dim=1)
-    labels, groups = sample.of(found.names), sample.related(found.names)
+    labels, groups = sample.classes_of(found.names), sample.related(found.names)
     scores = [on_first(retrieval_map)(each, labels, groups) for each in (layers[0], together)]
     return max((score for score in scores if score is not None), default=None)
 
@@ -209,10 +208,10 @@ def _time_encoder(
 
 def _time_folds(store: FeatureStore, start: Start, size: int, labelled: Labelled) -> float:
     names, features = labelled.images, store.read(start.at(size), labelled.images).features
-    began = time.monotonic()
-    fit_probe(features, labelled.of(names))
+    task, began = task_for(labelled.syntax), time.monotonic()
+    task.probe(features, labelled.of(names))
     seconds = time.monotonic() - began
-    return seconds * (1 + len(folds(labelled.of(names), labelled.related(names), seed=0)))
+    return seconds * (1 + len(task.folds(labelled.of(names), labelled.related(names), seed=0)))
 
 
 def _try_on_labels(
@@ -230,7 +229,7 @@ def _try_on_labels(
         encoder, found = start.at(size).encoder, store.read_pooled([start.at(size)], sample)
         parts = found.features.split(encoder.pooled_widths(size), dim=1)
         features = parts[[None, *encoder.layers].index(layer)]
-        labels, groups = labelled.of(found.names), labelled.related(found.names)
+        labels, groups = labelled.classes_of(found.names), labelled.related(found.names)
         return on_first(retrieval_map)(features, labels, groups)
 
     if recipe.learns == "last-block":

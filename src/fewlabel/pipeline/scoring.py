@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from fewlabel.classify.choice import Choice
-from fewlabel.classify.estimate import cross_validate, measure, recall
-from fewlabel.classify.final import FittedClassifier, fit_and_estimate
+from fewlabel.classify.final import FittedClassifier, Learner
 from fewlabel.classify.imitation import ENOUGH_TO_IMITATE, imitate
-from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.retrieval import is_clearly_better
-from fewlabel.classify.self_training import SelfTraining, enough_unlabelled
+from fewlabel.classify.self_training import enough_unlabelled
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled, require_two_classes
-from fewlabel.features.predict import predict_from_features
+from fewlabel.features.answers import from_features
+from fewlabel.features.predict import predict_from_answers
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle
 from fewlabel.options.values import ClassWeights
@@ -22,6 +21,7 @@ from fewlabel.pipeline.plan import Plan, Slot
 from fewlabel.results import Estimate, Predictions, Scores
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.tasks import Task, task_for
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Selection:
     kept: Candidate  # one of the two
 
     @property
+    def task(self) -> Task:
+        return task_for(self.labelled.syntax)
+
+    @property
     def labels(self) -> list[str]:
         return self.labelled.of(self.labelled.images)
 
@@ -48,7 +52,9 @@ class Selection:
     def votes(self) -> list[float]:
         """What the labels give each representation of the kept model, if it has several."""
         widths = self.kept.bundle.encoder.voting_widths
-        learner = SelfTraining(self.kept.features, self.labels, widths=widths, groups=self.groups)
+        learner = self.task.learner(
+            self.kept.features, self.labels, widths=widths, groups=self.groups
+        )
         return learner.votes() if widths[1:] else []
 
     @property
@@ -93,7 +99,7 @@ def select_encoder(
         return Selection(labelled, before, None, before)
     after = Candidate(learnt, store.read(learnt, names).features)
     better = learnt.members or on_first(is_clearly_better)(
-        after.features, before.features, labelled.of(names), labelled.related(names)
+        after.features, before.features, labelled.classes_of(names), labelled.related(names)
     )
     return Selection(labelled, before, after, after if better else before)
 
@@ -122,10 +128,10 @@ def fit_classifier(
 ) -> FittedClassifier:
     """The kept encoder's classifier, with an estimate that repeats the choice of encoder."""
 
-    def on(candidate: Candidate) -> SelfTraining:
+    def on(candidate: Candidate) -> Learner:
         own = unlabelled if candidate is selection.kept else None
         widths = candidate.bundle.encoder.voting_widths
-        return SelfTraining(
+        return selection.task.learner(
             candidate.features,
             selection.labels,
             own,
@@ -137,9 +143,10 @@ def fit_classifier(
     start, learnt = on(selection.start), on(selection.learnt) if selection.learnt else None
     kept = learnt if learnt and selection.kept is selection.learnt else start
     is_chosen = not selection.kept.bundle.members
-    learner = Choice(kept, start, learnt, selection.groups) if learnt and is_chosen else kept
-    chosen = selection.labelled.how_chosen(selection.labelled.images)
-    return fit_and_estimate(learner, selection.groups, chosen, seed=seed, curve=curve)
+    labelled, groups = selection.labelled, selection.groups
+    learner = Choice(kept, start, learnt, groups, labelled.syntax) if learnt and is_chosen else kept
+    chosen = labelled.how_chosen(labelled.images)
+    return selection.task.fit_and_estimate(learner, groups, chosen, seed=seed, curve=curve)
 
 
 def with_imitation(store: FeatureStore, bundle: Bundle, images: Images) -> Bundle:
@@ -147,7 +154,9 @@ def with_imitation(store: FeatureStore, bundle: Bundle, images: Images) -> Bundl
     if not (bundle.members and (classifier := bundle.classifier)):
         return bundle
     images, plain = first(images, ENOUGH_TO_IMITATE), bundle.plain
-    answers = classifier.probabilities(store.read(bundle, images).features)
+    answers = task_for(classifier.syntax).imitation(classifier, store.read(bundle, images).features)
+    if answers is None:
+        return replace(bundle, imitation=None)  # an earlier fit's
     outputs = store.read_pooled([plain], images).features[:, : plain.encoder.width]
     return replace(bundle, imitation=on_first(imitate)(outputs, answers, classifier.classes))
 
@@ -155,10 +164,11 @@ def with_imitation(store: FeatureStore, bundle: Bundle, images: Images) -> Bundl
 def fit_plain(
     candidate: Candidate, selection: Selection, weights: ClassWeights, seed: int
 ) -> Estimated:
-    """The encoder with logistic regression on the labels alone."""
+    """The encoder with a classifier on the labels alone."""
     features, labels, groups = candidate.features, selection.labels, selection.groups
-    classifier = on_first(fit_probe)(features, labels, weights=weights)
-    estimate = on_first(cross_validate)(features, labels, seed=seed, weights=weights, groups=groups)
+    classifier, estimate = on_first(selection.task.fit_plain)(
+        features, labels, groups, weights, seed
+    )
     return Estimated(replace(candidate.bundle, classifier=classifier), estimate)
 
 
@@ -174,20 +184,33 @@ def score_on_test(
         )
     notes = []
     if test and answers:
-        labels = dict(zip(answers.paths, answers.labels, strict=True))
-        if len(labels) < (readable := len(test.images.keys() - store.skipped.keys())):
+        rows = {name: row for row, name in enumerate(answers.paths)}
+        if len(rows) < (readable := len(test.images.keys() - store.skipped.keys())):
             notes.append(
-                f"The budget covers an even sample of {len(labels):,} of the {readable:,} test "
+                f"The budget covers an even sample of {len(rows):,} of the {readable:,} test "
                 "images. `fewlabel predict` labels them all."
             )
-        if other_answers and len(other_answers.paths) < len(labels):
-            names = [name for name in other_answers.paths if name in labels]
-            accuracy = measure([labels[name] for name in names], test.of(names)).accuracy
+        if other_answers and len(other_answers.paths) < len(rows):
+            names = [name for name in other_answers.paths if name in rows]
+            same = _only(answers, [rows[name] for name in names])
+            accuracy = task_for(test.syntax).measure(same, test.of(names))[0].accuracy
             notes.append(
                 f"The other encoder had time for only {len(names):,} test images. To compare "
                 f"the two: on those same images, the saved model scores {accuracy:.1%}."
             )
     return Tested(scores, other_scores, answers, notes)
+
+
+def _only(predictions: Predictions, rows: list[int]) -> Predictions:
+    return Predictions(
+        [predictions.paths[row] for row in rows],
+        [predictions.labels[row] for row in rows],
+        [predictions.confidences[row] for row in rows],
+        [],
+        probabilities={
+            c: [own[row] for row in rows] for c, own in predictions.probabilities.items()
+        },
+    )
 
 
 def _score(
@@ -198,6 +221,7 @@ def _score(
         return Scores(bundle.image_size, model.estimate, None), None
     say(f"Testing {title}.")
     features = store.read(bundle, test.images, deadline=slot.deadline())
-    predictions = predict_from_features(bundle.classifier, features, {})
-    pairs = predictions.labels, test.of(predictions.paths)
-    return Scores(bundle.image_size, model.estimate, measure(*pairs), recall(*pairs)), predictions
+    answered = from_features(bundle.classifier, features)
+    predictions = predict_from_answers(bundle.classifier, answered, {}, probabilities=True)
+    measured = task_for(test.syntax).measure(predictions, test.of(predictions.paths))
+    return Scores(bundle.image_size, model.estimate, *measured), predictions

@@ -1,6 +1,7 @@
 """A map of a collection: a grid on which similar images lie near each other."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.manifold import TSNE
 from torch import Tensor
 
 from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.models.classifier import Classifier
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.pictures import address
 
@@ -24,6 +26,7 @@ class Tile:
     row: int
     name: str
     label: str
+    mark: str  # the class that it is marked with
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,24 @@ def draw_atlas(gallery: Gallery) -> Atlas | None:
     places = grid_places(gallery.pool.features[[numbers[name] for name in squares]])
     columns, rows = (1 + max(each) for each in zip(*places, strict=True))
     sheet, tiles = Image.new("RGB", (_TILE * columns, _TILE * rows), "white"), []
+    labels = gallery.predictions.labels if gallery.predictions else []
+    marks = _marks(labels, gallery.bundle.classifier)
     for (name, square), (column, row) in zip(squares.items(), places, strict=True):
         sheet.paste(square, (_TILE * column, _TILE * row))
-        label = gallery.predictions.labels[numbers[name]] if gallery.predictions else ""
-        tiles.append(Tile(column, row, name, label))
-    classes = sorted({tile.label for tile in tiles} - {""})
+        label = labels[numbers[name]] if labels else ""
+        tiles.append(Tile(column, row, name, label, marks.get(label, "")))
+    classes = sorted({tile.mark for tile in tiles} - {""})
     return Atlas(address(sheet), columns, rows, tiles, classes)
+
+
+def _marks(labels: list[str], classifier: Classifier | None) -> dict[str, str]:
+    """For each label, its rarest class, which tells most about an image that has several."""
+    classes = [classifier.syntax.classes_in(label) for label in labels] if classifier else []
+    counts = Counter(name for own in classes for name in own)
+    return {
+        label: min(own, key=counts.__getitem__, default=label)
+        for label, own in zip(labels, classes, strict=True)
+    }
 
 
 def grid_places(features: Tensor) -> list[tuple[int, int]]:

@@ -39,12 +39,12 @@ def training_curves(metrics: Sequence[Mapping[str, float]]) -> Iterator[Curve]:
             yield _curve(title, meaning, means, "step", "{:.3g}".format)
 
 
-def learning_curve(points: Sequence[CurvePoint]) -> Curve | None:
+def learning_curve(points: Sequence[CurvePoint], score: str = "accuracy") -> Curve | None:
     if len(points) < 2:
         return None
     rows = np.array([(point.labels, point.accuracy) for point in points])
     return _curve(
-        "Accuracy by the number of labels",
+        f"{score[0].upper()}{score[1:]} by the number of labels",
         "Of held-out labels, learning from fewer others.",
         rows,
         "",

@@ -24,8 +24,7 @@ def heat_map(encoder: Encoder, classifier: Classifier, image: Tensor, name: str)
     finally:
         for hook in hooks:
             hook.remove()
-    logits = classifier.logits(features)[0]
-    score = logits[classifier.classes.index(name)] - logits.mean()
+    score = classifier.evidence(features)[0, classifier.classes.index(name)]
     grids = [
         (output, len(cells))
         for output in reversed(outputs)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.pipeline.answers import Answer
 from fewlabel.reporting.confusions import Confusion
 from fewlabel.reporting.gallery import Gallery
@@ -32,7 +33,7 @@ def heat_maps(
     if not (classifier := gallery.bundle.classifier):
         return
     readable = [answer for answer in answers if answer.path in gallery.images]
-    chosen = _right_and_wrong(readable, ranked) or _unchecked(gallery)
+    chosen = _right_and_wrong(readable, ranked) or _unchecked(gallery, classifier.syntax)
     by_path = {answer.path: answer for answer in chosen}
     deadline = time.monotonic() + gallery.seconds / 5
     for done, (path, inputs, plain) in enumerate(gallery.inputs(by_path), 1):
@@ -55,10 +56,11 @@ def _right_and_wrong(answers: Sequence[Answer], ranked: Sequence[Confusion]) -> 
     return [answer for answer in chain(*zip_longest(right, wrong)) if answer]
 
 
-def _unchecked(gallery: Gallery) -> list[Answer]:
+def _unchecked(gallery: Gallery, syntax: LabelSyntax) -> list[Answer]:
     """An image of each predicted class, for a run that has no answers with a known truth."""
     assert gallery.predictions
-    paths = dict(zip(gallery.predictions.labels, gallery.predictions.paths, strict=True))
+    rows = zip(gallery.predictions.labels, gallery.predictions.paths, strict=True)
+    paths = {name: path for label, path in rows for name in syntax.classes_in(label)}
     return [Answer(path, "", name) for name, path in paths.items()][: 2 * _OF_EACH_KIND]
 
 

@@ -34,6 +34,7 @@ from fewlabel.options.learning import DEFAULT_START
 from fewlabel.results import InspectResult, Leak, Suspect, skipped_list
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import track
+from fewlabel.tasks import task_for
 
 _UNEVEN = 10  # the ratio of the commonest class to the rarest that is worth a note
 _MOST_COPIES = 100  # of one picture, in a search for neighbours
@@ -201,7 +202,7 @@ def _notes(labelled: Labelled, test: Labelled, *, judged: bool, by_model: bool) 
     if counts and max(counts.values()) >= _UNEVEN * min(counts.values()):
         yield (
             f"The classes are uneven: from {min(counts.values()):,} to {max(counts.values()):,} "
-            "labels. Judge by balanced accuracy, and consider --class-weights balanced."
+            f"labels. {task_for(labelled.syntax).wording.uneven}"
         )
     if single := [name for name, count in counts.items() if count == 1]:
         yield f"No accuracy can be estimated for {some_of(single)}, with one label each."

@@ -1,16 +1,19 @@
 """Writing a finished run's report from its record and its images."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from fewlabel.classify.estimate import Tally
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import load_bundle
+from fewlabel.pipeline.answers import Answer
 from fewlabel.pipeline.evidence import Evidence, HeadExamples, with_verdict
 from fewlabel.pipeline.planner import REPORT_SECONDS
 from fewlabel.pipeline.record import RunRecord
-from fewlabel.reporting import wording
+from fewlabel.reporting import multi_label, wording
 from fewlabel.reporting.atlas import draw_atlas
 from fewlabel.reporting.classes import class_rows
 from fewlabel.reporting.confusions import confusion_matrix, ranked_confusions
@@ -28,6 +31,7 @@ from fewlabel.reporting.views import training_views
 from fewlabel.results import FitResult
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.run_files import METRICS
+from fewlabel.tasks import MULTI_LABEL, SINGLE_LABEL, task_of
 from fewlabel.train.metrics import read_metrics
 
 _TEMPLATES = Environment(
@@ -75,22 +79,36 @@ def write_report(
         scratch.write_text(page, encoding="utf-8", errors="replace")  # names may not be Unicode
 
 
+def _class_sections(
+    result: FitResult, counts: Tally, answers: Sequence[Answer], gallery: Gallery | None
+) -> dict[str, Any]:
+    ranked = ranked_confusions(counts)
+    classes = class_rows(result, counts, ranked)
+    return {
+        "sections": ("classes", "mistakes", "matrix"),
+        "classes": classes,
+        "matrix": confusion_matrix(counts),
+        "mistakes": pictured_mistakes(ranked, classes, answers, gallery),
+        "ranked": ranked,
+    }
+
+
+# Each gives its templates, what they show, and the wrong answers in the order to explain them in.
+_CLASS_SECTIONS = {SINGLE_LABEL: _class_sections, MULTI_LABEL: multi_label.class_sections}
+
+
 def _judgement(result: FitResult, record: RunRecord, gallery: Gallery | None) -> dict[str, Any]:
     """For the sections on the classifier."""
     evidence, answers = record.evidence or Evidence(), record.answers or []
-    counts = evidence.tested or evidence.held_out
-    ranked = ranked_confusions(counts)
-    classes = class_rows(result, counts, ranked)
+    task, counts = task_of(result), evidence.tested or evidence.held_out
+    own = _CLASS_SECTIONS[task](result, counts, answers, gallery)
     labelled = set(record.sources.labelled if record.sources else ())
-    return {
+    return own | {
         "source": "the test images" if result.recall_intervals else "the held-out labels",
-        "classes": classes,
-        "matrix": confusion_matrix(counts),
-        "learning_curve": learning_curve(result.learning_curve),
-        "mistakes": pictured_mistakes(ranked, classes, answers, gallery),
-        "heat_maps": gallery and list(heat_maps(gallery, answers, ranked)),
+        "learning_curve": learning_curve(result.learning_curve, task.wording.score),
+        "heat_maps": gallery and list(heat_maps(gallery, answers, own["ranked"])),
         "least_certain": gallery and least_certain(gallery, labelled),
-        "doubts": doubtful_labels(evidence, gallery) if evidence.held_out else None,
+        "doubts": doubtful_labels(evidence, gallery, task.syntax) if evidence.held_out else None,
         "doubt_count": evidence.doubt_count,
     }
 

@@ -10,6 +10,7 @@ from fewlabel.classify.advice import command_for
 from fewlabel.data.images.origins import Collection
 from fewlabel.pipeline.record import RunRecord
 from fewlabel.results import DistillResult, FitResult, PretrainResult
+from fewlabel.tasks import task_of
 
 _AFTER_PRETRAINING = {
     "Label some images.": "fewlabel label RUN IMAGES --labels LABELS",
@@ -39,7 +40,10 @@ def next_steps(
         commands = _AFTER_DISTILLING
     if isinstance(result, FitResult):
         assert result.advice
-        commands = {result.advice.text: command_for(result.advice, embeddings=of_embeddings)}
+        flags = task_of(result).wording.flags
+        commands = {
+            result.advice.text: command_for(result.advice, embeddings=of_embeddings, flags=flags)
+        }
     run, sources = folder.resolve(), record.sources
     known = {"RUN": [str(run)], "RUN2": [f"{run}-fit"], "LABELS": ["more-labels.csv"]}
     if of_embeddings and sources and sources.images:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fewlabel.errors import counted
 from fewlabel.reporting.wording import percent
 from fewlabel.results import DistillResult, Estimate, FitResult, PretrainResult, Scores, wilson
+from fewlabel.tasks import task_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _accuracies(result: FitResult) -> dict[str, Estimate]:
     test = result.test
     accuracies = {
         "Measured on the test images": test and wilson(test.accuracy, test.count),
-        "Estimated for the collection": result.estimate,
+        f"Estimated for {task_of(result).wording.estimated}": result.estimate,
         "Estimated with classes equal": result.balanced_estimate,
     }
     return {title: each for title, each in accuracies.items() if each}
@@ -64,6 +65,7 @@ def _accuracies(result: FitResult) -> dict[str, Estimate]:
 
 def _sureness(result: FitResult) -> str:
     ranges = "Each range is a 95% interval, on a scale from 0 to 100%."
+    score = task_of(result).wording.score
     if test := result.test:
         estimates = " Trust it over the estimates, which come from the labels alone."
         return (
@@ -77,7 +79,7 @@ def _sureness(result: FitResult) -> str:
     if result.random_labels == result.labelled:
         return f"{held_out} The labels are a random sample of the collection."
     return (
-        f"{held_out} They are not known to be a random sample, so the accuracy on other images "
+        f"{held_out} They are not known to be a random sample, so the {score} on other images "
         "may differ."
     )
 
@@ -118,7 +120,11 @@ def _gain(start: Scores, learnt: Scores) -> str:
 def _teaching(result: FitResult) -> str:
     if not result.unlabelled_used:
         return ""
-    whose = "The figure for the one in use includes" if result.learnt else "The accuracy includes"
+    whose = (
+        "The figure for the one in use includes"
+        if result.learnt
+        else f"The {task_of(result).wording.score} includes"
+    )
     return f"{whose} what its classifier learnt from {result.unlabelled_used:,} unlabelled images."
 
 

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
+
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")  # label a folder; Hugging Face's names
 # In order of preference, as `plain` spells them.
 PATH_NAMES = (
@@ -26,6 +28,7 @@ class Columns:
 
     path: str | None = None
     label: str | None = None
+    syntax: LabelSyntax = ONE_CLASS  # of the labels
 
 
 USUAL_COLUMNS = Columns()

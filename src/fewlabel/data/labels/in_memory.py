@@ -1,7 +1,7 @@
 """The rows of labels that a caller holds: in a list, a mapping, a series or a data frame."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,10 @@ def label_text(value: object) -> str:
     """The class that a label in Python stands for. It is blank for an unlabelled image."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
-        raise InputError("Give one class for each image: a name or a number, not a vector.")
+        raise InputError(
+            "Give one class for each image: a name or a number, not a vector. For several, use "
+            "fewlabel.fit with multi_label=True."
+        )
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if is_missing(value) or value != value or value == -1:
@@ -50,8 +53,34 @@ def rows_in_memory(
     else:
         labels = [*items] if isinstance(items, Iterable) else []
         pairs = list(zip(_names(images, len(labels), has_order=has_order), labels, strict=True))
-    rows = (Row(n, str(name), label_text(label)) for n, (name, label) in enumerate(pairs))
-    return [row for row in rows if row.label]
+    labels, syntax = [label for _, label in pairs], columns.syntax
+    if syntax.is_exclusive:
+        names = [[label_text(label)] for label in labels]
+    else:
+        cells = enumerate(_cells_of_several(labels))
+        names = [syntax.names_in(cell, f"{source}, item {n}") for n, cell in cells]
+    return [Row(n, str(path), own) for n, (path, _) in enumerate(pairs) for own in names[n] if own]
+
+
+def _cells_of_several(labels: list[Any]) -> list[str]:
+    """Each label is a cell's text, a list of classes, or a row of 0 and 1 as scikit-learn's are."""
+    labels = [each.tolist() if hasattr(each, "tolist") else each for each in labels]
+    rows = [[*map(label_text, each)] for each in labels if isinstance(each, list | tuple)]
+    marks = {mark for row in rows for mark in row}
+    widths = {*map(len, rows)}
+    if len(widths) != 1 or min(widths) < 2 or not marks <= {"", "0", "1", "False", "True"}:
+        return [*map(_cell, labels)]
+    if any("" in row and any(row) for row in rows):
+        raise InputError(
+            "A row of labels is only partly filled in. Give each class a 0 or 1 or, for an "
+            "unlabelled image, give them all -1."
+        )
+
+    def cell(row: Any) -> str:
+        is_known = isinstance(row, list | tuple) and label_text(row[0])
+        return _cell([at for at, mark in enumerate(row) if mark]) if is_known else ""
+
+    return [*map(cell, labels)]
 
 
 def _names(images: Images, count: int, *, has_order: bool) -> list[str]:
@@ -115,6 +144,6 @@ def _have_paths(images: Images) -> bool:
 
 
 def _cell(value: Any) -> str:
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
+    if isinstance(value, list | tuple | Set) or getattr(value, "ndim", 0) == 1:
         return json.dumps([str(each) for each in value])
     return "" if getattr(value, "ndim", 0) else label_text(value)  # it may be an image

@@ -1,6 +1,6 @@
 """A user's CSV file of labels, changed in steps that can be taken back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +11,9 @@ from fewlabel.data.labels.header import cell_at
 from fewlabel.data.labels.labelled import Labelled, read_labels, spelling
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, text_layout
+from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.tables import protect, unprotect, write_table
-from fewlabel.data.labels.values import MISSING, one_label, restored
+from fewlabel.data.labels.values import MISSING, restored
 from fewlabel.errors import InputError
 
 _LONGEST_CLASS = 200
@@ -51,7 +52,7 @@ class LabelFile:
 
     def __init__(self, path: Path, images: Images, folder: Path, columns: Columns) -> None:
         self.path, self._images, self._folder, self._columns = path, images, folder, columns
-        self._given: set[str] = set()
+        self.syntax, self._given = columns.syntax, set[str]()
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
             names = (columns.path or "path", columns.label or "label")
@@ -64,7 +65,8 @@ class LabelFile:
 
     @property
     def classes(self) -> list[str]:
-        return sorted({*self.labelled.labels.values(), *self.predicted.values()})
+        labels = {*self.labelled.labels.values(), *self.predicted.values()}
+        return sorted({name for label in labels for name in self.syntax.classes_in(label)})
 
     def cell(self, name: str, column: str) -> str:
         """The text in an image's row, which is blank if it has no such row or column."""
@@ -104,24 +106,34 @@ class LabelFile:
             old.groups
             | {n: composed(r["group"]).casefold() for n, r in rows.items() if r["group"]},
             old.chosen | {name: how for name in rows if (how := self.how_chosen(name))},
+            syntax=self.syntax,
         )
         self.predicted = {name: own for name, own in self.predicted.items() if name not in change}
         self.asked = [name for name in self.asked if name not in change]
         return change
 
-    def relabel(self, names: Sequence[str], label: str) -> Change:
-        """Replace these images' labels. A blank one clears them, and leaves their rows."""
+    def relabel(self, names: Sequence[str], label: str, *, keep: Collection[str] = ()) -> Change:
+        """Replace these images' labels. A blank one clears them, and leaves their rows.
+
+        An image that has any of the classes `keep` has them afterwards too.
+        """
         self.refresh()
-        names = [name for name in names if self.labelled.labels.get(name, "") != label]
-        return self.rewrite({name: self._answer(label) for name in names})
+        rows, classes_in = {}, self.syntax.classes_in
+        for name in names:
+            old = self.labelled.labels.get(name, "")
+            kept = [each for each in classes_in(old) if each in keep]
+            if (new := self.syntax.label_of([*classes_in(label), *kept]) if kept else label) != old:
+                rows[name] = self._answer(new)
+        return self.rewrite(rows)
 
     def replace_class(self, old: str, new: str, *, note_old: bool) -> Change:
         """With `note_old`, another column keeps what the label no longer tells."""
         self.refresh()
         rows = {}
         for name, label in (self.labelled.labels | self.predicted).items():
-            if label == old:
-                rows[name] = {"label": protect(new)}
+            if old in (classes := self.syntax.classes_in(label)):
+                renamed = filter(None, (new if each == old else each for each in classes))
+                rows[name] = {"label": protect(self.syntax.label_of(renamed))}
                 if note_old:
                     earlier = unprotect(self.cell(name, PREVIOUS_LABEL))
                     rows[name][PREVIOUS_LABEL] = protect(f"{earlier} > {old}" if earlier else old)
@@ -172,7 +184,10 @@ class LabelFile:
                 places[name] = [end]
             line, *repeats = places[name]
             bare = padded([*[""] * self._path_at, protect(name)])
-            change[name] = Edit({c: self.cell(name, c) for c in row}, row, records.get(line))
+            before = {c: self.cell(name, c) for c in row}
+            if repeats and "label" in row and name in self.labelled.labels:
+                before["label"] = protect(self.labelled.labels[name])  # each row may have a part
+            change[name] = Edit(before, row, records.get(line))
             cells = padded(records[line].cells if line in records else bare)
             for column in row.keys() & at.keys():
                 cells[at[column]] = row[column]
@@ -235,7 +250,7 @@ class LabelFile:
         self._stamp = began
 
 
-def class_name(typed: str, known: Sequence[str]) -> str:
+def class_name(typed: str, known: Sequence[str], syntax: LabelSyntax = ONE_CLASS) -> str:
     """The known class that was meant, or else a new one that the file will read back."""
     name = composed(" ".join(typed.split()))
     if same := [each for each in known if spelling(each) == spelling(name)]:
@@ -245,6 +260,7 @@ def class_name(typed: str, known: Sequence[str]) -> str:
             f"A class needs a name of 1 to {_LONGEST_CLASS} characters that is not a "
             "spreadsheet's error. Type another."
         )
-    if name in MISSING or one_label(name, "This name") != name:
+    read = syntax.classes_in(syntax.label_of(syntax.names_in(name, "This name")))
+    if name in MISSING or read != (name,):
         raise InputError(f"{name!r} would be read as no class, or as a list of them. Type another.")
     return restored([*known, name]).get(name, name)

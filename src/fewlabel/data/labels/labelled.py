@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from fewlabel.data.images.archives import Packed, labels_of
@@ -23,7 +23,8 @@ from fewlabel.data.labels.kin import related_pairs
 from fewlabel.data.labels.matching import Matcher, composed, tidy
 from fewlabel.data.labels.shapes import geojson_files, rows_from_shapes
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
-from fewlabel.data.labels.values import as_known, mention_joined_labels, restored
+from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
+from fewlabel.data.labels.values import as_known, restored
 from fewlabel.data.labels.windows import scene_groups, window_advice, with_scenes_spread
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
@@ -38,6 +39,7 @@ class Labelled:
     groups: dict[str, str] = field(default_factory=dict)  # of those images that have one
     chosen: dict[str, str] = field(default_factory=dict)  # how, where the label file says
     copies: dict[str, str] = field(default_factory=dict)  # the image that each is a copy of
+    syntax: LabelSyntax = ONE_CLASS
 
     def __len__(self) -> int:
         return len(self.images)
@@ -59,14 +61,15 @@ class Labelled:
             {prefix + name: label for name, label in self.labels.items()},
             {prefix + name: group for name, group in self.groups.items()},
             {prefix + name: how for name, how in self.chosen.items()},
+            syntax=self.syntax,
         )
 
     def named_as(self, other: "Labelled") -> "Labelled":
         """With the other's spelling of classes that are numbers: 1 for 1.0, or the reverse."""
-        classes = other.counts()
-        return replace(
-            self, labels={n: as_known(label, classes) for n, label in self.labels.items()}
-        )
+        known, labels = other.counts(), {}
+        for name, own in zip(self.labels, self.classes_of(self.labels), strict=True):
+            labels[name] = self.syntax.label_of(as_known(each, known) for each in own)
+        return replace(self, labels=labels)
 
     def interleaved(self) -> "Labelled":
         """Reordered so that the classes take turns, and any first part holds them evenly."""
@@ -88,6 +91,9 @@ class Labelled:
     @property
     def is_grouped(self) -> bool:
         return bool(self.groups or self.kin)
+
+    def classes_of(self, names: Iterable[str]) -> list[tuple[str, ...]]:
+        return [self.syntax.classes_in(self.labels[name]) for name in names]
 
     def related(self, names: Iterable[str]) -> list[str] | None:
         """What each image shares with those that a split must not part it from, if any do."""
@@ -112,11 +118,17 @@ class Labelled:
         return [self.chosen.get(name, "") for name in names]
 
     def counts(self) -> dict[str, int]:
-        return dict(sorted(Counter(self.labels.values()).items()))
+        """How many images have each class."""
+        return dict(sorted(Counter(chain(*self.classes_of(self.labels))).items()))
+
+    @property
+    def is_varied(self) -> bool:
+        """Whether two of the labels differ, so that there is something to learn."""
+        return len(set(self.labels.values())) > 1
 
     def numbers(self) -> dict[str, int]:
-        """Each image's class, as its place among the sorted class names."""
-        index = {label: number for number, label in enumerate(self.counts())}
+        """Each image's label, as its place among the sorted labels."""
+        index = {label: number for number, label in enumerate(sorted({*self.labels.values()}))}
         return {name: index[label] for name, label in self.labels.items()}
 
     def fingerprint(self) -> str:
@@ -139,12 +151,13 @@ def read_class_folders(
 
 
 def _own_labels(source: Path, images: Images, columns: Columns, split: Split | None) -> Labelled:
+    syntax = columns.syntax
     # Beside class folders, columns of 0 and 1 are more likely notes on the images than classes.
     is_flat = len({name.rpartition("/")[0] for name in images}) == 1
     for table in filter(Path.is_file, (source / name for name in METADATA_FILES)):
         try:
-            rows = list(read_rows(table, columns, one_hot=is_flat))
-            return _from_rows(rows, images, source, table)
+            rows = list(read_rows(table, columns, one_hot=is_flat or not syntax.is_exclusive))
+            return _from_rows(rows, images, source, table, syntax)
         except NoHeader:  # it holds captions, say
             if columns != USUAL_COLUMNS:
                 raise
@@ -156,15 +169,22 @@ def _own_labels(source: Path, images: Images, columns: Columns, split: Split | N
                 )
     packed = {name: origin for name, origin in images.items() if isinstance(origin, Packed)}
     if labels := labels_of(packed, columns.label):
-        rows = _restored([Row(0, name, label) for name, label in labels.items()], source)
-        return _labelled(images, {row.path: (repr(row.path), row.label) for row in rows}, source)
+        named = ((n, own) for n, cell in labels.items() for own in _names(cell, n, syntax))
+        rows = _restored([Row(0, name, own) for name, own in named], source)
+        found = [(row.path, repr(row.path), row.label) for row in rows]
+        return _labelled(images, found, source, syntax)
+    if not syntax.is_exclusive:
+        raise InputError(
+            f"{source} is a folder, and class folders do not say which other classes an image "
+            "has. For several classes an image, give a CSV file with rows such as a.jpg,road;trees"
+        )
     # In a folder of shards, the classes are the top folders inside them.
     inner = {
         name: name.partition(f"{origin.archive.name}/")[2] or name
         for name, origin in packed.items()
     } or {name: name for name in images}
     classes = classes_by_folder(inner, source, split)
-    return _labelled(images, {name: ("its folder", own) for name, own in classes.items()}, source)
+    return _labelled(images, [(n, "its folder", own) for n, own in classes.items()], source, syntax)
 
 
 def read_labels(
@@ -172,7 +192,8 @@ def read_labels(
 ) -> Labelled:
     """Read `source`, for the `images` found in `folder`. Images there keep their names."""
     if isinstance(source, InMemory):
-        return _from_rows(rows_in_memory(source, images, folder, columns), images, folder, source)
+        rows = rows_in_memory(source, images, folder, columns)
+        return _from_rows(rows, images, folder, source, columns.syntax)
     if not source.exists():
         raise InputError(
             f"{source} does not exist. Give --labels a CSV file with the columns path,label, "
@@ -184,8 +205,11 @@ def read_labels(
     found = _own_labels(source, own_images, columns, "train")
     found = replace(found, groups=scene_groups(found.images) | found.groups)
     if are_embeddings(images):  # they are known by name alone
-        rows = [Row(n, name, label) for n, (name, label) in enumerate(found.labels.items(), 1)]
-        return _from_rows(rows, images, folder, source)
+        cells = enumerate(found.labels.items(), 1)
+        rows = [
+            Row(n, name, own) for n, (name, c) in cells for own in _names(c, name, found.syntax)
+        ]
+        return _from_rows(rows, images, folder, source, columns.syntax)
     outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
     paths, labels, groups = {}, dict[str, str](), {}
@@ -196,7 +220,7 @@ def read_labels(
         paths[name] = path
         if inner in found.groups:
             groups[name] = found.groups[inner]
-    return Labelled(paths, labels, groups)
+    return Labelled(paths, labels, groups, syntax=found.syntax)
 
 
 def read_test(
@@ -211,8 +235,9 @@ def read_test(
 
 
 def require_two_classes(labelled: Labelled, source: object) -> None:
-    if len(classes := labelled.counts()) < 2:
-        found = f"only one class, {some_of(classes)}" if classes else "no labels"
+    if not labelled.is_varied:
+        labels = set(labelled.labels.values())
+        found = f"only one class, {some_of(labels)}" if labels else "no labels"
         raise InputError(
             f"Among its readable images, {source} has {found}. "
             "Label images of at least two classes."
@@ -246,7 +271,12 @@ def spelling(label: str) -> str:
 def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
     files = geojson_files(source, images)
     rows = rows_from_shapes(files, images, columns) if files else list(read_rows(source, columns))
-    return _from_rows(rows, images, folder, source)
+    return _from_rows(rows, images, folder, source, columns.syntax)
+
+
+def _names(label: str, image: str, syntax: LabelSyntax) -> list[str]:
+    """What a label names that comes from no table, and so is never a list's text."""
+    return [label] if syntax.is_exclusive else syntax.names_in(label, repr(image))
 
 
 def _restored(rows: Sequence[Row], source: object) -> list[Row]:
@@ -271,17 +301,21 @@ def _restored(rows: Sequence[Row], source: object) -> list[Row]:
 
 
 def _from_rows(
-    rows: Sequence[Row], images: Images, folder: Collection, source: Path | InMemory
+    rows: Sequence[Row],
+    images: Images,
+    folder: Collection,
+    source: Path | InMemory,
+    syntax: LabelSyntax,
 ) -> Labelled:
     table = source if isinstance(source, Path) else None
     rows, unit = _restored(rows, source), row_unit(source)
-    mention_joined_labels({row.label: f"{source}, {unit} {row.line}" for row in rows})
+    syntax.warn_of_joined({row.label: f"{source}, {unit} {row.line}" for row in rows})
     root, beside = folder if isinstance(folder, Path) else None, table.parent if table else Path()
     rows = with_scenes_spread(rows, images, folder=root, beside=beside)
     matcher = Matcher(images, [row.path for row in rows], folder=root, beside=beside)
     is_metadata = table and table.name in METADATA_FILES
     found: dict[str, Row] = {}
-    missing = []
+    given, missing = [], list[str]()
     for row in rows:
         names = (is_metadata and matcher.beside(row.path)) or matcher.find(row.path)
         place = f"{source}, {unit} {row.line}: {row.path!r}"
@@ -290,23 +324,24 @@ def _from_rows(
         if not names and (advice := window_advice(row.path, images)):
             raise InputError(f"{place} is not an image in {folder}. {advice}")
         if not names:
-            missing.append(place)
+            missing += [place] if place not in missing[-1:] else []
             continue
         earlier = found.setdefault(names[0], row)
-        if composed(earlier.label.strip()) != composed(row.label.strip()):
+        name, other = composed(row.label.strip()), composed(earlier.label.strip())
+        if name != other and (conflict := syntax.conflict(name, other)):
             raise InputError(
                 f"{place} is labelled {row.label!r} here and {earlier.label!r} above, in {unit} "
-                f"{earlier.line}. An image cannot have several labels: keep one of the two."
+                f"{earlier.line}. {conflict}"
             )
+        if row is earlier or name != other:
+            given.append((names[0], f"{unit} {row.line}", row.label))
     if missing:
         more = f", nor are {len(missing) - 1:,} others" if missing[1:] else ""
         raise InputError(
             f"{missing[0]} is not an image in {folder}{more}. Remove such rows, "
             f"or write paths relative to that folder, like {next(iter(images))!r}."
         )
-    labelled = _labelled(
-        images, {n: (f"{unit} {r.line}", r.label) for n, r in found.items()}, source
-    )
+    labelled = _labelled(images, given, source, syntax)
     groups = {name: composed(found[name].group).casefold() for name in labelled.images}
     return replace(
         labelled,
@@ -315,10 +350,12 @@ def _from_rows(
     )
 
 
-def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: object) -> Labelled:
-    """`found` has each image's place in the `source`, and its label as it was written."""
+def _labelled(
+    images: Images, found: Sequence[tuple[str, str, str]], source: object, syntax: LabelSyntax
+) -> Labelled:
+    """`found` has images, each with a place in the `source` and a class as it is written there."""
     places: dict[str, str] = {}
-    for place, label in found.values():
+    for _, place, label in found:
         places.setdefault(composed(label), place)
     spellings: dict[str, str] = {}
     for label, place in places.items():
@@ -334,5 +371,8 @@ def _labelled(images: Images, found: Mapping[str, tuple[str, str]], source: obje
                 f"{source}, {place}: {label!r} and {other!r} ({places[other]}) differ only in "
                 "the spaces around them, and are read as one class."
             )
-    labels = {name: composed(found[name][1].strip()) for name in sorted(found)}
-    return Labelled({name: images[name] for name in labels}, labels)
+    classes = defaultdict[str, list[str]](list)
+    for name, _, label in found:
+        classes[name].append(composed(label.strip()))
+    labels = {name: syntax.label_of(classes[name]) for name in sorted(classes)}
+    return Labelled({name: images[name] for name in labels}, labels, syntax=syntax)

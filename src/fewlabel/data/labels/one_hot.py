@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from fewlabel.data.labels.columns import LABEL_NAMES, UNLABELLED_NAMES, VAGUE_NAMES, plain
 from fewlabel.data.labels.header import Header, Line, cell_at
+from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.data.labels.values import MISSING
-from fewlabel.errors import InputError, some_of
+from fewlabel.errors import InputError, counted, some_of
 from fewlabel.runtime.progress import say
 
 _NUMBER = re.compile(r"([01])(?:[.,]0+)?(?:e\+?0+)?")  # as spreadsheets and numpy.savetxt write it
 _WORDS = {"true": "1", "false": "0"} | dict.fromkeys(map(str.lower, MISSING), "")
 _NO_CLASSES = (*VAGUE_NAMES, "index", "unnamed:0", "group")
+_MOST_MISTYPED = 0.25  # of a class's cells; with more, the column holds something else
 
 
 def with_label_column(
-    names: Sequence[str], lines: Sequence[Line], header: Header, place: str
+    names: Sequence[str], lines: Sequence[Line], header: Header, place: str, syntax: LabelSyntax
 ) -> list[Line] | None:
     """The lines with their classes in a new first cell, or None if the table is of another kind.
 
@@ -41,7 +43,8 @@ def with_label_column(
         beside = (
             own for own, mark in zip(chosen, columns[at], strict=True) if mark not in ("0", "")
         )
-        if rows and not any(beside):
+        is_mostly_marks = len(rows) <= _MOST_MISTYPED * sum(map(bool, columns[at]))
+        if rows and (not any(beside) or (is_mostly_marks and not syntax.is_exclusive)):
             line, cells = lines[rows[0]]
             raise InputError(
                 f"{place} {line}: {names[at]!r} is {cells[at][:40]!r}. With a column for each "
@@ -51,10 +54,27 @@ def with_label_column(
         return None
     labels = _class_names({at: names[at].strip() for at in classes})
     say(f"Reading a column of 0 and 1 for each class: {some_of(labels.values(), limit=9)}.")
-    return [
-        (line, [json.dumps([labels[at] for at in own if at in labels]), *cells])
-        for (line, cells), own in zip(lines, chosen, strict=True)
-    ]
+    if not syntax.is_exclusive:
+        _mention_doubts(names, columns, classes)
+
+    def cell(row: int) -> str:
+        """Zeros say that an image has none of the classes, and blanks that nobody looked."""
+        own = [labels[at] for at in chosen[row] if at in labels]
+        has_only_zeros = not chosen[row] and any(columns[at][row] for at in labels)
+        return json.dumps(own) if own or has_only_zeros else ""
+
+    return [(line, [cell(row), *cells]) for row, (line, cells) in enumerate(lines)]
+
+
+def _mention_doubts(
+    names: Sequence[str], columns: dict[int, list[str]], classes: list[int]
+) -> None:
+    """Where classes do not rule each other out, nothing else would show a misreading."""
+    if others := [names[at] for at in columns if at not in classes and "1" in columns[at]]:
+        say(f"Not reading {some_of(others)} as a class, since it holds more than 0 and 1.")
+    rows = zip(*(columns[at] for at in classes), strict=True)
+    if partial := sum("" in marks and "0" in marks for marks in rows):
+        say(f"Warning: in {counted(partial, 'row')} with a 0, the blank cells are read as 0 too.")
 
 
 def _mark(cell: str) -> str:

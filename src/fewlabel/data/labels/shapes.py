@@ -33,6 +33,11 @@ def geojson_files(source: Path, images: Images) -> list[Path]:
 
 def rows_from_shapes(files: Sequence[Path], images: Images, columns: Columns) -> list[Row]:
     """A row for each window that the shapes give one class."""
+    if not columns.syntax.is_exclusive:
+        raise InputError(
+            f"{files[0]} has shapes, which do not say what other classes a window has. For "
+            "several classes a window, use `label --multi-label`, or a CSV file of windows."
+        )
     if not (grids := list(by_grid(images))):
         raise InputError(
             f"{files[0]} has shapes, which label the windows of a large image. Add --tile PX."

@@ -17,8 +17,8 @@ from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.exports import MOST_EXPORT_BYTES, Record, cvat_records, json_records
 from fewlabel.data.labels.header import Header, Line, cell_at, find_columns
 from fewlabel.data.labels.one_hot import with_label_column
+from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.data.labels.tables import unprotect
-from fewlabel.data.labels.values import one_label
 from fewlabel.errors import InputError, first_line, some_of
 
 MOST_BYTES = 500_000_000  # of the file, unzipped
@@ -38,6 +38,8 @@ _Readings = Callable[[], Iterable[Iterator[Line]]]  # gives each way to see a so
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One name that an image was given. A cell with several makes a row for each."""
+
     line: int
     path: str
     label: str
@@ -73,7 +75,7 @@ def rows_of_table(
     """The rows that have a label, in the first of the `readings` that has the columns."""
     with closing(_tables(readings, source, columns, one_hot=one_hot)) as tables:
         table = next(tables)
-        yield from _labelled(source, table.rows, table.header)
+        yield from _labelled(source, table.rows, table.header, columns.syntax)
 
 
 def text_layout(source: Path, columns: Columns) -> tuple[str, int, Header]:
@@ -125,9 +127,8 @@ def _one_hot_tables(readings: _Readings, source: object, columns: Columns) -> It
             header = find_columns(named, replace(columns, label="label"), str(source))
             if header and sum(map(bool, names)) > 1 + bool(names[0]):
                 rows = list(islice(lines, MOST_ROWS + 1))
-                if labelled := with_label_column(
-                    names, rows, header, f"{source}, {row_unit(source)}"
-                ):
+                place = f"{source}, {row_unit(source)}"
+                if labelled := with_label_column(names, rows, header, place, columns.syntax):
                     yield _Table(reading, line, header, iter(labelled))
 
 
@@ -150,16 +151,18 @@ def _readings(source: Path) -> Iterator[Iterator[Line]]:
             yield ((reader.line_num, cells) for cells in reader)
 
 
-def _labelled(source: object, lines: Iterable[Line], header: Header) -> Iterator[Row]:
+def _labelled(
+    source: object, lines: Iterable[Line], header: Header, syntax: LabelSyntax
+) -> Iterator[Row]:
     start = f"{source}, {row_unit(source)}"
     for line, cells in lines:
         if line > MOST_ROWS:
             raise InputError(f"{source} has over {MOST_ROWS:,} rows. Keep the labelled ones.")
         place, path = f"{start} {line}", header.path_in(cells)
-        label = one_label(unprotect(cell_at(cells, header.label)), place)
-        if label in EXCEL_ERRORS:
+        names = syntax.names_in(unprotect(cell_at(cells, header.label)), place)
+        if errors := [name for name in names if name in EXCEL_ERRORS]:
             raise InputError(
-                f"{place}: the label is a spreadsheet's error, {label}. "
+                f"{place}: the label is a spreadsheet's error, {errors[0]}. "
                 "Correct it, or leave it blank."
             )
         if any(cells[header.width :]):
@@ -167,14 +170,15 @@ def _labelled(source: object, lines: Iterable[Line], header: Header) -> Iterator
                 f"{place} has more cells than the header. Name every column, and "
                 "put quotes around a path or label that holds the delimiter."
             )
-        if "\n" in path.strip() + label.strip() or _SWALLOWED_ROW.search("\0".join(cells)):
+        is_broken = any("\n" in text.strip() for text in (path, *names))
+        if is_broken or _SWALLOWED_ROW.search("\0".join(cells)):
             raise InputError(
                 f"{place}: a cell in the row for {path[:60]!r} runs over several "
                 "lines. Close the quote, or remove the line break."
             )
-        if label.strip():
+        for name in filter(str.strip, names):
             group = "" if header.group is None else cell_at(cells, header.group).strip()
-            yield Row(line, path, label, group, header.chosen_in(cells))
+            yield Row(line, path, name, group, header.chosen_in(cells))
 
 
 def _text_lines(source: Path) -> Iterator[str]:

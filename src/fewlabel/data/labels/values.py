@@ -3,13 +3,12 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 from fewlabel.data import earlier_rules
-from fewlabel.errors import InputError, some_of
-from fewlabel.runtime.progress import say
+from fewlabel.errors import InputError
 
 MISSING = ("nan", "NaN", "<NA>", "NaT")  # pandas's words for a blank. NA and None may be classes.
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(?:\.0)?")
@@ -17,19 +16,17 @@ _STRUCTURE = re.compile(r"""\[\s*[]{"']|\{\s*["']""")  # how a list of names or 
 _LONGEST_LITERAL = 10_000
 
 
-def one_label(cell: str, place: str) -> str:
-    """The cell itself; or the only name in it, if it is a list or Label Studio's answer."""
+def listed_names(cell: str, place: str) -> list[str] | None:
+    """The names in a cell that is a list or Label Studio's answer. None if it is plain text."""
     if not _STRUCTURE.match(cell):
-        return cell
+        return None
     names = _names_in(_parsed(cell))
     if names is None:
         raise InputError(
             f"{place}: the label {cell[:50]!r} is not a class; it may be a box or a mask. "
             "Export one class for each whole image, or name another column with --label-column."
         )
-    if len(names := list(dict.fromkeys(names))) > 1:
-        raise _several(names, place)
-    return names[0] if names else ""
+    return names
 
 
 def restored(labels: Collection[str]) -> dict[str, str]:
@@ -59,26 +56,6 @@ def as_known(label: str, classes: Collection[str]) -> str:
     ):
         return label
     return next((each for each in (match[1], f"{match[1]}.0") if each in classes), label)
-
-
-def mention_joined_labels(places: Mapping[str, str]) -> None:
-    """Warn of the first label that may be several classes in one cell. `places` says where."""
-    for label, place in places.items():
-        words = _parts(label, r"\s|(?<!\d),|,(?!\d)")  # not the decimal comma of 1,5
-        if len(_parts(label, "[;|]")) > 1 or (words[1:] and all(w in places for w in words)):
-            say(f"Warning: {place}: {label!r} is read as one class, not as several labels.")
-            return
-
-
-def _parts(label: str, separator: str) -> list[str]:
-    return [part.strip() for part in re.split(separator, label) if part.strip()]
-
-
-def _several(names: Iterable[str], place: str) -> InputError:
-    return InputError(
-        f"{place}: the image has several labels ({some_of(names)}), and fewlabel learns one class "
-        "for each image. Keep one, or give the combination a name of its own."
-    )
 
 
 def _parsed(cell: str) -> Any:

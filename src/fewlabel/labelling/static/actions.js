@@ -6,7 +6,7 @@ import { advance, putFirst } from "./queue.js";
 import { ask, inTurn } from "./server.js";
 import { send } from "./sync.js";
 
-const AFRESH = { typed: "", marked: 0, warning: "", zoomed: false };
+const AFRESH = { typed: "", marked: 0, warning: "", zoomed: false, ticks: null };
 
 const fail = (error) => update({ failure: `Not saved. ${error.message}`, sending: null });
 const isBlocked = () => page.failure || page.waiting || page.finished;
@@ -29,12 +29,12 @@ export function sendAndWait(verb, body) {
   return send(verb, body).finally(() => update({ waiting: page.waiting - 1 }));
 }
 
-export function give(label) {
+export function give(label, details = {}) {
   const items = targets();
   if (page.waiting) return update({ warning: "The last change was still being saved. Answer again." });
   if (isBlocked()) return;
   if (!items.length) return update({ warning: "Select the images to change first." });
-  if (page.view === "review") return sendAndWait("change", { ids: ids(items), label }).catch(fail);
+  if (page.view === "review") return sendAndWait("change", { ids: ids(items), label, ...details }).catch(fail);
   const what = items.length > 1 ? counted(items.length, "image") : items[0].name;
   decide("answer", items, { label }, `“${label}” for ${what}`);
 }

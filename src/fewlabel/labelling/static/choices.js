@@ -3,6 +3,7 @@
 import { give } from "./actions.js";
 import { isSameClass, matching } from "./matching.js";
 import { page, targets, update } from "./page.js";
+import { save, ticks, toggle } from "./ticks.js";
 
 const FEW_CLASSES = 10;
 
@@ -10,10 +11,20 @@ export const hasManyClasses = () => page.state.classes.length > FEW_CLASSES;
 
 export const typedName = () => page.typed.trim();
 
-export const listed = () => (typedName() ? matching(page.state.classes, typedName()) : page.state.classes);
+// What a class's key or button does.
+export const choose = (name) => (page.state.toggles ? toggle(name) : give(name));
+
+// A new class is listed as soon as it is ticked, though the server learns of it only when it is saved.
+function classes() {
+  const known = page.state.classes;
+  const fresh = page.state.toggles ? [...ticks().keys()].filter((own) => !known.some(({ name }) => name === own)) : [];
+  return [...known, ...fresh.map((name) => ({ name, key: "", count: 0 }))];
+}
+
+export const listed = () => (typedName() ? matching(classes(), typedName()) : classes());
 
 export const isNewName = () =>
-  Boolean(typedName()) && !page.state.classes.some(({ name }) => isSameClass(name, typedName()));
+  Boolean(typedName()) && !classes().some(({ name }) => isSameClass(name, typedName()));
 
 export function guesses() {
   const [item] = page.view === "review" ? [] : targets();
@@ -28,12 +39,13 @@ export function moveMark(step) {
 
 // This never makes a class.
 export function giveMarked() {
+  if (page.state.toggles && !typedName()) return save();
   const label = onOffer()[page.marked];
-  if (label !== undefined) give(label);
+  if (label !== undefined) choose(label);
   else if (typedName()) update({ warning: "No class matches. Shift+Enter makes a new one, and Esc starts again." });
   else update({ warning: "There is no guess to accept. Choose a class." });
 }
 
 export function giveTyped() {
-  if (typedName()) give(typedName());
+  if (typedName()) choose(typedName());
 }

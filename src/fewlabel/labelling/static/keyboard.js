@@ -1,10 +1,11 @@
 // The keys. No letter is a command: letters go to the box, so stray typing changes no label.
 
-import { clear, give, redo, skip, undo } from "./actions.js";
-import { giveMarked, giveTyped, moveMark } from "./choices.js";
+import { clear, redo, skip, undo } from "./actions.js";
+import { choose, giveMarked, giveTyped, moveMark } from "./choices.js";
 import { $ } from "./dom.js";
 import { back, toggleSimilar, toggleZoom } from "./navigation.js";
 import { page, update } from "./page.js";
+import { areTouched, saveNone } from "./ticks.js";
 
 const TIME_TO_LOOK_MS = 200; // an Enter that follows an answer sooner was not meant for the new image
 let answeredAt = -Infinity;
@@ -19,7 +20,7 @@ function answering(event, action) {
 
 function onEnter(event) {
   if (event.target.matches("button, summary")) return null; // reached with Tab
-  if (!page.typed && event.timeStamp - answeredAt < TIME_TO_LOOK_MS) {
+  if (!page.typed && !areTouched() && event.timeStamp - answeredAt < TIME_TO_LOOK_MS) {
     return () => update({ warning: "That Enter came too soon after the last answer, and was ignored." });
   }
   return answering(event, event.shiftKey ? giveTyped : giveMarked);
@@ -41,7 +42,8 @@ function actionFor(event) {
   if (target === $("typed") || page.typed || event.altKey) return null;
   if (key === " " && target.matches("button, summary")) return null;
   const keyed = page.state.classes.find((each) => each.key === key);
-  if (keyed) return answering(event, () => give(keyed.name));
+  if (keyed) return answering(event, () => choose(keyed.name));
+  if (key === "-" && page.state.toggles) return answering(event, saveNone);
   return { ArrowRight: skip, Delete: clear, " ": toggleZoom, "+": toggleSimilar, "/": () => $("typed").focus() }[key];
 }
 

@@ -4,6 +4,7 @@ import { page, targets, update } from "./page.js";
 import { isDecided } from "./queue.js";
 import { ask, inTurn } from "./server.js";
 import { refresh } from "./sync.js";
+import { areTouched } from "./ticks.js";
 
 function show(view, selected = []) {
   update({ view, selected: new Map(selected.map((item) => [item.id, item])), zoomed: false, warning: "", marked: 0 });
@@ -47,6 +48,7 @@ export function back() {
   if (page.failure) dismiss();
   else if (page.typed) update({ typed: "", marked: 0, warning: "" });
   else if (page.zoomed) toggleZoom();
+  else if (areTouched()) update({ ticks: null });
   else if (page.view === "review" && page.selected.size) deselect();
   else showOne();
 }

@@ -10,6 +10,7 @@ export const page = {
   zoomed: false,
   typed: "",
   marked: 0, // which of the classes on offer Enter gives
+  ticks: null, // with --multi-label, once the user has changed any: see ticks.js
   warning: "", // why a key or click did nothing
   sending: null, // the last action, until the server tells of it
   unsaved: 0,

@@ -1,13 +1,14 @@
 // The model's guesses, the box to type in, and the list of classes.
 
-import { give } from "../actions.js";
-import { giveTyped, guesses, hasManyClasses, isNewName, listed, typedName } from "../choices.js";
+import { choose, giveTyped, guesses, hasManyClasses, isNewName, listed, typedName } from "../choices.js";
 import { $, counted, element, fill, percent, write } from "../dom.js";
 import { page, targets } from "../page.js";
+import { ticks } from "../ticks.js";
+import { drawAnswer, togglesHint } from "./toggles.js";
 
 const LONGEST_IN_COLUMNS = 40; // characters of a name
 
-function classButton(name, key, note, onclick = () => give(name)) {
+function classButton(name, key, note, onclick = () => choose(name)) {
   const badge = element("kbd", { textContent: key ?? "", className: /^\d$/.test(key) ? "digit" : "" });
   const parts = [badge, element("span", {}, name), element("small", {}, note)];
   return element("button", { className: "class", title: name, onclick }, ...parts);
@@ -20,7 +21,8 @@ function question() {
 }
 
 function hint() {
-  if (typedName()) return listed().length ? "Enter gives the marked class, and ↑ ↓ move the mark." : "";
+  if (typedName()) return listed().length ? `Enter ${page.state.toggles ? "ticks" : "gives"} the marked class, and ↑ ↓ move the mark.` : "";
+  if (page.state.toggles) return togglesHint();
   if (page.view === "similar") return `Click any that do not belong. Then choose the class of all ${targets().length}.`;
   if (page.view === "review") return "Click pictures to select them, or a run of them with Shift.";
   if (!targets().length) return "";
@@ -53,9 +55,11 @@ function drawList() {
     maker.classList.add("new");
     return [...buttons, maker];
   });
-  classes.forEach(({ count }, at) => {
+  const states = page.state.toggles && ticks();
+  classes.forEach(({ name, count }, at) => {
     const button = $("classes").children[at];
     button.lastChild.textContent = count.toLocaleString();
+    if (states) button.ariaPressed = states.get(name) ?? "false";
     button.disabled = !targets().length;
     const isMarked = Boolean(typedName()) && at === page.marked;
     if (isMarked && !button.matches(".marked")) button.scrollIntoView({ block: "nearest" });
@@ -65,6 +69,7 @@ function drawList() {
 
 export function drawClasses() {
   document.querySelector("main").classList.toggle("many", hasManyClasses());
+  document.querySelector("main").classList.toggle("toggles", page.state.toggles);
   if ($("typed").value !== page.typed) {
     $("typed").value = page.typed;
     $("typed").blur(); // the digits are keys again
@@ -72,6 +77,6 @@ export function drawClasses() {
   $("typed").disabled = page.finished;
   write("hint", page.warning || hint());
   $("hint").classList.toggle("warning", Boolean(page.warning) || page.view === "similar");
-  drawGuesses();
+  (page.state.toggles ? drawAnswer : drawGuesses)();
   drawList();
 }

@@ -2,33 +2,36 @@
 
 import { $, element, fill } from "../dom.js";
 import { page, redraw } from "../page.js";
+import { spelt } from "../ticks.js";
 import { openEditor } from "./editor.js";
 import { tiles } from "./tiles.js";
 
 const AT_FIRST = 24; // images of a section; each "more" shows four times as many
 const limits = {};
 
-const given = ({ label }) => [element("small", { title: label }, label)];
+const shown = (label) => (page.state.toggles ? spelt(label) : label);
+const given = ({ label }) => [element("small", { title: label }, shown(label))];
 const likelier = ({ likely }) => (likely ? [element("small", { className: "likely", title: likely }, `${likely}?`)] : []);
 
 function section(id, title, items, captions, ...controls) {
   const limit = limits[id] ?? AT_FIRST;
   const heading = element("h2", {}, title, element("small", {}, items.length.toLocaleString()), ...controls);
-  const shown = tiles(items.slice(0, limit), captions);
+  const made = tiles(items.slice(0, limit), captions);
   if (items.length > limit) {
     const onclick = () => ((limits[id] = 4 * limit), redraw());
-    shown.push(element("button", { onclick }, `${(items.length - limit).toLocaleString()} more…`));
+    made.push(element("button", { onclick }, `${(items.length - limit).toLocaleString()} more…`));
   }
-  const made = element("section", {}, heading, element("div", { className: "tiles" }, ...shown));
-  made.dataset.section = id;
-  return made;
+  const whole = element("section", {}, heading, element("div", { className: "tiles" }, ...made));
+  whole.dataset.section = id;
+  return whole;
 }
 
-function sections({ doubtful, latest, skipped, classes }) {
+function sections({ doubtful, latest, skipped, classless, classes }) {
   const special = [
     ["doubtful", "Doubtful: correct them, or give the same class again", doubtful, (item) => [...given(item), ...likelier(item)]],
     ["latest", "Your latest answers", latest, given],
     ["skipped", "Skipped", skipped, () => []],
+    ["classless", "None of the classes", classless, likelier],
   ];
   const editing = (name) => element("button", { onclick: () => openEditor(name) }, "Edit class");
   return [

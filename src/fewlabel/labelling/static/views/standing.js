@@ -5,7 +5,8 @@ import { $, percent, write } from "../dom.js";
 import { page } from "../page.js";
 
 function accuracy({ accuracy, low, high }) {
-  return `Accuracy about ${percent(accuracy)} (${percent(low)} to ${percent(high)})`;
+  const { score } = page.state;
+  return `${score[0].toUpperCase()}${score.slice(1)} about ${percent(accuracy)} (${percent(low)} to ${percent(high)})`;
 }
 
 let hadRoom = null;

@@ -1,0 +1,133 @@
+"""All that depends on how many classes an image can have.
+
+A task's `syntax` reads and writes its labels, and its classifiers give its answers.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from fewlabel.classify.estimate import Tally
+from fewlabel.classify.final import FittedClassifier, Learner
+from fewlabel.classify.folds import Fold, Groups
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.data.labels.syntax import LabelSyntax
+from fewlabel.models.classifier import Classifier
+from fewlabel.options.values import ClassWeights
+from fewlabel.results import (
+    Advice,
+    Estimate,
+    FitResult,
+    Measurement,
+    MultiLabelResult,
+    Predictions,
+)
+
+
+class VotingLearner(Learner, Protocol):
+    def votes(self) -> list[float]:
+        """The share that the labels give each representation."""
+
+
+@dataclass(frozen=True)
+class Wording:
+    score: str  # what an estimate or a test measures
+    prefix: str  # goes before a figure, unless that goes without saying
+    estimated: str  # the images that the estimate is for
+    unsampled: str  # what follows if the labels are not a random sample
+    uneven: str  # what to do about uneven classes
+    flags: tuple[str, ...]  # that give `fit` this task
+    sample_command: str  # that measures a model on a sample, with placeholders in capitals
+
+
+class Task(ABC):
+    syntax: LabelSyntax
+    wording: Wording
+
+    @abstractmethod
+    def require(self, feature: str) -> None:
+        """Refuse a command or option, named as it is typed, that cannot serve this task."""
+
+    @abstractmethod
+    def learner(
+        self,
+        features: Tensor,  # [L, D]
+        labels: Sequence[str],
+        unlabelled: Tensor | None = None,  # [U, D]
+        *,
+        weights: ClassWeights = None,
+        widths: Sequence[int] | None = None,  # of representations that lie side by side
+        groups: Groups = None,
+    ) -> VotingLearner: ...
+
+    @abstractmethod
+    def folds(self, labels: Sequence[str], groups: Groups, *, seed: int) -> list[Fold]: ...
+
+    @abstractmethod
+    def fit_and_estimate(
+        self,
+        learner: Learner,
+        groups: Groups,
+        chosen: Sequence[str],
+        *,
+        seed: int,
+        curve: bool = True,
+        alarm: bool = True,
+    ) -> FittedClassifier:
+        """The calibrated classifier, with all that cross-validation says of it."""
+
+    @abstractmethod
+    def probe(self, features: Tensor, labels: Sequence[str]) -> Classifier:
+        """A quick classifier on the labels alone."""
+
+    @abstractmethod
+    def fit_plain(
+        self,
+        features: Tensor,
+        labels: Sequence[str],
+        groups: Groups,
+        weights: ClassWeights,
+        seed: int,
+    ) -> tuple[Classifier, Estimate | None]:
+        """A classifier on the labels alone that is fit to be saved, and its estimate."""
+
+    @abstractmethod
+    def imitation(self, classifier: Classifier, features: Tensor) -> Tensor | None:
+        """The answers [N, classes] for a plain network to imitate, if one can stand in."""
+
+    @abstractmethod
+    def measure(
+        self, predictions: Predictions, truth: Sequence[str]
+    ) -> tuple[Measurement, dict[str, float]]:
+        """The score of predictions that have probabilities, and each class's recall."""
+
+    @abstractmethod
+    def pairs(self, label: str, predicted: str) -> list[tuple[str, str]]:
+        """One answer as the report counts it: true classes, each with what was given for it."""
+
+    @abstractmethod
+    def details(
+        self, fitted: FittedClassifier, predictions: Predictions | None, truth: Sequence[str]
+    ) -> MultiLabelResult | None:
+        """What a result holds for this task alone, from the labels and any test."""
+
+    @abstractmethod
+    def notes(self, used: Labelled, fitted: FittedClassifier, unlabelled: int) -> Iterator[str]:
+        """What limits the estimate, for labels among so many `unlabelled` images."""
+
+    @abstractmethod
+    def advise(self, fitted: FittedClassifier) -> Advice: ...
+
+    @abstractmethod
+    def with_verdict(self, result: FitResult, tested: Tally, doubts: int) -> FitResult:
+        """The result with its recalls' intervals, verdict and advice, whichever release made it.
+
+        Test images, if there are any, outweigh the estimates from the labels.
+        """
+
+    @abstractmethod
+    def class_summary(self, result: FitResult, most: int) -> Iterator[str]:
+        """Lines on how well each class is found, for the `most` weakest."""

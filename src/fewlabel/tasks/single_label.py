@@ -1,0 +1,122 @@
+"""One class for each image."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from fewlabel.classify.advice import advise, headline
+from fewlabel.classify.estimate import Tally, cross_validate, measure, recall, recall_intervals
+from fewlabel.classify.final import FittedClassifier, fit_and_estimate
+from fewlabel.classify.folds import Groups, folds
+from fewlabel.classify.probe import fit_probe
+from fewlabel.classify.self_training import SelfTraining
+from fewlabel.data.labels.labelled import Labelled
+from fewlabel.data.labels.syntax import ONE_CLASS
+from fewlabel.errors import some_of
+from fewlabel.models.classifier import Classifier
+from fewlabel.options.values import ClassWeights
+from fewlabel.results import Advice, Estimate, FitResult, Measurement, Predictions, wilson
+from fewlabel.tasks.base import Task, Wording
+
+
+class SingleLabel(Task):
+    syntax = ONE_CLASS
+    wording = Wording(
+        score="accuracy",
+        prefix="",
+        estimated="the collection",
+        unsampled="the estimate leans on the model itself",
+        uneven="Judge by balanced accuracy, and consider --class-weights balanced.",
+        flags=(),
+        sample_command="fewlabel audit RUN IMAGES --labels SAMPLE",
+    )
+    learner = staticmethod(SelfTraining)
+    folds = staticmethod(folds)
+    fit_and_estimate = staticmethod(fit_and_estimate)
+    probe = staticmethod(fit_probe)
+
+    def require(self, feature: str) -> None:
+        """Everything serves it."""
+
+    def fit_plain(
+        self,
+        features: Tensor,
+        labels: Sequence[str],
+        groups: Groups,
+        weights: ClassWeights,
+        seed: int,
+    ) -> tuple[Classifier, Estimate | None]:
+        estimate = cross_validate(features, labels, seed=seed, weights=weights, groups=groups)
+        return fit_probe(features, labels, weights=weights), estimate
+
+    def imitation(self, classifier: Classifier, features: Tensor) -> Tensor:
+        return classifier.probabilities(features)
+
+    def measure(
+        self, predictions: Predictions, truth: Sequence[str]
+    ) -> tuple[Measurement, dict[str, float]]:
+        return measure(predictions.labels, truth), recall(predictions.labels, truth)
+
+    def pairs(self, label: str, predicted: str) -> list[tuple[str, str]]:
+        return [(label, predicted)]
+
+    def details(
+        self, fitted: FittedClassifier, predictions: Predictions | None, truth: Sequence[str]
+    ) -> None:
+        return None
+
+    def notes(self, used: Labelled, fitted: FittedClassifier, unlabelled: int) -> Iterator[str]:
+        remedy = (
+            "Label each class in a second group"
+            if used.is_grouped
+            else "Label another image of each"
+        )
+        if not fitted.recall:
+            yield f"With no label to hold out, confidence is not calibrated either. {remedy}."
+        elif unheld := sorted(used.counts().keys() - fitted.recall.keys()):
+            why = (
+                "whose groups are a class's only one" if used.is_grouped else "with one image each"
+            )
+            yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
+        if fitted.recall and unlabelled and not fitted.unlabelled and fitted.random < len(used):
+            yield (
+                f"The {unlabelled:,} unlabelled images were not read, so the estimate takes the "
+                "classes to be as common as among the labels. `fewlabel audit` measures their "
+                "shares."
+            )
+
+    def advise(self, fitted: FittedClassifier) -> Advice:
+        return fitted.advice
+
+    def with_verdict(self, result: FitResult, tested: Tally, doubts: int) -> FitResult:
+        estimated = result.estimated_recall_intervals or {
+            name: wilson(recall, result.counts[name])
+            for name, recall in (result.estimated_recall or {}).items()
+        }
+        measured, test = recall_intervals(tested), result.test
+        recall = estimated | measured
+        if result.estimate and not recall:  # the first release kept no recalls
+            recall = dict.fromkeys(result.counts, Estimate(1.0, 0.0, 1.0))
+        overall = wilson(test.accuracy, test.count) if test else result.estimate
+        return replace(
+            result,
+            recall_intervals=measured,
+            estimated_recall_intervals=estimated,
+            verdict=headline(overall, recall),
+            advice=advise(
+                result.counts,
+                recall,
+                doubts=doubts,
+                sampled=test.count if test else result.random_labels,
+                curve=result.learning_curve,
+            ),
+        )
+
+    def class_summary(self, result: FitResult, most: int) -> Iterator[str]:
+        if recall := result.recall_intervals or result.estimated_recall_intervals:
+            source = "On the test images" if result.recall_intervals else "From the labels"
+            yield f"{source}, each class's recall and its 95% interval, the lowest first:"
+            for name in sorted(recall, key=lambda name: recall[name].accuracy)[:most]:
+                own = recall[name]
+                yield f"  {name}: {own.accuracy:.0%} ({own.low:.0%} to {own.high:.0%})"
