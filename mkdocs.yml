@@ -18,6 +18,7 @@ validation:
   anchors: warn
 nav:
   - First steps: index.md
+  - A worked example: example.md
   - Your own data: inputs.md
   - Scenes and slides: scenes.md
   - Labelling: labelling.md

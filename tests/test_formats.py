@@ -124,3 +124,14 @@ def test_a_run_keeps_the_rules_that_its_inputs_were_read_by(tmp_path, monkeypatc
     result = fewlabel.fit("images", "labels.csv", "run", init="../start.safetensors", **small)
     assert (result.images, result.classes) == (10, ["0.0", "1.0", "nan"])
     assert json.loads(Path("run/run.json").read_text())["training"]["resumed_from_step"] == 2
+
+
+@pytest.mark.parametrize("run", ["joined", "multi-label"])
+def test_version_4_keeps_a_joined_model_and_one_of_several_labels(run):
+    samples = Path(__file__).parent / "formats"
+    expected = list(csv.DictReader((samples / "v4" / f"{run}.csv").read_text().splitlines()))
+    found = fewlabel.predict(
+        samples / "v4" / run, samples / "v2-runs/images.npy", precision="float32"
+    )
+    assert found.confidences == pytest.approx([float(r["confidence"]) for r in expected], abs=5e-3)
+    assert sum(a != row["label"] for a, row in zip(found.labels, expected, strict=True)) <= 1
