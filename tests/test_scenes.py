@@ -367,3 +367,15 @@ def test_a_damaged_part_costs_only_its_windows_and_control_points_reach_the_map(
         assert [point.y for point in dataset.gcps[0]] == [0, -9, 0] and dataset.gcps[1] == CRS
     with pytest.raises(InputError, match="control points"):
         fewlabel.predict(folder / "run", scene, map=tmp_path / "m.geojson")
+
+
+def test_shapes_of_another_slide_never_land_on_the_only_one(tmp_path):
+    Image.fromarray(NOISE).save(slide := tmp_path / "a.png")
+    own = write_shapes(tmp_path / "a.geojson", ({"label": "x"}, "Point", [1, 1]))
+    write_shapes(tmp_path / "b.geojson", ({"label": "y"}, "Point", [30, 1]))
+    named = write_shapes(tmp_path / "all.json", ({"label": "y", "path": "b.png"}, "Point", [1, 1]))
+    for labels in (tmp_path, named):
+        with pytest.raises(InputError, match="Name it after its image"):
+            labels_by_place(labels, slide)
+    own.unlink()
+    assert labels_by_place(tmp_path, slide) == {(1, 0): "y"}

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path, PurePosixPath
@@ -44,9 +44,10 @@ def rows_from_shapes(files: Sequence[Path], images: Images, columns: Columns) ->
         )
     placements = {grid: placement_of(grid.scene) for grid in grids}
     claims = defaultdict[str, list[Shape]](list)
+    are_named = any(_namesakes(file, grids) for file in files)
     for file in files:
         drawing, used = read_drawing(file, columns), set[int]()
-        for grid, shapes in _by_scene(drawing, file, placements).items():
+        for grid, shapes in _by_scene(drawing, file, placements, are_named=are_named).items():
             placements[grid].require_transform(grid.name)
             in_pixels = _in_pixels(shapes, drawing.crs, placements[grid])
             for name, shape in _claims(in_pixels, grid):
@@ -70,31 +71,40 @@ def rows_from_shapes(files: Sequence[Path], images: Images, columns: Columns) ->
 
 
 def _by_scene(
-    drawing: Drawing, file: Path, placements: dict[Grid, Placement]
+    drawing: Drawing,
+    file: Path,
+    placements: dict[Grid, Placement],
+    *,
+    are_named: bool,  # whether this file, or one beside it, is named after a scene
 ) -> dict[Grid, list[Shape]]:
     """A shape is on the scene that it or its file names, or else wherever it lies on Earth."""
     grids = {grid.name: grid for grid in placements}
     sources = {name: grid.scene.source for name, grid in grids.items()}
     matcher = Matcher(sources, (), folder=None, beside=file.parent)
-    namesakes = [g for n, g in grids.items() if file.stem in _name_and_stem(n)]
+    namesakes = _namesakes(file, placements)
     on_earth = [grid for grid, placement in placements.items() if placement.is_on_earth]
-    usual = namesakes if len(namesakes) == 1 else on_earth or [*grids.values()] * (len(grids) == 1)
+    usual = namesakes if len(namesakes) == 1 else on_earth
+    has_others = any(shape.scene and not matcher.find(shape.scene) for shape in drawing.shapes)
+    # Pixels fit any image, so they go to the only one unless they seem meant for another.
+    if not usual and len(grids) == 1 and not (are_named or has_others):
+        usual = [*grids.values()]
     found = defaultdict[Grid, list[Shape]](list)
     for shape in drawing.shapes:
         named = matcher.find(shape.scene) if shape.scene else []
         if len(named) != 1 and not usual:
             raise InputError(
-                f"{file} does not say which of {some_of(grids, limit=3)} it was drawn on. Name it "
-                f"after its image, as in {PurePosixPath(next(iter(grids))).stem}.geojson; "
-                "--labels may be a folder of such files."
+                f"{file} does not say that it was drawn on one of {some_of(grids, limit=3)}. Name "
+                f"it after its image, as in {PurePosixPath(next(iter(grids))).stem}.geojson, or "
+                "leave it out; --labels may be a folder of such files."
             )
         for grid in [grids[named[0]]] if len(named) == 1 else usual:
             found[grid].append(shape)
     return found
 
 
-def _name_and_stem(name: str) -> tuple[str, str]:
-    return PurePosixPath(name).name, PurePosixPath(name).stem
+def _namesakes(file: Path, grids: Iterable[Grid]) -> list[Grid]:
+    paths = {grid: PurePosixPath(grid.name) for grid in grids}
+    return [grid for grid, path in paths.items() if file.stem in (path.name, path.stem)]
 
 
 def _in_pixels(shapes: list[Shape], crs: str | None, placement: Placement) -> list[Shape]:
