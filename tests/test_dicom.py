@@ -15,6 +15,7 @@ from fewlabel.data.images.decode import decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import read_labels
+from fewlabel.data.scenes.tiling import Tiling
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"  # those that its package holds
 RAMP = np.arange(0, 4096, 64, dtype=np.uint16).reshape(8, 8)
@@ -163,3 +164,12 @@ def test_a_run_holds_patients_out_and_keeps_no_name_or_id(tmp_path, dinov2, caps
     assert {"report.html", "model.json"} <= {file.name for file in run.iterdir()}
     written = b"".join(file.read_bytes() for file in run.iterdir())
     assert b"secret" not in (written + "".join(capsys.readouterr()).encode()).lower()
+
+
+def test_the_windows_of_one_patients_files_are_one_group(tmp_path):
+    for name, patient in zip("abc", "778", strict=True):
+        write(tmp_path / f"{name}.dcm", PatientID=patient)
+    (tmp_path / "l.csv").write_text('path,label\na.dcm,x\n"b.dcm#x=0,y=0,size=4",y\nc.dcm,x\n')
+    labelled = read_labels(tmp_path / "l.csv", scan(tmp_path, tiling=Tiling(4, 4)), tmp_path)
+    groups = labelled.related(labelled.images)
+    assert len(set(groups[:5])) == 1 and len(set(groups)) == 2

@@ -10,9 +10,9 @@ from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.cache.stream import readable
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.columns import RANDOM
+from fewlabel.data.labels.kin import dicom_file
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scenes.cutting import large_image_notes
-from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
 from fewlabel.pipeline.answers import Answer, by_class, some_answers, tallied
@@ -123,7 +123,8 @@ def _estimate_notes(
     yield from task.notes(used, fitted, len(inputs.unlabelled))
     if used.kin:
         groups = set(used.related(used.images) or ())
-        kin = "Windows that touch" if tiling_of(used.images) else "Each patient's images"
+        is_dicom = any(dicom_file(name, origin) for name, origin in used.images.items())
+        kin = "Each patient's images" if is_dicom else "Windows that touch"
         yield (
             f"{kin} are held out together: the "
             f"{len(used):,} labels make {counted(len(groups), 'group')}."

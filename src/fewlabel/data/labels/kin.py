@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fewlabel.data.images.dicom import patient_of
 from fewlabel.data.images.kinds import may_be_dicom
-from fewlabel.data.images.origins import Images, Member, Window
+from fewlabel.data.images.origins import Images, Member, Origin, Window
 from fewlabel.data.labels.columns import CONFIRMED_TOGETHER
 
 
@@ -22,12 +22,25 @@ def related_pairs(images: Images, groups: Mapping[str, str]) -> list[tuple[str, 
 def _of_one_patient(images: Images, groups: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     firsts: dict[bytes, str] = {}
     for name, origin in images.items():
-        if not (isinstance(origin, Path | Member) and may_be_dicom(name)):
+        if not (file := dicom_file(name, origin)):
             continue
-        if name in groups and not groups[name].startswith(CONFIRMED_TOGETHER):
+        if name in groups and _is_the_users(groups[name], origin):
             continue
-        if (patient := patient_of(origin)) and firsts.setdefault(patient, name) != name:
+        if (patient := patient_of(file)) and firsts.setdefault(patient, name) != name:
             yield name, firsts[patient]
+
+
+def dicom_file(name: str, origin: Origin) -> Path | Member | None:
+    """The file that this image is, or is a window of, if that may be DICOM."""
+    if isinstance(origin, Window) and origin.grid:
+        name, origin = origin.grid.name, origin.scene.source
+    return origin if isinstance(origin, Path | Member) and may_be_dicom(name) else None
+
+
+def _is_the_users(group: str, origin: Origin) -> bool:
+    """The page makes groups too, and so does a label for a whole scene."""
+    is_of_scene = isinstance(origin, Window) and group == origin.scene.digest.hex()
+    return not (is_of_scene or group.startswith(CONFIRMED_TOGETHER))
 
 
 def _touching(images: Images) -> Iterator[tuple[str, str]]:
