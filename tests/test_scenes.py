@@ -16,6 +16,7 @@ from rasterio.warp import transform
 from samples import CLASSES, stripes
 
 import fewlabel
+from fewlabel.commands import export
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.decode import decode_whole
@@ -28,6 +29,7 @@ from fewlabel.errors import InputError
 from fewlabel.features import answers
 from fewlabel.labelling.app import make_app
 from fewlabel.labelling.session import open_session
+from fewlabel.options.applying import ExportOptions
 from fewlabel.options.labelling import LabelOptions
 
 pytestmark = [
@@ -379,3 +381,10 @@ def test_shapes_of_another_slide_never_land_on_the_only_one(tmp_path):
             labels_by_place(labels, slide)
     own.unlink()
     assert labels_by_place(tmp_path, slide) == {(1, 0): "y"}
+
+
+def test_int8_is_checked_on_the_runs_windows(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewlabel.commands.export.export", lambda *_, int8_by, **rest: int8_by)
+    for images in (None, folder / "scene.tif"):
+        options = ExportOptions(folder / "run", tmp_path / "m.onnx", int8=True, images=images)
+        assert export.run(options).keys() == windows(folder / "scene.tif").keys()

@@ -29,9 +29,9 @@ def _real_images(bundle: Bundle, options: ExportOptions) -> Images:
     if not bundle.classifier:
         raise InputError("--int8 is checked by a classifier's answers. Give a run that has one.")
     if options.images is not None:
-        return in_sample_order(scan(options.images), 0)
+        return in_sample_order(scan(options.images, tiling=bundle.tiling), 0)
     record = read_record(bundle.folder) if bundle.folder else None
-    if not (found := record and find_run_images(record, None)):
+    if not (found := record and find_run_images(record, None, bundle.tiling)):
         raise InputError("--int8 needs real images, and the run's were not found. Give --images.")
     return found.training
 
