@@ -21,6 +21,8 @@ from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import read_labels
 from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import Axis, empty_windows, tiling_of
@@ -388,3 +390,14 @@ def test_int8_is_checked_on_the_runs_windows(folder, tmp_path, monkeypatch):
     for images in (None, folder / "scene.tif"):
         options = ExportOptions(folder / "run", tmp_path / "m.onnx", int8=True, images=images)
         assert export.run(options).keys() == windows(folder / "scene.tif").keys()
+
+
+def test_the_page_keeps_a_labelled_scene_one_group_and_says_what_it_cannot_clear(tmp_path):
+    Image.fromarray(NOISE).save(tmp_path / "a.png")
+    (tmp_path / "l.csv").write_text("path,label\na.png,x\n")
+    images = windows(tmp_path, 8, 40)
+    file = LabelFile(tmp_path / "l.csv", images, tmp_path, Columns())
+    with pytest.raises(InputError, match="its whole scene"):
+        file.relabel([*images][:1], "")
+    file.replace_class("x", "y", note_old=False)
+    assert file.labelled.counts() == {"y": 4} and len({*file.labelled.related(images)}) == 1

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewlabel.data.images.origins import Images, stamp
+from fewlabel.data.images.origins import Images, Window, stamp
 from fewlabel.data.labels.columns import PREVIOUS_LABEL, WAYS_CHOSEN, Columns, plain
 from fewlabel.data.labels.csv_text import CsvText, Record
 from fewlabel.data.labels.header import cell_at
@@ -141,6 +141,12 @@ class LabelFile:
 
     def rewrite(self, rows: Mapping[str, Cells]) -> Change:
         self.refresh()
+        for name in (name for name in rows if rows[name].get("label") == ""):
+            if name not in self._places and isinstance(self._images[name], Window):
+                raise InputError(
+                    f"{name!r} has the label of its whole scene, and cannot be left without one. "
+                    f"Give it another class, or remove the scene's row from {self.path.name}."
+                )
         change = self._write(rows)
         self._read()
         return change

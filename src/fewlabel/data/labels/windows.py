@@ -16,14 +16,17 @@ _WINDOW = re.compile(r"#x=\d+,y=\d+,size=(\d+)\s*$")
 def with_scenes_spread(
     rows: Sequence[Row], images: Images, *, folder: Path | None, beside: Path
 ) -> Sequence[Row]:
-    """A scene's row becomes one for each of its windows that has no row of its own."""
+    """A scene's row becomes one for each of its windows that has no row of its own.
+
+    Those that have one are still in the scene's group.
+    """
     if not (grids := {grid.name: (grid, own) for grid, own in by_grid(images).items()}):
         return rows
     scenes = {name: grid.scene.source for name, (grid, _) in grids.items()}
     whole = {name: origin for name, origin in images.items() if not _WINDOW.search(name)}
     paths = [_WINDOW.sub("", row.path) for row in rows]
     matcher = Matcher(scenes | whole, paths, folder=folder, beside=beside)
-    own, of_scenes = [], []
+    own, of_scenes = [], list[Row]()
     for row, path in zip(rows, paths, strict=True):
         if len(found := matcher.find(path)) != 1 or found[0] not in grids:
             own.append(row)
@@ -33,7 +36,8 @@ def with_scenes_spread(
             grid, windows = grids[found[0]]
             group = row.group or grid.scene.digest.hex()
             of_scenes += [replace(row, path=name, group=group) for name in windows]
-    named = {row.path for row in own}
+    named, groups = {row.path for row in own}, {row.path: row.group for row in of_scenes}
+    own = [replace(row, group=row.group or groups.get(row.path, "")) for row in own]
     return [*own, *(row for row in of_scenes if row.path not in named)]
 
 
