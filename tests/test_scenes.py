@@ -401,3 +401,11 @@ def test_the_page_keeps_a_labelled_scene_one_group_and_says_what_it_cannot_clear
         file.relabel([*images][:1], "")
     file.replace_class("x", "y", note_old=False)
     assert file.labelled.counts() == {"y": 4} and len({*file.labelled.related(images)}) == 1
+
+
+def test_a_broken_file_does_not_keep_a_tiled_run_from_sorting_small_images(folder, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    Image.fromarray(NOISE[:SIDE, :SIDE]).save(images / "small.png")
+    (images / "broken.png").write_bytes(b"")
+    fewlabel.predict(folder / "run", images, sort_into=tmp_path / "sorted")
+    assert [link.name for link in tmp_path.glob("sorted/*/*")] == ["small.png"]

@@ -9,9 +9,10 @@ from itertools import chain, compress
 from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
-from fewlabel.data.images.origins import Collection, Images
+from fewlabel.data.images.origins import Collection, Images, Origin, Window
 from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER
 from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
+from fewlabel.data.scenes.scene import Unreadable
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import (
@@ -46,7 +47,7 @@ class _Manifest:
 def require_sortable(
     folder: Path, source: Collection, images: Images, *, table: Path | None, overwrite: bool
 ) -> None:
-    if not all(isinstance(origin, Path) for origin in images.values()):
+    if not all(isinstance(origin, Path) or _is_unreadable(origin) for origin in images.values()):
         raise InputError("--sort-into links to files, and these images are none. Use --out.")
     if isinstance(source, Path):
         here, there = folder.resolve(), source.resolve()
@@ -68,6 +69,10 @@ def require_sortable(
         raise InputError(f"{folder} holds files of your own. Give --sort-into a new folder.")
     if held and manifest and manifest.finished and not overwrite:
         raise InputError(f"{folder} already has links. Add --overwrite, or choose another folder.")
+
+
+def _is_unreadable(origin: Origin) -> bool:
+    return isinstance(origin, Window) and isinstance(origin.scene, Unreadable)
 
 
 @contextmanager
