@@ -143,6 +143,8 @@ def summary(result: Suggestions, options: SuggestOptions) -> Iterator[str]:
     yield f"Wrote {len(result.paths):,} images to {options.out}."
     if options.audit:
         yield "Fill in the labels, and give the file to `audit` as --labels."
+    elif options.random and not columns_for(options.model, options.columns).syntax.is_exclusive:
+        yield "Fill in the labels, and give the file to `fit` as --test."
     elif options.random:
         yield "Fill in the labels, and give the file to `audit` as --labels, or to `fit` as --test."
     else:
