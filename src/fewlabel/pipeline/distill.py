@@ -34,7 +34,7 @@ from fewlabel.train.optimizer import OptimizerSettings
 from fewlabel.train.trainer import Trainer
 
 FEWEST_IMAGES = 20
-_TEACHER_SHARE = 0.4  # of the budget, for images that it has not read before
+_TEACHER_SHARE = 0.3  # of the budget, for images that it has not read before
 _HELD_OUT, _MOST_HELD_OUT = 10, 1000  # one image in so many measures the agreement
 _CLASSIFIER_IMAGES, _CLASSIFIER_SECONDS = 3000, 15.0
 # An alarm grows with these, and would otherwise outweigh the network.
