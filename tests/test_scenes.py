@@ -247,6 +247,9 @@ def test_qupaths_files_go_to_the_slides_that_they_are_named_after(tmp_path, caps
     found = read_labels(tmp_path / "drawn", images, tmp_path / "images").labels
     assert found == {"a.png#x=0,y=0,size=24": "Tumor", "b.png#x=24,y=0,size=24": "Stroma"}
     assert "several classes fall in 'a.png#x=48,y=0,size=24'" in capsys.readouterr().err
+    (tmp_path / "drawn" / "Tumor").mkdir()
+    assert read_labels(tmp_path / "drawn", images, tmp_path / "images").labels == found
+    assert "not the folders of" in capsys.readouterr().err
     for name, shape, message in (
         ("c", (tumour, "Point", [1, 1]), "Name it after its image"),
         ("a", (tumour, "Point", [999, 1]), "No shape of"),

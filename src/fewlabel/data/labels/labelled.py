@@ -270,6 +270,11 @@ def spelling(label: str) -> str:
 
 def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
     files = geojson_files(source, images)
+    if files and any(each.is_dir() for each in source.glob("[!.]*")):
+        say(
+            f"Warning: the labels are the shapes in {some_of(each.name for each in files)}, and "
+            f"not the folders of {source}. To use those, move the shapes out of it."
+        )
     rows = rows_from_shapes(files, images, columns) if files else list(read_rows(source, columns))
     return _from_rows(rows, images, folder, source, columns.syntax)
 
