@@ -12,7 +12,7 @@ from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.architectures import with_channels
-from fewlabel.models.bundle import FORMAT_VERSION, Bundle, identify, load_bundle
+from fewlabel.models.bundle import FORMAT_VERSION, Bundle, identify, load_bundle, ready_for
 from fewlabel.options.learning import DistillOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.distill import distill, flips_of, student_size
@@ -40,6 +40,7 @@ def run(options: DistillOptions) -> DistillResult:
     tested = set(earlier.sources.left_out if earlier and earlier.sources else ())
     found = scan(options.images, tiling=teacher.tiling)
     images = {name: each for name, each in found.items() if name not in tested}
+    teacher = ready_for(teacher, images)
     data: dict[str, str | None] = {"images": fingerprint(images)}
     data[CONTENTS] = on_first(content_digest)(images)
     require_alike(data, "the images")
