@@ -133,5 +133,6 @@ def test_version_4_keeps_a_joined_model_and_one_of_several_labels(run):
     found = fewlabel.predict(
         samples / "v4" / run, samples / "v2-runs/images.npy", precision="float32"
     )
+    expected.sort(key=lambda row: found.paths.index(row["path"]))
     assert found.confidences == pytest.approx([float(r["confidence"]) for r in expected], abs=5e-3)
     assert sum(a != row["label"] for a, row in zip(found.labels, expected, strict=True)) <= 1

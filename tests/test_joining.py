@@ -120,15 +120,15 @@ def test_the_default_start_goes_on_without_its_companion(data, dinov2, monkeypat
 
 
 def test_a_class_that_shows_in_one_of_many_bands_is_found(dinov2):
-    random, classes = np.random.default_rng(0), np.arange(60) % 2
-    images = random.normal(1000, 200, (60, 16, 16, 7)) * random.uniform(0.9, 1.1, (60, 1, 1, 1))
+    random, classes = np.random.default_rng(0), np.arange(140) % 2
+    images = random.normal(1000, 200, (140, 16, 16, 7)) * random.uniform(0.9, 1.1, (140, 1, 1, 1))
     images[..., 4] += 150 * classes[:, None, None]
     images = images.astype(np.uint16)
-    labels = [*map(str, classes[:8]), *[None] * 32]
+    labels = [*map(str, classes[:8]), *[None] * 92]
     options = {"init": dinov2, "recipe": "nnclr-head", "steps": 2, "report": False}
-    run = fewlabel.fit(images[:40], labels, **options, **CPU).model
-    found = fewlabel.predict(run, images[40:], **CPU).labels
-    assert np.mean(np.array(found) == classes[40:].astype(str)) >= 0.9
+    run = fewlabel.fit(images[:100], labels, **options, **CPU).model
+    found = fewlabel.predict(run, images[100:], **CPU).labels
+    assert np.mean(np.array(found) == classes[100:].astype(str)) >= 0.9
 
 
 @torch.no_grad()

@@ -69,6 +69,7 @@ def test_print_keeps_the_bars_the_columns_and_the_legend(page):
     page.locator("img").evaluate_all("all => all.forEach(image => image.remove())")  # for speed
     sheets = PdfDocument(io.BytesIO(page.pdf(format="A4")))  # without backgrounds, as by default
     text = "".join("".join(sheet.get_textpage().get_text_range().split()) for sheet in sheets)
+    text = text.replace("\ufffe", "-")  # how PDFium gives a hyphen at the end of a line
     for part in page.locator(".classes td, .legend li, pre").all_text_contents():
         assert "".join(part.split()) in text
     pixels = np.asarray(sheets[1].render().to_pil().convert("RGB"))  # a sheet of the class table
