@@ -15,7 +15,7 @@ import fewlabel
 from fewlabel.data.cache.folder import collections
 from fewlabel.data.images.scan import scan
 from fewlabel.features import store as store_module
-from fewlabel.features.extract import embed_images
+from fewlabel.features.extract import embed_images, inference_batch_size, seconds_per_image
 from fewlabel.features.store import FeatureStore
 from fewlabel.labelling.session import open_session
 from fewlabel.models.bundle import load_bundle
@@ -63,6 +63,21 @@ def test_after_label_no_command_embeds_an_image_twice(embedded, data, dinov2, tm
     fewlabel.fit(images, labels, tmp_path / "run", init=dinov2)  # with other sizes, and heads
     fewlabel.search(tmp_path / "run", images, images / "down" / "down00.png")
     assert set(embedded.values()) == {1}
+
+
+def test_encoders_that_take_turns_show_one_count(data, dinov2, monkeypatch, capsys):
+    monkeypatch.setattr("fewlabel.runtime.progress.LOG_EVERY_SECONDS", 0)
+    bundles = [load_bundle(dinov2).at_size(size) for size in (8, 16)]
+    capsys.readouterr()
+    FeatureStore(CPU).read_pooled(bundles, scan(data / "train"))
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.split(",")[0] for line in lines] == ["Embedding: 32/48", "Embedding: 48/48"]
+
+
+def test_a_slow_first_batch_does_not_set_the_pace(dinov2):
+    bundle, waits = load_bundle(dinov2).at_size(8), [0, 0, 0.6]
+    bundle.encoder.register_forward_hook(lambda *_: time.sleep(waits.pop()))
+    assert seconds_per_image(bundle, CPU) * inference_batch_size(8, CPU) < 0.6
 
 
 def test_one_pass_stores_the_output_and_every_layer(embedded, data, dinov2):

@@ -20,7 +20,7 @@ from fewlabel.models.int8 import in_int8
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group
-from fewlabel.runtime.progress import track
+from fewlabel.runtime.progress import reachable, track
 
 # On a CPU a batch's activations should stay near the cache; a GPU wants to be filled.
 _CPU_BATCH_PIXELS = 6 * 224**2
@@ -97,10 +97,9 @@ def _encode(
                 found = (encoder.pooled(pixels) if with_layers else encoder(pixels)).float().cpu()
             output = {OUTPUT: found[:, : encoder.width].contiguous()}
             yield names, output | ({POOLED: found} if with_layers else {})
-            done, now = done + len(names), time.monotonic()
-            in_time = done * (deadline - began) / (now - began + 1e-6)
-            update(done, int(min(len(images), max(in_time, done))))
-            if now > deadline:
+            done += len(names)
+            update(done, reachable(done, len(images), began, deadline))
+            if time.monotonic() > deadline:
                 return
 
 
@@ -156,7 +155,10 @@ def _decoder(bundle: Bundle) -> Callable[[Origin], decode.Decoded]:
 
 @torch.no_grad()
 def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
-    """Time the encoder alone: the quickest of three batches, or of one so slow as to be warm."""
+    """Time the encoder alone: the quickest of three batches, or of as many as take two seconds.
+
+    The first batch of a size is up to twice as slow in bfloat16, as its kernels are generated.
+    """
     encoder, size = prepared_encoder(bundle, hardware), bundle.image_size
     inputs = torch.ones(
         inference_batch_size(size, hardware), encoder.channels, size, size, device=hardware.device
@@ -168,7 +170,7 @@ def seconds_per_image(bundle: Bundle, hardware: Hardware) -> float:
             encoder(inputs)
         hardware.synchronize()
         timings.append(time.monotonic() - began)
-        if hardware.device.type == "cpu" and timings[-1] > 0.5:
+        if hardware.device.type == "cpu" and sum(timings) > 2:
             break
     return min(timings) / len(inputs)
 

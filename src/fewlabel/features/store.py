@@ -23,6 +23,7 @@ from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group, on_first
+from fewlabel.runtime.progress import reachable, track, without_progress
 
 _FEW = 1000  # images, whose layers are kept even if only their output was asked for
 _FIRST_TURN, _TURN_SECONDS = 32, 2.0  # several encoders take turns, of so many images or so long
@@ -91,22 +92,35 @@ class FeatureStore:
         self, bundles: Sequence[Bundle], images: Images, kind: str, deadline: float
     ) -> list[str]:
         """Compute what is missing, until `deadline`. Returns the images that all encoders have."""
-        done, group = set(self._stored(bundles, images, kind)), current_group()
-        waiting = (item for item in images.items() if item[0] not in done)
-        waiting = (item for item in waiting if item[0] not in self.skipped)
-        count = _FIRST_TURN * group.size if bundles[1:] else len(images)
-        turn: Images
-        while turn := dict(islice(waiting, count)):
-            began = time.monotonic()
-            for number, bundle in enumerate(bundles):  # the others catch up with the first
-                turn = self._compute(bundle, turn, kind, math.inf if number else deadline)
-            done.update(turn)
-            now = time.monotonic()
-            is_late, is_quick = group.from_first((now > deadline, now - began < _TURN_SECONDS))
-            if is_late:
-                break
-            count *= 1 + is_quick
+        done = set(self._stored(bundles, images, kind))
+        waiting = {n: each for n, each in images.items() if n not in done and n not in self.skipped}
+        if bundles[1:]:
+            done.update(self._compute_in_turns(bundles, waiting, kind, deadline))
+        else:
+            done.update(self._compute(bundles[0], waiting, kind, deadline))
         return [name for name in images if name in done]
+
+    def _compute_in_turns(
+        self, bundles: Sequence[Bundle], images: Images, kind: str, deadline: float
+    ) -> list[str]:
+        """So that all the encoders have reached the same image when the time is up."""
+        group, waiting, done = current_group(), iter(images.items()), list[str]()
+        count, first_began = _FIRST_TURN * group.size, time.monotonic()
+        turn: Images
+        with track("Embedding") as update:
+            while turn := dict(islice(waiting, count)):
+                began = time.monotonic()
+                with without_progress():
+                    for number, bundle in enumerate(bundles):  # the others catch up with the first
+                        turn = self._compute(bundle, turn, kind, math.inf if number else deadline)
+                done += turn
+                update(len(done), reachable(len(done), len(images), first_began, deadline))
+                now = time.monotonic()
+                is_late, is_quick = group.from_first((now > deadline, now - began < _TURN_SECONDS))
+                if is_late:
+                    break
+                count *= 1 + is_quick
+        return done
 
     def _compute(self, bundle: Bundle, images: Images, kind: str, deadline: float) -> Images:
         stored, key = self._stored([bundle], images, kind), self.key(bundle)

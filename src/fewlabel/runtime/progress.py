@@ -12,6 +12,7 @@ from fewlabel.runtime.context import set_temporarily
 
 LOG_EVERY_SECONDS = 20
 _silent = ContextVar("silent", default=False)
+_untracked = ContextVar("untracked", default=False)
 
 
 class Update(Protocol):
@@ -32,6 +33,11 @@ def silence() -> AbstractContextManager[None]:
     return set_temporarily(_silent, True)
 
 
+def without_progress() -> AbstractContextManager[None]:
+    """For a small part of work that is tracked as a whole. Other messages are still shown."""
+    return set_temporarily(_untracked, True)
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
@@ -40,6 +46,12 @@ def duration(seconds: float) -> str:
     if seconds < 100 * 3600:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 86_400:,.0f} days"
+
+
+def reachable(done: int, total: int, began: float, deadline: float) -> int:
+    """How much of the work will be done by the monotonic `deadline`, at the pace so far."""
+    in_time = max(done, 1) * (deadline - began) / (time.monotonic() - began + 1e-6)
+    return int(min(total, max(in_time, done)))
 
 
 @contextmanager
@@ -57,6 +69,9 @@ def track(title: str, *, start: int = 0) -> Iterator[Update]:
             logged = time.monotonic()
             say(f"{title}: {status(done, total, note)}")
 
+    if _untracked.get():
+        yield lambda done, total, note="": None
+        return
     if _silent.get() or not sys.stderr.isatty():
         yield log
         return
