@@ -128,6 +128,7 @@ def test_nearly_all_is_not_written_as_all():
     shares = (0, 0.004, 0.5, 0.994, 0.996, 0.99999, 1)
     assert [*map(percent, shares)] == ["0%", "<1%", "50%", "99%", "99.6%", "99.9%", "100%"]
     assert "996 in 1,000 " in headline(wilson(0.996, 1000), {})
+    assert headline(wilson(0.996, 50), {}).startswith("At least 92 in 100 images probably ")
     assert "93 in 100 " in headline(wilson(0.93, 1000), {})
     assert "that were checked" in headline(wilson(1, 20), {})
     assert [letters(number) for number in (0, 25, 26, 701, 702)] == ["A", "Z", "AA", "ZZ", "AAA"]

@@ -10,6 +10,7 @@ WEAK_RECALL = 0.7
 ENOUGH_RANDOM = 30  # labels, for an accuracy that can be quoted
 _WORTHWHILE_GAIN = 0.02  # from the last doubling of the labels
 _MOST_NAMED = 3
+_NEARLY_ALL = 0.98  # an interval that reaches lower cannot support "996 in 1,000"
 
 _COMMANDS = {
     "label": "fewlabel label RUN IMAGES --labels LABELS",
@@ -35,6 +36,8 @@ def headline(accuracy: Estimate | None, recall: Mapping[str, Estimate]) -> str:
     overall = f"bout {_in_so_many(accuracy.accuracy)} images get the right class."
     if math.isclose(accuracy.accuracy, 1, abs_tol=1e-6):
         overall = "ll of the images that were checked got the right class."
+    elif round(100 * accuracy.accuracy) == 100 and accuracy.low < _NEARLY_ALL:
+        overall = f"t least {int(100 * accuracy.low)} in 100 images probably get the right class."
     if not (weak := weak_classes(recall)):
         return f"A{overall}"
     found = ", ".join(f"{recall[name].accuracy:.0%} of {name!r}" for name in weak[:_MOST_NAMED])
