@@ -33,19 +33,15 @@ def headline(accuracy: Estimate | None, recall: Mapping[str, Estimate]) -> str:
     """How good the model is. Weak classes come first, since a high accuracy can hide them."""
     if accuracy is None:
         return "The labels are too few to say how accurate this model is."
-    overall = f"bout {_in_so_many(accuracy.accuracy)} images get the right class."
-    if math.isclose(accuracy.accuracy, 1, abs_tol=1e-6):
-        overall = "ll of the images that were checked got the right class."
-    elif round(100 * accuracy.accuracy) == 100 and accuracy.low < _NEARLY_ALL:
-        overall = f"t least {int(100 * accuracy.low)} in 100 images probably get the right class."
+    overall = _how_many_are_right(accuracy)
     if not (weak := weak_classes(recall)):
-        return f"A{overall}"
+        return overall.capitalize()
     found = ", ".join(f"{recall[name].accuracy:.0%} of {name!r}" for name in weak[:_MOST_NAMED])
     if others := len(weak[_MOST_NAMED:]):
         found += f", and under {WEAK_RECALL:.0%} of {others:,} more"
     if _is_like_guessing(recall):
         found += ", and is not clearly better than guessing"
-    return f"The model finds only {found}. In all, a{overall}"
+    return f"The model finds only {found}. In all, {overall}"
 
 
 def advise(
@@ -110,6 +106,15 @@ def _is_like_guessing(recall: Mapping[str, Estimate]) -> bool:
     """Whether the recalls might add up to one, as those of any rule that ignores the image do."""
     margin = math.hypot(*(each.accuracy - each.low for each in recall.values()))
     return len(recall) > 1 and sum(each.accuracy for each in recall.values()) - margin <= 1
+
+
+def _how_many_are_right(estimate: Estimate) -> str:
+    """A sentence in lower case. Just under 100%, a wide interval gives its low end instead."""
+    if math.isclose(estimate.accuracy, 1, abs_tol=1e-6):
+        return "all of the images that were checked got the right class."
+    if round(100 * estimate.accuracy) == 100 and estimate.low < _NEARLY_ALL:
+        return f"at least {int(100 * estimate.low)} in 100 images probably get the right class."
+    return f"about {_in_so_many(estimate.accuracy)} images get the right class."
 
 
 def _in_so_many(share: float) -> str:
