@@ -31,6 +31,8 @@ VARIANTS = [
     ("nnclr", {"nnclr.small_views": 2}),
     ("nnclr", {"augment.crops_only": True}),
     ("nnclr", {"optimizer.name": "lars", "optimizer.learning_rate": 1.0}),
+    ("nnclr", {"equivariance": 0.5}),
+    ("msn", VIT | {"equivariance": 0.5}),
     ("swav", {"swav.small_views": 2}),
     ("dino", {"dino.small_views": 2}),
 ]

@@ -8,13 +8,17 @@ from fewlabel.models.bundle import load_bundle
 from fewlabel.options.comparing import EvaluateOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.results import EvaluateResult, wilson
+from fewlabel.runtime.files import require_writable
 from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.run_files import CHECKPOINT
 
 
 def run(options: EvaluateOptions) -> EvaluateResult:
     hardware = select_hardware(**options.values_of(MemoryOptions))
+    if options.checkpoints:
+        require_writable(options.checkpoints / CHECKPOINT)
     evaluator = Evaluator(options.train, options.test, options)
-    return evaluator.evaluate(load_bundle(options.model), hardware)
+    return evaluator.evaluate(load_bundle(options.model), hardware, options.checkpoints)
 
 
 def summary(result: EvaluateResult, options: EvaluateOptions) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Training and scoring every variant of a study, with every seed. Each run resumes."""
 
 import hashlib
+import shutil
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ from fewlabel.runtime.run_files import METRICS
 from fewlabel.train.metrics import read_metrics
 
 TABLE, PLOT, CURVES = "results.csv", "results.png", "curves.png"
+_SCORING = "scoring"  # within a run, for a protocol's checkpoints until it has its score
 
 
 def run_study(study: Study, options: AblateOptions) -> AblateResult:
@@ -134,7 +136,8 @@ def _finish(run: Run, options: DryRunOptions, evaluator: Evaluator) -> StudyOutc
     sizes = plan.tuning or untimed
     size = setup.start.learnt_size(sizes.image_size)  # for an untrained variant too
     learnt = tune_or_keep_start(run, setup.start, plan, options, start_size=size)
-    evaluated = evaluator.evaluate(learnt.bundle, setup.hardware)
+    checkpoints = run.folder.path / _SCORING
+    evaluated = evaluator.evaluate(learnt.bundle, setup.hardware, checkpoints)
     outcome = StudyOutcome(
         scored_by=scored_by,
         score=evaluated.results[0],
@@ -147,6 +150,7 @@ def _finish(run: Run, options: DryRunOptions, evaluator: Evaluator) -> StudyOutc
         | {f"{options.images}/{name}": why for name, why in learnt.training.skipped.items()},
     )
     run.folder.save_stage(outcome=outcome)
+    on_first(shutil.rmtree)(checkpoints, ignore_errors=True)
     return outcome
 
 

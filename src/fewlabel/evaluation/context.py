@@ -1,6 +1,7 @@
 """What every protocol works with: an encoder, the test set and the feature store."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from torch import Tensor
 
@@ -35,6 +36,7 @@ class ProtocolContext:
     test: Images
     asked: ProtocolOptions
     store: FeatureStore
+    checkpoints: Path | None = None  # for the protocols that tune the encoder
 
     def features(self, images: Images) -> Features:
         """Frozen features of the readable images."""

@@ -53,12 +53,14 @@ class Evaluator:
         """It changes with the test images and their labels, but not with their folder."""
         return repr((list(self.test.labels.values()), on_first(content_digest)(self.test.images)))
 
-    def evaluate(self, model: Bundle, hardware: Hardware) -> EvaluateResult:
+    def evaluate(
+        self, model: Bundle, hardware: Hardware, checkpoints: Path | None = None
+    ) -> EvaluateResult:
         bundle = model.for_bands(self.bands, self._train, self.asked.stack)
         bundle = bundle.at_size(self.asked.image_size)
         store = FeatureStore(hardware)
         store.skipped.update(self.skipped)
-        context = ProtocolContext(bundle, self.test.images, self.asked, store)
+        context = ProtocolContext(bundle, self.test.images, self.asked, store, checkpoints)
         scores = [score(context, subsets, self.test) for subsets in self.subsets]
         tested = len(self.test.images.keys() - store.skipped.keys())
         return EvaluateResult(

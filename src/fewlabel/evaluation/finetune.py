@@ -1,58 +1,32 @@
 """The protocols that train the encoder on the labels: finetune, and partial for its last block."""
 
 import copy
+import hashlib
 from dataclasses import replace
-from typing import Self
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 from fewlabel.augment.views import ViewSpec
 from fewlabel.classify.estimate import measure, top_classes
+from fewlabel.data.images.fingerprints import content_digest
 from fewlabel.data.images.origins import Images
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Diverged
 from fewlabel.evaluation.context import CROPS_AND_FLIPS, ProtocolContext, Scored
 from fewlabel.evaluation.subsets import hold_out
 from fewlabel.features.extract import embed_images
-from fewlabel.methods.base import Loss, Method
-from fewlabel.methods.batch import Batch
-from fewlabel.models.encoder import Encoder
+from fewlabel.methods.supervised import Supervised
+from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
-from fewlabel.train.checkpoint import Position
+from fewlabel.runtime.run_files import CHECKPOINT
+from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.loop import train as run_loop
 from fewlabel.train.optimizer import OptimizerSettings
+from fewlabel.train.run_log import RunLog
 from fewlabel.train.trainer import Trainer
 
 _EPOCHS, _BATCH_SIZE, _HEAD_RATE = 30, 32, 3e-3
-
-
-class Supervised(Method):
-    def __init__(self, encoder: Encoder, image_size: int, classes: int) -> None:
-        super().__init__()
-        self.encoder, self.views = encoder, [ViewSpec(image_size, CROPS_AND_FLIPS)]
-        # Standardised features and a head of zeros: no random gradient reaches the encoder.
-        self.norm = nn.BatchNorm1d(encoder.width, affine=False)
-        self.head = nn.Linear(encoder.width, classes)
-        for weight in self.head.parameters():
-            nn.init.zeros_(weight)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        for module in self.encoder.modules():
-            weights = list(module.parameters())
-            if weights and not any(weight.requires_grad for weight in weights):
-                module.eval()  # a frozen block keeps its batch statistics too
-        return self
-
-    def loss(self, batch: Batch) -> Loss:
-        features = batch.views[0].through(self.encoder)
-        logits = self.head(self.norm(features))
-        return Loss(F.cross_entropy(logits.float(), batch.labels, label_smoothing=0.1), features)
-
-    def describe(self) -> str:
-        return f"{self.head.out_features:,} classes"
 
 
 def finetune(context: ProtocolContext, train: Labelled) -> Scored:
@@ -76,9 +50,12 @@ def finetune(context: ProtocolContext, train: Labelled) -> Scored:
 def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: float) -> Scored:
     asked, bundle, classes = context.asked, context.bundle, list(train.counts())
     encoder = copy.deepcopy(bundle.encoder).requires_grad_(True)
+    if asked.drop_path:
+        encoder.drop_paths(asked.drop_path)
     if asked.protocol == "partial":
         encoder.freeze_before_last_block()
-    method = Supervised(encoder, bundle.image_size, len(classes))
+    view = ViewSpec(bundle.image_size, CROPS_AND_FLIPS)
+    method = Supervised(encoder, view, len(classes), mixup=asked.mixup, cutmix=asked.cutmix)
     images = context.decoded(train, classes)
     batch_size = min(_BATCH_SIZE, len(images))
     settings = OptimizerSettings(
@@ -98,7 +75,10 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
     steps = (asked.epochs or _EPOCHS) * (len(images) // batch_size)
     say(f"Tuning on {len(images):,} labels, {method.describe()}: {steps:,} steps at rate {rate:g}.")
     try:
-        run_loop(trainer, Position(steps))
+        if context.checkpoints:
+            _train_resumably(trainer, steps, context.checkpoints / _digest(context, train, rate))
+        else:
+            run_loop(trainer, Position(steps))
     except Diverged as error:
         raise Diverged(f"Tuning at rate {rate:g} diverged. Lower --learning-rate.") from error
     embedded = embed_images(
@@ -107,3 +87,24 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
     with torch.no_grad():
         method.cpu().eval()
         return Scored(embedded.names, classes, method.head(method.norm(embedded.features)))
+
+
+def _digest(context: ProtocolContext, train: Labelled, rate: float) -> str:
+    """Of all that the tuned weights depend on, so that no other tuning takes up its checkpoint."""
+    asked, images = context.asked, on_first(content_digest)(train.images)
+    settings = asked.protocol, asked.epochs, asked.seed, asked.drop_path, asked.mixup, asked.cutmix
+    facts = context.store.key(context.bundle), images, train.of(train.images), settings, rate
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _train_resumably(trainer: Trainer, steps: int, folder: Path) -> None:
+    """The last checkpoint is kept, so that a kill in a later draw does not repeat this one."""
+    resumes = current_group().from_first((folder / CHECKPOINT).exists())
+    position = load_checkpoint(folder / CHECKPOINT, trainer) if resumes else Position(steps)
+    if resumes:
+        say(f"Resuming after step {position.step:,}.")
+    if position.step < position.steps:
+        # Features that tell only a few classes apart would pass for a collapse.
+        log = RunLog(folder, [], save_every=None, checks_health=False)
+        run_loop(trainer, position, log)
+        log.save(trainer, position)

@@ -58,6 +58,9 @@ class _Scoring(Settings):
     epochs: int | None = None
     passes: int | None = None
     learning_rate: float | tuple[float, ...] = ()
+    drop_path: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
     image_size: int | None = None
 
 
@@ -151,5 +154,8 @@ def _evaluation(scoring: _Scoring, study: Path) -> ProtocolOptions:
         epochs=scoring.epochs,
         passes=scoring.passes,
         learning_rate=rates if isinstance(rates, tuple) else [rates],
+        drop_path=scoring.drop_path,
+        mixup=scoring.mixup,
+        cutmix=scoring.cutmix,
         image_size=scoring.image_size,
     )

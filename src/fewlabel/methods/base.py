@@ -42,7 +42,7 @@ class Method(nn.Module, ABC):
     encoder: Encoder  # the one that takes gradient
     views: Sequence[ViewSpec]
     no_weight_decay: tuple[str, ...] = ()  # parameter names, besides biases and norms
-    example_kind: ClassVar[str | None] = None  # what `examples` gives: "prototypes" or "neighbours"
+    example_kind: str | None = None  # what `examples` gives: "prototypes" or "neighbours"
 
     @abstractmethod
     def loss(self, batch: Batch) -> Loss: ...

@@ -172,6 +172,10 @@ class Encoder(nn.Module, ABC):
         """This encoder, for work on a ViT's own tokens or weights. Other kinds raise `refusal`."""
         raise InputError(refusal)
 
+    def drop_paths(self, rate: float) -> None:
+        """Stochastic depth: in training, skip branches with a chance that rises to `rate`."""
+        raise InputError("--drop-path needs residual blocks, and this model has none. Drop it.")
+
     def checkpoint_activations(self) -> None:
         """Keep only each block's input for the backward pass, and compute the rest again."""
         self._recomputes = True

@@ -67,16 +67,10 @@ class TimmBackbone(PixelMaskedEncoder):
 
         super().__init__()
         self.spec, self.channels = spec, spec.channels
-        ours = {"num_classes": 0, "in_chans": spec.channels}
         family = timm.models.model_entrypoint(spec.name.partition(".")[0]).__module__
         sizing = _FOR_ANY_SIZE.get(family.rpartition(".")[2], {}) if spec.any_size else {}
         self._arguments = spec.arguments | sizing
-        self.model = timm.create_model(spec.name, **(self._arguments | ours))
-        if spec.small_stem:
-            stem = self.model.conv1
-            self.model.conv1 = nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=False)
-            self.model.maxpool = nn.Identity()
-        use_winograd(self.model)
+        self.model = self._create()
         # Some backbones (MobileNet, VGG) widen their features after pooling.
         self.width = getattr(self.model, "head_hidden_size", None) or self.model.num_features
         config = self.model.pretrained_cfg
@@ -91,6 +85,26 @@ class TimmBackbone(PixelMaskedEncoder):
         has_layers = hasattr(self.model, "forward_intermediates")
         places = getattr(self.model, "feature_info", []) if has_layers else []
         self._strides = [place["reduction"] for place in places]
+
+    def _create(self, **more: float) -> Any:
+        import timm
+
+        ours = {"num_classes": 0, "in_chans": self.spec.channels}
+        model = timm.create_model(self.spec.name, **(self._arguments | ours | more))
+        if self.spec.small_stem:
+            stem = model.conv1
+            model.conv1 = nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=False)
+            model.maxpool = nn.Identity()
+        use_winograd(model)
+        return model
+
+    def drop_paths(self, rate: float) -> None:
+        try:
+            model = self._create(drop_path_rate=rate)  # timm makes those layers only if asked
+        except TypeError as error:
+            raise InputError(f"timm's {self.spec.name} has no --drop-path. Drop it.") from error
+        model.load_state_dict(self.model.state_dict())
+        self.model = model
 
     def features(self, images: Tensor) -> Tensor:
         return self._run(self.model, self._resized(images))

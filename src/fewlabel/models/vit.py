@@ -99,11 +99,17 @@ class Mlp(nn.Module):
 class Residual(nn.Module):
     """Adds a branch to the stream, through LayerScale if the model has it."""
 
+    drop = 0.0  # the chance, in training, that an image goes without the branch
+
     def __init__(self, spec: ViTSpec) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.ones(spec.width)) if spec.layer_scale else None
 
     def forward(self, stream: Tensor, branch: Tensor) -> Tensor:
+        if self.drop:
+            branch = branch * F.dropout(
+                torch.ones_like(branch[:, :1, :1]), self.drop, self.training
+            )
         return stream + branch if self.gamma is None else stream.addcmul(branch, self.gamma)
 
 
@@ -249,6 +255,11 @@ class ViT(Encoder):
     def stages(self) -> list[list[nn.Parameter]]:
         stem = [*self.parameters(recurse=False), *self.patch_embed.parameters()]
         return [stem, *(list(block.parameters()) for block in self.blocks)]
+
+    def drop_paths(self, rate: float) -> None:
+        for depth, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
+            block.ls1.drop = block.ls2.drop = rate * depth / max(1, len(self.blocks) - 1)
 
     def heat_layers(self) -> list[nn.Module]:
         # A learnt last block may read the class token alone, and then the one before it tells.

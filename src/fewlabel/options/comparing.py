@@ -7,6 +7,7 @@ from fewlabel.options import shared, values
 from fewlabel.options.declaration import Options, option
 
 PROTOCOLS = ("lowshot", "knn", "linear", "finetune", "partial", "transfer")
+_TUNING = ("finetune", "partial")
 _NUMBER = r"[\d.]+(e-?\d+)?"
 
 
@@ -39,6 +40,9 @@ class ProtocolOptions(shared.ImageSizeOption, shared.BandOptions, shared.SeedOpt
     learning_rate: values.Several[float] = option(
         "RATE ...", "Of several, validation chooses one.", default=None, several=_NUMBER
     )
+    drop_path: float = option("P", "Chance of skipping the last block, in tuning.", default=0.0)
+    mixup: float = option("ALPHA", "Blend pairs of images in tuning; often 0.8.", default=0.0)
+    cutmix: float = option("ALPHA", "Paste boxes between images in tuning; often 1.", default=0.0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,11 +54,18 @@ class ProtocolOptions(shared.ImageSizeOption, shared.BandOptions, shared.SeedOpt
             raise InputError("--percent is a share of the labels. Give above 0, and up to 100.")
         if not all(0 < value < float("inf") for value in self.learning_rate):
             raise InputError("--learning-rate must be above 0. Try 1e-4.")
-        trained = ("linear", "finetune", "partial")
+        if not 0 <= self.drop_path < 1:
+            raise InputError("--drop-path is a chance, from 0 to under 1. Try 0.1.")
+        if not all(0 <= alpha < float("inf") for alpha in (self.mixup, self.cutmix)):
+            raise InputError("--mixup and --cutmix must be 0 or more. Try 0.8 and 1.")
+        trained = ("linear", *_TUNING)
         for name, given, protocols in (
             ("--epochs", self.epochs, trained),
             ("--learning-rate", self.learning_rate, trained),
             ("--passes", self.passes, trained[:1]),
+            ("--drop-path", self.drop_path, _TUNING),
+            ("--mixup", self.mixup, _TUNING),
+            ("--cutmix", self.cutmix, _TUNING),
         ):
             if given and self.protocol not in protocols:
                 raise InputError(
@@ -76,6 +87,19 @@ class _Folders(Options):
 
 class EvaluateOptions(_Folders, ProtocolOptions, shared.MemoryOptions, shared.ModelArgument):
     """Score an encoder by one of the papers' protocols, on two folders of class folders."""
+
+    _: KW_ONLY
+    checkpoints: values.OptionalPath = option(
+        "DIR", "For finetune and partial, so that the same command resumes.", default=None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.checkpoints and self.protocol not in _TUNING:
+            raise InputError(
+                f"{self.protocol} has no use for --checkpoints, which is for {some_of(_TUNING)}. "
+                "Drop it, or change --protocol."
+            )
 
 
 class _StudyArgument(Options):

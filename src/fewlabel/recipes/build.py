@@ -43,7 +43,7 @@ def build_method(
     encoder = copy.deepcopy(start.encoder).requires_grad_(True)
     encoder.freeze(recipe.frozen_fraction)
     setup = Setup(start.image_size, batch_size, image_count, recipe.augment)
-    method = recipe.method_settings.build(encoder, setup)
+    method = recipe.build(encoder, setup)
     method.load_state_dict(fitting_heads(start, method), strict=False)
     return method
 

@@ -66,7 +66,7 @@ def count_cost(
         encoder = spec.build()
         encoder.require_size(setup.image_size)
         encoder.freeze(recipe.frozen_fraction)
-        method = recipe.method_settings.build(encoder, setup)
+        method = recipe.build(encoder, setup)
     if recomputes:
         encoder.checkpoint_activations()
     B, state = setup.batch_size, [*method.parameters(), *method.buffers()]

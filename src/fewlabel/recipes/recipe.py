@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, SerializeAsAny
+from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny
 
 from fewlabel.augment.views import Augmentation
 from fewlabel.errors import InputError, some_of
 from fewlabel.methods import METHODS
-from fewlabel.methods.base import MethodSettings
+from fewlabel.methods.base import Method, MethodSettings, Setup
+from fewlabel.methods.equivariant import Equivariant
+from fewlabel.models.encoder import Encoder
 from fewlabel.runtime.config import Fraction, Settings, validated
 from fewlabel.runtime.files import read_toml
 from fewlabel.train.optimizer import OptimizerSettings
@@ -36,10 +38,15 @@ class Recipe(Settings):
     enough_images: PositiveInt = 1_000_000  # images grow only if the budget still covers this many
     learns: Literal["encoder", "last-block", "head"] = "encoder"
     frozen_fraction: Fraction = 0.0
+    equivariance: NonNegativeFloat = 0.0  # the weight of a head that tells a view's orientation
     unsourced: tuple[str, ...] = ()  # keys or tables whose values we found in no publication
     augment: Augmentation = Augmentation()
     optimizer: OptimizerSettings = OptimizerSettings()
     method_settings: SerializeAsAny[MethodSettings]  # the table that is named after the method
+
+    def build(self, encoder: Encoder, setup: Setup) -> Method:
+        method = self.method_settings.build(encoder, setup)
+        return Equivariant(method, self.equivariance, setup) if self.equivariance else method
 
     def flat(self) -> Flat:
         tables = self.model_dump(mode="json")
@@ -100,7 +107,13 @@ def recipe_from(flat: Flat) -> Recipe:
         table, _, field = key.rpartition(".")
         (tables.setdefault(table, {}) if table else tables)[field] = value
     own = validated(METHODS[method], tables.pop(method, {}), subject="Recipe key", prefix=method)
-    return validated(Recipe, tables | {"method_settings": own}, subject="Recipe key")
+    recipe = validated(Recipe, tables | {"method_settings": own}, subject="Recipe key")
+    if recipe.equivariance and recipe.learns != "encoder":
+        raise InputError(
+            f"equivariance turns images, and a recipe that learns a {recipe.learns} trains on "
+            "stored features. Drop one of them."
+        )
+    return recipe
 
 
 def with_keys(recipe: Recipe, keys: Flat) -> Recipe:

@@ -150,6 +150,7 @@ class _Bookkeeper:
         if self.run_log:
             means["feature_rank"] = effective_rank(self.trainer.features)
             self.run_log.log(position.step, means)
+        if self.run_log and self.run_log.checks_health:
             position.health.check(position.step, means)
             collapsed = position.health.collapsed_for(position.step, _WARN_AFTER_STEPS)
             if collapsed and not self._warned:

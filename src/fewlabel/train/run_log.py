@@ -22,6 +22,7 @@ class RunLog:
     folder: Path
     writers: Sequence[Write]
     save_every: float | None  # seconds
+    checks_health: bool = True
     _next_save: float = 0.0
 
     def __post_init__(self) -> None:
