@@ -78,6 +78,20 @@ def test_pretraining_has_a_report(data, tmp_path):
     assert sections(fewlabel.report(tmp_path / "run").out) == expected
 
 
+@pytest.mark.usefixtures("narrow")
+def test_neighbours_are_followed_through_training_without_changing_it(data, tmp_path, monkeypatch):
+    def weights(name):
+        fewlabel.pretrain(data / "train", tmp_path / name, init=None, method="nnclr", steps=8)
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    followed = weights("followed")
+    page = Path(fewlabel.report(tmp_path / "followed").out).read_text()
+    captions = re.findall(r"<figcaption>(step \d+|at the end)<", page)
+    assert captions == 3 * ["step 0", "step 1", "step 3", "at the end"]
+    monkeypatch.setattr("fewlabel.train.loop._SNAPSHOTS_AT", ())
+    assert weights("plain") == followed
+
+
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_earlier_runs_have_reports(version, tmp_path):
     sample = Path(__file__).parent / "formats" / version

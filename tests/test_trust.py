@@ -21,7 +21,7 @@ from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import read_class_folders, read_labels
 from fewlabel.models.classifier import Answers
 from fewlabel.pipeline.copies import with_copies_related
-from fewlabel.results import Estimate, wilson
+from fewlabel.results import CurvePoint, Estimate, wilson
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 FORMATS = Path(__file__).parent / "formats"
@@ -92,6 +92,8 @@ def test_advice_is_one_step_at_a_time():
     both = {"a": good, "b": good}
     assert [advise(counts, both, sampled=n).action for n in (5, 50)] == ["sample", "use"]
     assert advise(counts, both, doubts=2).text.startswith("Check the 2 doubtful labels")
+    curves = [[CurvePoint(20, last - 0.1), CurvePoint(40, last)] for last in (0.9, 0.99)]
+    assert [advise(counts, both, curve=curve).action for curve in curves] == ["label", "sample"]
 
 
 def test_copies_do_not_flatter_the_estimate():

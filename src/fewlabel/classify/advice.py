@@ -78,7 +78,7 @@ def advise_on_sound(
         return Advice(
             "label", f"{check}Label more images of {some_of(unmeasured)}: too few to measure."
         )
-    if len(curve) > 1 and curve[-1].accuracy - curve[-2].accuracy >= _WORTHWHILE_GAIN:
+    if _is_still_rising(curve):
         return Advice("label", f"{check}Label more images: accuracy was still rising with them.")
     if sampled < ENOUGH_RANDOM:
         return Advice(
@@ -100,6 +100,14 @@ def command_for(advice: Advice, *, embeddings: bool = False, flags: Sequence[str
     """
     command = (_COMMANDS_FOR_EMBEDDINGS if embeddings else _COMMANDS)[advice.action]
     return command if "RUN" in command else " ".join([command, *flags])
+
+
+def _is_still_rising(curve: Sequence[CurvePoint]) -> bool:
+    """Whether the last doubling of the labels gained enough, and left room to gain as much."""
+    if len(curve) < 2:
+        return False
+    before, now = curve[-2].accuracy, curve[-1].accuracy
+    return min(now - before, 1 - now) >= _WORTHWHILE_GAIN
 
 
 def _is_like_guessing(recall: Mapping[str, Estimate]) -> bool:

@@ -23,6 +23,7 @@ class HeadExamples:
 
     kind: str  # "prototypes"; or "neighbours", where each row starts with its query
     rows: list[list[str]]
+    earlier: dict[int, list[list[str]]] = field(default_factory=dict)  # the same, by step
 
 
 def with_verdict(result: FitResult, evidence: Evidence) -> FitResult:

@@ -1,6 +1,7 @@
 """Images that a method's head puts together, for the report. Heads themselves are not saved."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from fewlabel.errors import FewlabelError, first_line
 from fewlabel.pipeline.evidence import HeadExamples
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.train.checkpoint import Position
 from fewlabel.train.trainer import Trainer
 
 _MOST_IMAGES, _SHARE_OF_SEEN, _AT_ONCE = 1024, 0.05, 32
@@ -17,17 +19,32 @@ _ROWS, _ROW_LENGTH = 8, 7
 _UNCHANGED = Augmentation(crop_area=(1, 1), horizontal_flip=0, crops_only=True)
 
 
-@on_first
-def head_examples(trainer: Trainer, names: Sequence[str], images_seen: int) -> HeadExamples | None:
+def head_examples(
+    trainer: Trainer, names: Sequence[str], position: Position
+) -> HeadExamples | None:
     """Rows of image names, if the method has any. `names` start with the trainer's images."""
-    if not (kind := trainer.method.example_kind):
+
+    def named(groups: list[list[int]]) -> list[list[str]]:
+        return [[names[row] for row in group] for group in groups]
+
+    if not (kind := trainer.method.example_kind) or not (groups := example_rows(trainer, position)):
         return None
+    earlier = {step: named(rows) for step, rows in position.snapshots.items() if rows}
+    return HeadExamples(kind, named(groups), earlier)
+
+
+@on_first
+def example_rows(trainer: Trainer, position: Position) -> list[list[int]]:
+    """What the head puts together now. Training can go on as if this had not been called."""
+    compiles = trainer.hardware.compiles  # so few images are not worth compiling again for
     try:
-        groups = _groups(trainer, images_seen)
+        with torch.compiler.set_stance("force_eager") if compiles else nullcontext():
+            return _groups(trainer, position.steps * trainer.batch_size)
     except (RuntimeError, MemoryError, FewlabelError) as error:  # it is not worth a run
-        say(f"The report will lack the {kind}: {first_line(error)}")
-        return None
-    return HeadExamples(kind, [[names[row] for row in group] for group in groups])
+        say(f"The report will lack the {trainer.method.example_kind}: {first_line(error)}")
+        return []
+    finally:
+        trainer.method.train()
 
 
 @torch.no_grad()

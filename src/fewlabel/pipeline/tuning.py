@@ -147,6 +147,7 @@ def _tune(
         deadline=plan.learning.ends if math.isfinite(plan.learning.ends) else None,
         max_epochs=recipe.max_epochs,
         monitor=knn_monitor(learnt, inputs, hardware, run.store.skipped, every=eval_every),
+        follows_neighbours=trainer.method.example_kind == "neighbours",
     )
 
 

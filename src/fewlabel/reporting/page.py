@@ -19,6 +19,7 @@ from fewlabel.reporting.classes import class_rows
 from fewlabel.reporting.confusions import confusion_matrix, ranked_confusions
 from fewlabel.reporting.curves import learning_curve, training_curves
 from fewlabel.reporting.doubts import doubtful_labels
+from fewlabel.reporting.examples import example_strips
 from fewlabel.reporting.finding import RunImages
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.heat_maps import heat_maps
@@ -122,6 +123,7 @@ def _collection(record: RunRecord, gallery: Gallery) -> dict[str, Any]:
         "atlas": draw_atlas(gallery),
         "views": list(training_views(record, gallery)),
         "example_kind": examples.kind,
-        "examples": [list(gallery.pictures(row).values()) for row in examples.rows],
+        "examples_over_time": bool(examples.earlier),
+        "examples": list(example_strips(examples, gallery)),
         "masked_neighbours": list(masked_neighbours(gallery)),
     }

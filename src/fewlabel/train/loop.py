@@ -22,6 +22,9 @@ LOG_EVERY_STEPS = 10  # also how often the host waits for the device
 _PACE_STEPS = 30  # the pace is a moving average over at least this many
 _WARN_AFTER_STEPS = 20  # of collapse
 _STOP_AFTER_STEPS, _STOP_AFTER_SHARE = 100, 0.02  # whichever is longer, since some runs recover
+_SNAPSHOTS_AT = (0.0, 0.1, 0.3)  # of the run; features change most at first
+
+Snapshot = Callable[[], list[list[int]]]  # rows of images that belong together. It changes nothing.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ def train(
     deadline: float | None = None,
     max_steps: int = 0,
     monitor: Monitor | None = None,
+    snapshot: Snapshot | None = None,
     finish_collapsed: bool = False,
 ) -> None:
     """Advance `position` to the end of the run, with checkpoints and health checks in a `run_log`.
@@ -75,6 +79,8 @@ def train(
 
         decision = agree()
         while position.step < position.steps and not (decision.interrupted or decision.collapsed):
+            if snapshot:
+                bookkeeper.keep_if_due(snapshot)
             bookkeeper.take_step()
             steps, before, now = position.steps, now, time.monotonic()
             if deadline is not None and position.step > warm:
@@ -139,6 +145,13 @@ class _Bookkeeper:
         shown = ", ".join(f"{name} {value:.1%}" for name, value in measured.items())
         say(f"Step {self.position.step:,}: {shown}")
         self._since = time.monotonic()  # measuring is not training time
+
+    def keep_if_due(self, snapshot: Snapshot) -> None:
+        position = self.position
+        if len(position.snapshots) < sum(position.progress >= share for share in _SNAPSHOTS_AT):
+            self._fetch()
+            position.snapshots[position.step] = snapshot()
+            self._since = time.monotonic()
 
     def log(self) -> None:
         self._fetch()
