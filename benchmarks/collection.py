@@ -67,15 +67,20 @@ def _linked(parts: dict[str, list[Path]], folder: Path) -> Path:
     return folder
 
 
+def fashion_mnist(data: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
+    """The images and labels of "train" or "test", from the collection's four files."""
+
+    def read(kind: str, header: int) -> np.ndarray:
+        path = data / f"{'train' if part == 'train' else 't10k'}-{kind}-ubyte.gz"
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header)
+
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+
+
 def _unpacked(data: Path, folder: Path) -> Path:
-    """Fashion-MNIST's four files as pictures."""
-
-    def read(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(gzip.decompress((data / name).read_bytes()), np.uint8, offset=header)
-
-    for part, prefix in (("train", "train"), ("test", "t10k")):
-        images = read(f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
-        for number, label in enumerate(read(f"{prefix}-labels-idx1-ubyte.gz", 8)):
+    for part in ("train", "test"):
+        images, labels = fashion_mnist(data, part)
+        for number, label in enumerate(labels):
             if not (path := folder / part / str(label) / f"{number:05}.png").exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 Image.fromarray(images[number]).save(path)

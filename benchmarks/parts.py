@@ -8,12 +8,14 @@ It also writes each collection's features to WORK/features, for trust.py.
 import argparse
 import csv
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from collection import DEVELOPMENT, UNSEEN, open_collection
 
+import fewlabel
 from fewlabel.classify.estimate import measure
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
@@ -21,6 +23,9 @@ from fewlabel.data.images.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import load_bundle
 from fewlabel.runtime.hardware import select_hardware
+
+# The long tail's own test images hold too few of its rare classes to judge an interval by.
+JUDGED_ON, JUDGING_IMAGES = {"long-tail": "eurosat"}, 1000
 
 
 def variants(spec) -> dict[str, tuple[list[str], bool]]:
@@ -36,7 +41,7 @@ def variants(spec) -> dict[str, tuple[list[str], bool]]:
     }
 
 
-def accuracies(train: Path, work: Path, out: Path) -> dict[str, list[float]]:
+def accuracies(train: Path, work: Path, out: Path, judges: list[Path]) -> dict[str, list[float]]:
     bundle, store, images = (
         load_bundle(work / "run-0"),
         FeatureStore(select_hardware()),
@@ -51,12 +56,16 @@ def accuracies(train: Path, work: Path, out: Path) -> dict[str, list[float]]:
     sizes |= {f"output {number}": width for number, width in enumerate(widths[1:])}
     columns = dict(zip(sizes, torch.arange(sum(widths)).split([*sizes.values()]), strict=True))
     start = pool.features[:, columns["output 0"]]
+    if judges:
+        embedded = fewlabel.embed(work / "run-0", judges)
+        labels = [Path(path).parent.name for path in embedded.paths]
+        stored = {"test": embedded.embeddings, "test_labels": labels}
     np.savez(
         out,
         train=pool.features,
         train_labels=truth,
         start_train=start,
-        start_test=test[:, columns["output 0"]],
+        start_test=stored["test"][:, columns["output 0"]],
         widths=widths,
         **stored,
     )
@@ -95,8 +104,11 @@ def main() -> None:
     (args.work / "features").mkdir(exist_ok=True)
     table = defaultdict(list)
     for name in args.only:
-        train = open_collection(args.data, name, args.work.parent / "data", test_images=0).train
-        found = accuracies(train, args.work / name, args.work / "features" / f"{name}.npz")
+        opened = partial(open_collection, args.data, scratch=args.work.parent / "data")
+        train, out = opened(name, test_images=0).train, args.work / "features" / f"{name}.npz"
+        other = JUDGED_ON.get(name)
+        judges = opened(other, test_images=JUDGING_IMAGES).test if other else []
+        found = accuracies(train, args.work / name, out, judges)
         for row, values in found.items():
             table[row].append(100 * np.mean(values))
     print("| |", *(f"{name} |" for name in [*args.only, "mean"]))

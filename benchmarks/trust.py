@@ -12,6 +12,7 @@ import argparse
 import sys
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -239,7 +240,8 @@ def new_classes(data: Collection, most: int, tables: Tables) -> None:
     title = "A class that was left out: caught at 5% false alarms"
     for number in data.truth.unique()[:most] if data.count > 2 else ():
         rest, is_new = data.classes != number, data.truth == number
-        rows = some_of_each(data.classes[rest])
+        rows, usual = some_of_each(data.classes[rest]), data.weights[~is_new].numpy()
+        quantile = partial(np.quantile, q=0.95, weights=usual, method="inverted_cdf")
         for name, train, test, widths in [
             ("model", data.train[rest], data.test, data.widths),
             ("start", data.start[rest], data.start_test, None),
@@ -247,11 +249,11 @@ def new_classes(data: Collection, most: int, tables: Tables) -> None:
             learner = labelled(unlabelled(train, widths), rows, data.classes[rest][rows])
             excess = with_alarm(learner.fit(), train).alarm.excess(test)
             scores = excess, released_alarm(train, test)
-            caught = [(s[is_new] > s[~is_new].quantile(0.95)).double().mean() for s in scores]
+            caught = [(s[is_new] > float(quantile(s[~is_new]))).double().mean() for s in scores]
             tables.add(title, data.name, f"{name}'s features: ours; 2fb3449's", *caught)
             if name == "model":
                 rings = excess > 0
-                cell = rings[is_new].double().mean(), rings[~is_new].double().mean()
+                cell = rings[is_new].double().mean(), np.average(rings[~is_new], weights=usual)
                 tables.add(title, data.name, "as it is set: caught; false alarms", *cell)
         others = rest.nonzero()[:, 0]
         hidden = (~rest).nonzero()[: max(1, len(others) // 30), 0]
