@@ -175,3 +175,10 @@ def test_class_weights_favour_a_rare_class_among_unlabelled_images(weights):
         for each in (None, weights)
     )
     assert weighted.count("1") > plain.count("1")
+
+
+@pytest.mark.xdist_group("joined")
+def test_fine_tuning_drops_paths_of_the_first_encoder(joined):
+    encoder = load_bundle(joined[0].model).encoder
+    encoder.drop_paths(0.3)
+    assert encoder.members[0][1].blocks[-1].ls2.drop == 0.3

@@ -162,6 +162,7 @@ def test_a_regulariser_that_would_do_nothing_is_refused(model, data, tmp_path):
     for options, message in [
         ({"protocol": "knn", "mixup": 1}, "no use for --mixup"),
         ({"checkpoints": tmp_path}, "no use for --checkpoints"),
+        ({"protocol": "partial", "checkpoints": data / "labels.csv"}, "Change --checkpoints"),
         ({"protocol": "partial", "drop_path": 1}, "is a chance"),
         ({"protocol": "finetune", "drop_path": 0.1}, "needs residual blocks"),
     ]:

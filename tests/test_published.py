@@ -69,7 +69,10 @@ def test_training_continues_with_the_published_head(published, float64):
     assert (msn.prototypes == 1).all()
 
 
-@pytest.mark.parametrize(("settings", "phrase"), [(ITS_HEAD, "own head"), ({}, "a new one")])
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [(ITS_HEAD, "own head"), (ITS_HEAD | {"equivariance": 1}, "own head"), ({}, "a new one")],
+)
 def test_a_checkpoint_is_a_model(settings, phrase, published, data, tmp_path, capsys):
     path, _ = published
     assert fewlabel.evaluate(path, data / "train", data / "test", shots=1).image_size == 32

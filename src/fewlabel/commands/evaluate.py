@@ -16,7 +16,7 @@ from fewlabel.runtime.run_files import CHECKPOINT
 def run(options: EvaluateOptions) -> EvaluateResult:
     hardware = select_hardware(**options.values_of(MemoryOptions))
     if options.checkpoints:
-        require_writable(options.checkpoints / CHECKPOINT)
+        require_writable(options.checkpoints / CHECKPOINT, option="--checkpoints")
     evaluator = Evaluator(options.train, options.test, options)
     return evaluator.evaluate(load_bundle(options.model), hardware, options.checkpoints)
 

@@ -117,7 +117,7 @@ def _vouched_for(classifier: Classifier, max_error: float | None) -> float:
 @on_first
 def _require_replaceable(queue: Path, *, overwrite: bool) -> None:
     """Only an earlier queue is replaced, and only while nobody has answered it."""
-    require_writable(queue)
+    require_writable(queue, option="--queue")
     if not queue.exists():
         return
     lines = queue.read_text(errors="replace").splitlines() if queue.is_file() else []

@@ -32,6 +32,7 @@ from fewlabel.train.metrics import read_metrics
 
 TABLE, PLOT, CURVES = "results.csv", "results.png", "curves.png"
 _SCORING = "scoring"  # within a run, for a protocol's checkpoints until it has its score
+_UNREGULARISED = ", drop_path=0.0, mixup=0.0, cutmix=0.0"  # not in the digests of earlier releases
 
 
 def run_study(study: Study, options: AblateOptions) -> AblateResult:
@@ -127,7 +128,7 @@ def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
 def _finish(run: Run, options: DryRunOptions, evaluator: Evaluator) -> StudyOutcome:
     drawn = [draw.fingerprint() for draw in evaluator.subsets[0].draws]
     asked = replace(evaluator.asked, subset=())  # the draws stand for the files' contents
-    scoring = repr((asked, drawn, evaluator.test_digest))
+    scoring = repr((asked, drawn, evaluator.test_digest)).replace(_UNREGULARISED, "")
     scored_by = hashlib.sha256(scoring.encode()).hexdigest()[:16]
     if (outcome := run.folder.record.outcome) and outcome.scored_by == scored_by:
         return outcome

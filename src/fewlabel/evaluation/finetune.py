@@ -10,7 +10,7 @@ import torch
 from fewlabel.augment.views import ViewSpec
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.data.images.fingerprints import content_digest
-from fewlabel.data.images.origins import Images
+from fewlabel.data.images.origins import Images, size_of
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Diverged
 from fewlabel.evaluation.context import CROPS_AND_FLIPS, ProtocolContext, Scored
@@ -90,8 +90,12 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
 
 
 def _digest(context: ProtocolContext, train: Labelled, rate: float) -> str:
-    """Of all that the tuned weights depend on, so that no other tuning takes up its checkpoint."""
-    asked, images = context.asked, on_first(content_digest)(train.images)
+    """Of the model, the labels and the settings, so that no other tuning takes up its checkpoint.
+
+    The hardware is left out: a tuning that ran out of memory may go on with a smaller micro-batch.
+    """
+    asked, sizes = context.asked, [size_of(origin) for origin in train.images.values()]
+    images = on_first(content_digest)(train.images), sizes
     settings = asked.protocol, asked.epochs, asked.seed, asked.drop_path, asked.mixup, asked.cutmix
     facts = context.store.key(context.bundle), images, train.of(train.images), settings, rate
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

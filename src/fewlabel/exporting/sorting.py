@@ -53,7 +53,7 @@ def require_sortable(
         here, there = folder.resolve(), source.resolve()
         if here.is_relative_to(there) or there.is_relative_to(here):
             raise InputError(f"--sort-into {folder} overlaps {source}. Choose a folder beside it.")
-    require_writable(folder / _MANIFEST)
+    require_writable(folder / _MANIFEST, option="--sort-into")
     _require_links(nearest_existing(folder))
     written = os.path.realpath(table) if table else None
     if written and folder.resolve().is_relative_to(written):

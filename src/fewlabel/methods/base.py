@@ -54,6 +54,10 @@ class Method(nn.Module, ABC):
     def describe(self) -> str:
         """The sizes that this run uses, in a few words."""
 
+    def without_extras(self) -> "Method":
+        """The method itself, if this one only adds a head to another."""
+        return self
+
     def learnt_encoder(self) -> Encoder:
         return self.encoder
 

@@ -63,6 +63,9 @@ class Equivariant(Method):
     def describe(self) -> str:
         return f"{self.method.describe()}, and a head for the orientation"
 
+    def without_extras(self) -> Method:
+        return self.method
+
     def learnt_encoder(self) -> Encoder:
         return self.method.learnt_encoder()
 

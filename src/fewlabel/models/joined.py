@@ -80,6 +80,9 @@ class Joined(PixelMaskedEncoder):
         fixed = [(spec, each.at_fixed_size(image_size)) for spec, each in self.members]
         return Joined(fixed, self.representation).eval()
 
+    def drop_paths(self, rate: float) -> None:
+        self._encoders[0].drop_paths(rate)
+
     def checkpoint_activations(self) -> None:
         for each in self._encoders:
             each.checkpoint_activations()

@@ -85,6 +85,9 @@ class Remixed(PixelMaskedEncoder):
     def stages(self) -> list[list[nn.Parameter]]:
         return self.encoder.stages()
 
+    def drop_paths(self, rate: float) -> None:
+        self.encoder.drop_paths(rate)
+
     def quantisable_blocks(self) -> nn.Module:
         return nn.Identity()  # --precision int8 is for the start, whatever joins it
 

@@ -26,7 +26,7 @@ def random_start(
 
 def fitting_heads(start: Bundle, method: Method) -> dict[str, Tensor]:
     """The heads that came with the start, if `method` has a place of the same shape for all."""
-    shapes = {name: tensor.shape for name, tensor in method.state_dict().items()}
+    shapes = {name: tensor.shape for name, tensor in method.without_extras().state_dict().items()}
     fits = all(shapes.get(name) == tensor.shape for name, tensor in start.heads.items())
     return start.heads if fits else {}
 
@@ -44,7 +44,7 @@ def build_method(
     encoder.freeze(recipe.frozen_fraction)
     setup = Setup(start.image_size, batch_size, image_count, recipe.augment)
     method = recipe.build(encoder, setup)
-    method.load_state_dict(fitting_heads(start, method), strict=False)
+    method.without_extras().load_state_dict(fitting_heads(start, method), strict=False)
     return method
 
 

@@ -131,11 +131,11 @@ def is_among(path: Path, files: Iterable[Path]) -> bool:
     return path.exists() and any(file.exists() and file.samefile(path) for file in files)
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, *, option: str = "--out") -> None:
     """Refuse a place that we could not write to, before the work rather than after it."""
     folder = nearest_existing(path.absolute().parent)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot write in {folder}: it is not a writable folder. Change --out.")
+        raise InputError(f"Cannot write in {folder}: it is not a writable folder. Change {option}.")
 
 
 def require_new_file(path: Path, *, overwrite: bool) -> None:

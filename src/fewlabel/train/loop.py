@@ -79,8 +79,9 @@ def train(
 
         decision = agree()
         while position.step < position.steps and not (decision.interrupted or decision.collapsed):
-            if snapshot:
-                bookkeeper.keep_if_due(snapshot)
+            if snapshot and _snapshot_is_due(position):
+                bookkeeper.keep(snapshot)
+                now = time.monotonic()
             bookkeeper.take_step()
             steps, before, now = position.steps, now, time.monotonic()
             if deadline is not None and position.step > warm:
@@ -146,12 +147,10 @@ class _Bookkeeper:
         say(f"Step {self.position.step:,}: {shown}")
         self._since = time.monotonic()  # measuring is not training time
 
-    def keep_if_due(self, snapshot: Snapshot) -> None:
-        position = self.position
-        if len(position.snapshots) < sum(position.progress >= share for share in _SNAPSHOTS_AT):
-            self._fetch()
-            position.snapshots[position.step] = snapshot()
-            self._since = time.monotonic()
+    def keep(self, snapshot: Snapshot) -> None:
+        self._fetch()
+        self.position.snapshots[self.position.step] = snapshot()
+        self._since = time.monotonic()
 
     def log(self) -> None:
         self._fetch()
@@ -201,6 +200,12 @@ class _Bookkeeper:
         waiting.clear()
         began, self._since = self._since, time.monotonic()
         position.seconds += self._since - began
+
+
+def _snapshot_is_due(position: Position) -> bool:
+    if position.step and not position.snapshots:  # the run began without them
+        return False
+    return len(position.snapshots) < sum(position.progress >= share for share in _SNAPSHOTS_AT)
 
 
 def _revised_steps(position: Position, pace: float, seconds_left: float, max_steps: int) -> int:

@@ -30,7 +30,7 @@ def require_mappable(file: Path, source: Collection, images: Images, *, overwrit
             raise InputError(f"{own} is a folder. Give --map the name of a file.")
         if own.exists() and not overwrite:
             raise InputError(f"{own} already exists. Add --overwrite, or choose another --map.")
-        require_writable(own)
+        require_writable(own, option="--map")
         if _is_geojson(file):
             placement_of(grid.scene).require_transform(grid.name)
     is_inside = isinstance(source, Path) and file.resolve().is_relative_to(source.resolve())
