@@ -10,12 +10,14 @@ photos that come with scikit-learn. It needs Linux or macOS.
 import argparse
 import json
 import os
+import re
 import resource
 import signal
 import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +28,15 @@ from common import report
 
 WORKLOADS = ("msn-32", "msn-224", "nnclr-32", "nnclr-224")
 _TURN_SECONDS = 2.0  # at least; a step is never cut short
+_KINDS = {
+    "products": r"mm_?$|convolution",
+    "softmax": "_softmax|_scaled_dot",
+    "norms": "_norm",
+    "activations": "gelu|clamp_min|threshold",
+    "copies": r"copy_|::cat",
+    "sums and scalings": r"::(add|mul|sum|div|sub)",
+    "optimiser": "adamw|foreach|Optimizer",
+}
 
 
 def recipe_of(workload: str, batch_size: int | None):
@@ -68,6 +79,19 @@ def ours(recipe, folder: Path, hardware):
     return lambda: trainer.step(next(numbers), 0.01), views
 
 
+def shares_of_time(step) -> dict[str, float]:
+    """A step's time on the CPU, by kind of operation."""
+    import torch
+
+    with torch.profiler.profile() as profile:
+        step()
+    seconds = Counter()
+    for event in profile.key_averages():
+        kind = next((kind for kind, names in _KINDS.items() if re.search(names, event.key)), "rest")
+        seconds[kind] += event.self_cpu_time_total
+    return {kind: round(own / seconds.total(), 3) for kind, own in seconds.most_common()}
+
+
 def serve(workload: str, folder: str, batch_size: int | None, trainer: str, options: dict) -> None:
     """Answer each line on standard input with a timing of that work."""
     import torch
@@ -84,6 +108,9 @@ def serve(workload: str, folder: str, batch_size: int | None, trainer: str, opti
         step, views = peer.workload(recipe, Path(folder), **options)
     cuda = torch.cuda.is_available()
     for line in sys.stdin:
+        if line.strip() == "profile":
+            report(**shares_of_time(step))
+            continue
         work, began, batches = {"step": step, "views": views}[line.strip()], time.perf_counter(), 0
         while time.perf_counter() - began < _TURN_SECONDS:
             work()
@@ -106,11 +133,15 @@ class Contestant:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
 
-    def turn(self, work: str) -> float:
+    def ask(self, work: str) -> dict:
         os.killpg(self.process.pid, signal.SIGCONT)
         print(work, file=self.process.stdin, flush=True)
         answer = json.loads(self.process.stdout.readline() or sys.exit(f"{self.trainer} failed."))
         os.killpg(self.process.pid, signal.SIGSTOP)
+        return answer
+
+    def turn(self, work: str) -> float:
+        answer = self.ask(work)
         self.bytes = answer["bytes"]
         return answer["rate"]
 
@@ -174,6 +205,7 @@ def measure(workload: str, folder: Path, args) -> dict:
         for _ in range(1 + args.rounds):
             views.append([each.turn("views") for each in both])
         del views[0]
+        shares = both[0].ask("profile")
     result = {"workload": workload, "batch_size": recipe.batch_size, "hardware": str(hardware)}
     for number, each in enumerate(both):
         result[each.trainer] = {
@@ -186,6 +218,7 @@ def measure(workload: str, folder: Path, args) -> dict:
     return result | {
         "ratio": spread([a / b for a, b in steps]),
         "views_ratio": spread([a / b for a, b in views]),
+        "shares_of_time": shares,
         "views_share_of_step": rate / view_rate,
         # Counted as direct convolutions, though in float32 the ResNets use fewer multiplications.
         "gigaflops_per_image": cost.flops_per_image / 1e9,

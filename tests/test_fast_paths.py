@@ -2,51 +2,23 @@
 
 import copy
 
-import numpy as np
 import pytest
 import torch
-from trainers import batch_for, gradients, pixels, scrambled, trainer_for
+from trainers import batch_for, gradients, pixels, trainer_for
 
-import fewlabel
 from fewlabel.augment.views import Augmentation, ViewSpec, draw_views
 from fewlabel.classify.neighbours import nearest
 from fewlabel.methods import METHODS
 from fewlabel.models import encoder as encoder_module
-from fewlabel.models.architectures import named_spec
-from fewlabel.models.int8 import in_int8
 from fewlabel.models.winograd import use_winograd
 from fewlabel.train import batches
 
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-on_x86 = pytest.mark.skipif(
-    "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs AVX2"
-)
 FLOAT32 = {"bfloat16": False}
 
 
 def cosine(a, b):
     return torch.cosine_similarity(a.cpu(), b.cpu(), dim=-1)
-
-
-@on_x86
-def test_int8_is_close_to_float32_and_no_image_affects_another():
-    encoder = scrambled(named_spec("vit-mini/4", image_size=16).build())
-    images = torch.randn(6, 3, 16, 16)
-    with torch.no_grad():
-        plain, quick = encoder(images), in_int8(encoder)(images)
-        alone = in_int8(encoder)(torch.cat([images[:1], 50 * images[1:]]))[0]
-    mean = plain.mean(dim=0)
-    assert cosine(plain - mean, quick - mean).min() > 0.99 and not torch.equal(plain, quick)
-    torch.testing.assert_close(alone, quick[0])
-
-
-@on_x86
-def test_int8_is_offered_for_vits_alone(data, dinov2, tmp_path):
-    plain, quick = (fewlabel.embed(dinov2, data / "test", precision=p) for p in ("float32", "int8"))
-    assert 0 < np.abs(plain.embeddings - quick.embeddings).max() < 0.05
-    fewlabel.pretrain(data / "test", tmp_path, init=None, steps=0)
-    with pytest.raises(fewlabel.InputError, match="for ViTs"):
-        fewlabel.embed(tmp_path, data / "test", precision="int8")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_cuda)])

@@ -69,7 +69,7 @@ def _distill(
     folder: RunFolder,
     options: DistillOptions,
 ) -> DistillResult:
-    store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)))
+    store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)), quick=True)
     training = TrainingRun(folder, folder.path / LEARNT_MODEL, store, options)
     student = _load_student(options.student, teacher, options.image_size)
     augmentation = flips_of(earlier.recipe if earlier else None)

@@ -38,7 +38,7 @@ def run(options: ReportOptions) -> ReportResult:
     if is_lost:
         say("The run's images were not found, so the report has no pictures. Give --images.")
     require_not_among(out, images.every if images else {})
-    store = FeatureStore(select_hardware(options.device, options.precision))
+    store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
     write_report(folder, record, out, images, store)
     return ReportResult(str(out), out.stat().st_size)
 

@@ -23,7 +23,7 @@ from fewlabel.runtime.progress import say
 
 
 def run(options: SearchOptions) -> SearchResult:
-    store = FeatureStore(select_hardware(options.device, options.precision))
+    store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
     bundle = load_bundle(options.model)
     images = scan(options.images, tiling=options.tiling(bundle.tiling))
     assert options.query

@@ -54,7 +54,9 @@ def run(options: SuggestOptions) -> Suggestions:
     free = {name: origin for name, origin in images.items() if name not in labelled.images}
     if not free:
         raise InputError(f"Every image in {source} has a label. Give other images, or no --labels.")
-    store = FeatureStore(select_hardware(options.device, options.precision))
+    # `audit` finds the chance that each image had of being drawn, so it must see the same answers.
+    hardware = select_hardware(options.device, options.precision)
+    store = FeatureStore(hardware, quick=not options.audit)
     if options.random:
         names, considered = _at_random(free, options, store.skipped), len(free)
     elif options.audit:

@@ -14,9 +14,9 @@ from torch import Tensor
 from fewlabel.data.images import decode
 from fewlabel.data.images.origins import Embedding, Images, Origin
 from fewlabel.errors import InputError
+from fewlabel.features.quantised import in_int8
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
-from fewlabel.models.int8 import in_int8
 from fewlabel.models.preprocessing import to_unit_range
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group
@@ -143,7 +143,11 @@ def decoded_squares(
 def prepared_encoder(bundle: Bundle, hardware: Hardware) -> Encoder:
     """The encoder on the device, in the precision that stored features have."""
     encoder = bundle.encoder.to(hardware.device).eval()
-    return in_int8(encoder) if hardware.int8 else encoder
+    if not hardware.int8:
+        return encoder
+    if not (quick := in_int8(bundle)):
+        raise InputError("--precision int8 is for ViTs, and this model is none. Leave it out.")
+    return quick
 
 
 def _decoder(bundle: Bundle) -> Callable[[Origin], decode.Decoded]:

@@ -3,11 +3,13 @@
 `predict` and `embed` do not use it: they see each image once, and would only fill the cache.
 """
 
+import copy
 import hashlib
 import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from weakref import WeakKeyDictionary
 
@@ -18,6 +20,7 @@ from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images, Origin
 from fewlabel.features import database
 from fewlabel.features.extract import OUTPUT, POOLED, Features, extract
+from fewlabel.features.quantised import int8_pays
 from fewlabel.features.run_embeddings import read_run_embeddings
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
@@ -34,13 +37,30 @@ class FeatureStore:
 
     A joined model's features are made from those of its members, which are stored in its place.
     Do not give it an encoder that is still training, since it hashes the weights only once.
+    A `quick` store reads in 8-bit integers where that pays, unless the user named a precision.
     """
 
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
+    def __init__(self, hardware: Hardware, *, quick: bool = False) -> None:
+        self.hardware, self._quick = hardware, quick and hardware.may_use_int8
+        self._int8_pays = WeakKeyDictionary[Encoder, bool]()
         self.skipped: dict[str, str] = {}  # the command's unreadable images, with the reason
         self._digests = WeakKeyDictionary[Encoder, str]()
         self._loaded = defaultdict[tuple[str, str], dict[Origin, Tensor]](dict)
+
+    def exact(self) -> "FeatureStore":
+        """This store in the precision that `predict` has."""
+        other = copy.copy(self)
+        other._quick = False
+        return other
+
+    def hardware_for(self, bundle: Bundle) -> Hardware:
+        """How this store computes the features of an encoder that is not joined."""
+        if not self._quick:
+            return self.hardware
+        if bundle.encoder not in self._int8_pays:
+            self._int8_pays[bundle.encoder] = int8_pays(bundle)
+        is_in_int8 = self.hardware.int8 or self._int8_pays[bundle.encoder]
+        return replace(self.hardware, int8=is_in_int8)
 
     @torch.no_grad()
     def read(
@@ -126,9 +146,9 @@ class FeatureStore:
         stored, key = self._stored([bundle], images, kind), self.key(bundle)
         if new := {name: origin for name, origin in images.items() if name not in stored}:
             stamps = _image_keys(new)  # before the images are read, in case one changes meanwhile
-            with_layers = kind == POOLED or len(new) <= _FEW
+            with_layers, hardware = kind == POOLED or len(new) <= _FEW, self.hardware_for(bundle)
             for chunk in extract(
-                bundle, new, self.hardware, self.skipped, with_layers=with_layers, deadline=deadline
+                bundle, new, hardware, self.skipped, with_layers=with_layers, deadline=deadline
             ):
                 _save(key, {stamps[name]: chunk[name] for name in chunk if name in stamps})
                 for name, kinds in chunk.items():
@@ -145,7 +165,7 @@ class FeatureStore:
 
     def key(self, bundle: Bundle) -> str:
         """What the features depend on, apart from the image."""
-        encoder, hardware = bundle.encoder, self.hardware
+        encoder, hardware = bundle.encoder, self.hardware_for(bundle)
         if encoder not in self._digests:
             digest = hashlib.sha256(bundle.spec.model_dump_json().encode())
             for weight in encoder.state_dict().values():
@@ -153,7 +173,7 @@ class FeatureStore:
             self._digests[encoder] = digest.hexdigest()
         preprocessing = bundle.preprocessing.model_dump_json()
         halves = "float16" if hardware.float16 else hardware.bfloat16
-        parts = (self._digests[encoder], preprocessing, halves, hardware.int8)
+        parts = (self._digests[encoder], preprocessing, halves, hardware.int8 and "fixed ranges")
         return hashlib.sha256(repr((database.LAYOUT, *parts)).encode()).hexdigest()[:32]
 
 

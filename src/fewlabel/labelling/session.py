@@ -286,7 +286,7 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     columns = columns_for(options.model, options.columns)
     if bundle.classifier and bundle.classifier.syntax != columns.syntax:
         bundle = replace(bundle, classifier=None)  # it answers another question
-    store = FeatureStore(select_hardware(options.device, options.precision))
+    store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
     viewer = Viewer(bundle.bands, options.show_bands)
     with _locked(path):
         file = LabelFile(path, every, source, columns)

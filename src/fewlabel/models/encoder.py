@@ -157,9 +157,12 @@ class Encoder(nn.Module, ABC):
         cells = values[0].sum(dim=0 if values.shape[2] == values.shape[3] else 2)
         return cells if cells.shape[0] == cells.shape[1] > 1 else None
 
-    def quantisable_blocks(self) -> nn.Module:
-        """The part whose linear layers may be computed in 8-bit integers."""
-        raise InputError("--precision int8 is for ViTs, and this model is none. Leave it out.")
+    def in_int8(self, pictures: Tensor) -> "Encoder | None":
+        """A copy that computes in 8-bit integers, within the ranges that `pictures` reach.
+
+        None for a kind that cannot. One that only joins others may give itself.
+        """
+        return None
 
     def at_fixed_size(self, image_size: int) -> "Encoder":
         """An encoder that gives the same features at this size, and resizes no weights to do so."""

@@ -73,8 +73,11 @@ class Joined(PixelMaskedEncoder):
     def sum_by_cell(self, values: Tensor) -> Tensor | None:
         return self._encoders[0].sum_by_cell(values)
 
-    def quantisable_blocks(self) -> nn.Module:
-        return nn.ModuleList(each.quantisable_blocks() for each in self._encoders)
+    def in_int8(self, pictures: Tensor) -> "Joined | None":
+        if not (first := self._encoders[0].in_int8(pictures)):
+            return None
+        others = [(spec, each.in_int8(pictures) or each) for spec, each in self.members[1:]]
+        return Joined([(self.spec.members[0], first), *others], self.representation)
 
     def at_fixed_size(self, image_size: int) -> "Joined":
         fixed = [(spec, each.at_fixed_size(image_size)) for spec, each in self.members]

@@ -88,8 +88,9 @@ class Remixed(PixelMaskedEncoder):
     def drop_paths(self, rate: float) -> None:
         self.encoder.drop_paths(rate)
 
-    def quantisable_blocks(self) -> nn.Module:
-        return nn.Identity()  # --precision int8 is for the start, whatever joins it
+    def in_int8(self, pictures: Tensor) -> "Remixed":
+        quick = self.encoder.in_int8(self._pictures(pictures))
+        return Remixed(self.spec, quick) if quick else self
 
     def at_fixed_size(self, image_size: int) -> "Remixed":
         return Remixed(self.spec, self.encoder.at_fixed_size(image_size)).eval()

@@ -36,5 +36,5 @@ class Spectrum(PixelMaskedEncoder):
     def stages(self) -> list[list[nn.Parameter]]:
         return []
 
-    def quantisable_blocks(self) -> nn.Module:
+    def in_int8(self, pictures: Tensor) -> "Spectrum":
         return self

@@ -3,6 +3,7 @@
 B images, N tokens, D width, C H W image.
 """
 
+import copy
 import re
 from dataclasses import replace
 from typing import Literal
@@ -13,7 +14,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError
+from fewlabel.models.attention import Attention
 from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel, spread_layers
+from fewlabel.models.int8 import quantised_blocks
 
 # Width, depth and heads.
 VIT_SIZES = {
@@ -60,30 +63,6 @@ def named_vit(name: str, image_size: int, channels: int) -> ViTSpec | None:
         grid=max(1, image_size // patch_size),
         channels=channels,
     )
-
-
-class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
-
-    def forward(self, tokens: Tensor, *, class_only: bool) -> Tensor:
-        B, N, D = tokens.shape
-        if class_only:
-            weight, bias = self.qkv.weight, self.qkv.bias
-            q = F.linear(tokens[:, 0], weight[:D], bias[:D]).view(B, self.heads, 1, -1)
-            kv = F.linear(tokens, weight[D:], bias[D:])
-            k, v = kv.view(B, N, 2, self.heads, -1).permute(2, 0, 3, 1, 4)
-        else:
-            q, k, v = self.qkv(tokens).view(B, N, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
-        if q.device.type == "cpu" and q.dtype == torch.bfloat16:
-            # The fused CPU kernel is the slower one in bfloat16, most of all backwards.
-            mixed = (q @ k.mT).mul_(q.shape[-1] ** -0.5).softmax(dim=-1) @ v
-        else:
-            mixed = F.scaled_dot_product_attention(q, k, v)
-        return self.proj(mixed.transpose(1, 2).reshape(B, -1, D))
 
 
 class Mlp(nn.Module):
@@ -269,8 +248,11 @@ class ViT(Encoder):
         patches = values[0, 1 + self.spec.registers :].sum(dim=1)
         return patches.view(-1, round(len(patches) ** 0.5))
 
-    def quantisable_blocks(self) -> nn.Module:
-        return self.blocks[:-1]  # the last is cheap, and its rounding would reach the features
+    def in_int8(self, pictures: Tensor) -> "ViT":
+        tokens = self._sequence(self.patch_embed(pictures, None), pictures, None)
+        quick = copy.copy(self)  # which shares the weights that stay as they are
+        quick._modules = self._modules | {"blocks": quantised_blocks(self.blocks, tokens)}
+        return quick
 
     def at_fixed_size(self, image_size: int) -> "ViT":
         grid = self.mask_grid(image_size)

@@ -56,7 +56,7 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
     folder.save_model(model.bundle)
 
     other = fit_plain(selection.other, selection, weights, seed) if selection.other else None
-    tested = score_on_test(store, model, other, inputs.test, plan)
+    tested = score_on_test(store.exact(), model, other, inputs.test, plan)
     return save_fit_result(run, start, plan, selection, fitted, tested)
 
 

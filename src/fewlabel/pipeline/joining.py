@@ -98,7 +98,7 @@ def _read(
     reached = 1 + [*images].index(found.names[-1])  # a resumed run must read the same
     run.folder.save_stage(joining=joining.model_copy(update={"image_count": reached}))
 
-    encoders = [prepared_encoder(each, hardware) for each in members]
+    encoders = [prepared_encoder(each, run.store.hardware_for(each)) for each in members]
     viewed = {name: images[name] for name in found.names[: joining.viewed_count]}
     views, skipped = ViewReader(
         lambda pixels: torch.cat([each.pooled(pixels) for each in encoders], dim=1),

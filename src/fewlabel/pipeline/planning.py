@@ -54,7 +54,7 @@ def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
     if settings.length.trains:
         setup.check()
     if labelled:
-        timings = _time_encoder(work, timings, start, store.hardware)
+        timings = _time_encoder(work, timings, start, store)
         size, count = planner.plan_start(work, timings)
         labelled = readable_labels(store, start.at(size), labelled.first(count))
         timings = replace(timings, cross_validate=_time_folds(store, start, size, labelled))
@@ -75,7 +75,7 @@ def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
     if recipe.learns == "last-block":
         plan = planner.make_plan(work, recipe, _now(work, timings))
         assert plan.last_block
-        timings = _time_encoder(work, timings, start, store.hardware, plan.last_block.image_size)
+        timings = _time_encoder(work, timings, start, store, plan.last_block.image_size)
         plan = planner.make_plan(work, recipe, _now(work, timings))
     else:
         plan, timings = _plan_tuning(work, replace(setup, recipe=recipe), timings)
@@ -88,14 +88,14 @@ def plan_run(run: Run, start: Start, labelled: Labelled | None) -> Plan:
 def _plan_joining(run: Run, setup: TuningSetup, work: Workload, labelled: Labelled) -> Plan:
     settings, store, record, start = run.settings, run.store, run.folder.record, setup.start
     if record.recipe and (saved := record.joining):
-        timings = _time_encoder(work, Timings(), start, store.hardware, saved.image_size)
+        timings = _time_encoder(work, Timings(), start, store, saved.image_size)
         recipe = recipe_from(record.recipe)
         return joining_planner.make_plan(work, recipe, timings, saved, resumes=True)
 
     smallest = start.sizes[0]
     sample = readable_labels(store, start.at(smallest), small_sample(labelled))
     timings = Timings(cross_validate=_time_folds(store, start, smallest, sample))
-    timings = _time_encoder(work, timings, start, store.hardware)
+    timings = _time_encoder(work, timings, start, store)
     keys = chosen_augmentations(start, sample, store) if settings.chooses_augmentations else {}
     scores: dict[int, float | None] = {}
     while size := joining_planner.next_size(work, _now(work, timings), scores):
@@ -196,12 +196,13 @@ def _now(work: Workload, timings: Timings) -> Timings:
 
 
 def _time_encoder(
-    work: Workload, timings: Timings, start: Start, hardware: Hardware, size: int | None = None
+    work: Workload, timings: Timings, start: Start, store: FeatureStore, size: int | None = None
 ) -> Timings:
     size = size or start.ladder[len(start.ladder) // 2]
     if size in timings.encode or not work.length.budget.limited:
         return timings
-    seconds = sum(seconds_per_image(each, hardware) for each in start.members_at(size))
+    members = start.members_at(size)
+    seconds = sum(seconds_per_image(each, store.hardware_for(each)) for each in members)
     seconds /= current_group().size
     return _now(work, replace(timings, encode={**timings.encode, size: seconds}))
 

@@ -41,7 +41,7 @@ def open_run(
     The caller holds the folder's lock.
     """
     settings = resolve_settings(options)
-    store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)))
+    store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)), quick=True)
     saved = read_record(out)
     inputs = inputs or _read_by_earlier_rules(options, saved) or read_inputs(options)
     inits = [settings.init or "", *settings.further_inits]

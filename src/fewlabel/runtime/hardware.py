@@ -33,6 +33,7 @@ class Hardware:
     compiles: bool = False  # the encoder's blocks, in training
     int8: bool = False  # for embedding
     float16: bool = False  # for GPUs without bfloat16; training then scales the loss
+    may_use_int8: bool = False  # in a feature store that is asked to be quick
 
     @property
     def dtype(self) -> torch.dtype:
@@ -131,13 +132,16 @@ def select_hardware(
     if precision not in _PRECISIONS:
         raise InputError(f"Unknown --precision {precision!r}. Use one of {some_of(_PRECISIONS)}.")
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if precision == "int8" and not (chosen.type == "cpu" and has_avx2):
+    has_int8 = chosen.type == "cpu" and has_avx2 and torch.backends.mkldnn.is_available()
+    int8, may_use_int8 = precision == "int8", False
+    if int8 and not has_int8:
         raise InputError("--precision int8 needs an x86 CPU with AVX2, as --device. Leave it out.")
     if chosen.type == "cpu":
         _reuse_freed_memory()
     elif chosen.type == "cuda":
         torch.backends.cudnn.benchmark = True  # a run's shapes never change
-    if precision == "auto":  # the same in every process, though their machines may differ
+    if precision in ("auto", "int8"):  # the same in every process, though their machines may differ
+        may_use_int8 = all(current_group().gather(has_int8))
         fastest = set(current_group().gather(fastest_precision(chosen)))
         precision = fastest.pop() if len(fastest) == 1 else "float32"
     return Hardware(
@@ -145,7 +149,8 @@ def select_hardware(
         precision == "bfloat16",
         micro_batch,
         checkpoint_activations,
-        int8=precision == "int8",
+        int8=int8,
+        may_use_int8=may_use_int8,
         float16=precision == "float16",
     )
 

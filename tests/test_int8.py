@@ -1,0 +1,118 @@
+"""Reading features in 8-bit integers."""
+
+import numpy as np
+import pytest
+import torch
+from trainers import scrambled
+
+import fewlabel
+from fewlabel.data.images.scan import scan
+from fewlabel.features import quantised
+from fewlabel.features.store import FeatureStore
+from fewlabel.models import int8
+from fewlabel.models.architectures import named_spec
+from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.models.int8 import Int8Block, error
+from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.runtime.hardware import select_hardware
+
+pytestmark = pytest.mark.skipif(
+    "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs AVX2"
+)
+
+
+@pytest.fixture
+def vit():
+    spec = named_spec("vit-mini/4", image_size=16).model_copy(update={"layer_scale": True})
+    with torch.no_grad():
+        yield Bundle(spec, scrambled(spec.build()), Preprocessing(image_size=16))
+
+
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    monkeypatch.setattr(quantised, "_FEWEST_WEIGHTS", 0)
+
+
+def images_for(bundle):
+    coarse = torch.rand(8, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    return bundle.preprocessing.normalise(torch.nn.functional.interpolate(coarse, 16))
+
+
+def in_integers(encoder):
+    return [isinstance(block, Int8Block) for block in encoder.blocks]
+
+
+@pytest.mark.parametrize("levels", [63, int8._weight_levels()])
+def test_it_is_close_to_float32_and_no_image_affects_another(vit, levels, monkeypatch):
+    monkeypatch.setattr(int8, "_weight_levels", lambda: levels)
+    images, quick = images_for(vit), quantised.in_int8(vit)
+    assert in_integers(quick) == [False, True, True, True] and not any(in_integers(vit.encoder))
+    assert 0 < error(quick.pooled(images), vit.encoder.pooled(images)) < 0.15
+    assert 0 < error(quick(images), vit.encoder(images)) < 0.15
+    alone = quick(torch.cat([images[:1], 50 * images[1:]]))[0]
+    torch.testing.assert_close(alone, quick(images)[0])
+
+
+def test_a_block_with_an_outlier_stays_in_floats(vit):
+    mlp = vit.encoder.blocks[2].mlp
+    mlp.fc1.bias[0], mlp.fc2.weight[:, 0] = 5000, 0
+    quick, images = quantised.in_int8(vit), images_for(vit)
+    assert in_integers(quick) == [False, True, False, True]
+    assert error(quick(images), vit.encoder(images)) < 0.15
+
+
+def test_it_is_made_again_only_when_the_weights_change(vit):
+    first = quantised.in_int8(vit)
+    assert quantised.in_int8(vit.at_size(32)) is first
+    vit.encoder.blocks[1].mlp.fc1.weight.data *= -1
+    images = images_for(vit)
+    assert error(quantised.in_int8(vit)(images), vit.encoder(images)) < 0.15
+
+
+def test_it_pays_for_large_encoders_that_it_stays_close_to(vit, monkeypatch):
+    assert not quantised.int8_pays(vit)
+    monkeypatch.setattr(quantised, "_FEWEST_WEIGHTS", 0)
+    assert quantised.int8_pays(vit)
+    monkeypatch.setattr(int8, "_MOST_BLOCK_ERROR", np.inf)
+    vit.encoder.blocks[2].mlp.fc1.bias[0], vit.encoder.blocks[2].mlp.fc2.weight[:, 0] = 5000, 0
+    assert not quantised.int8_pays(vit)
+
+
+def test_a_quick_store_keeps_its_features_apart_and_obeys_a_precision(data, dinov2, any_size_pays):
+    bundle, images = load_bundle(dinov2).at_size(32), scan(data / "test")
+    store = FeatureStore(select_hardware("cpu"), quick=True)
+    quick = store.read(bundle, images).features
+    assert not store.exact().stored(bundle, images)
+    exact = store.exact().read(bundle, images).features
+    assert 0 < error(quick, exact) < 0.15
+    named = FeatureStore(select_hardware("cpu", "float32"), quick=True)
+    assert not named.hardware_for(bundle).int8
+
+
+def test_fit_reads_in_integers_but_tests_what_predict_answers(
+    data, dinov2, tmp_path, any_size_pays, no_spare_time, monkeypatch
+):
+    rows, forward = [], Int8Block.forward
+    monkeypatch.setattr(Int8Block, "forward", lambda *a, **k: rows.append(1) or forward(*a, **k))
+    scored, measure = [], fewlabel.tasks.single_label.SingleLabel.measure
+    monkeypatch.setattr(
+        "fewlabel.tasks.single_label.SingleLabel.measure",
+        lambda own, found, truth: scored.append(found) or measure(own, found, truth),
+    )
+    options = {"init": dinov2, "image_size": 32, "device": "cpu", "report": False, "budget": "30s"}
+    fewlabel.fit(data / "train", data / "train", tmp_path, test=data / "test", **options)
+    assert load_bundle(tmp_path).members and len(rows) > 2
+    rows.clear()
+    predicted = fewlabel.predict(tmp_path, data / "test", device="cpu")
+    assert not rows
+    np.testing.assert_allclose(
+        sorted(predicted.confidences), sorted(scored[0].confidences), atol=0.02
+    )
+
+
+def test_int8_is_offered_for_vits_alone(data, dinov2, tmp_path):
+    plain, quick = (fewlabel.embed(dinov2, data / "test", precision=p) for p in ("float32", "int8"))
+    assert 0 < np.abs(plain.embeddings - quick.embeddings).max() < 0.05
+    fewlabel.pretrain(data / "test", tmp_path, init=None, steps=0)
+    with pytest.raises(fewlabel.InputError, match="for ViTs"):
+        fewlabel.embed(tmp_path, data / "test", precision="int8")
