@@ -1,19 +1,23 @@
-"""`embed` with DINOv2-small at 224 px, beside transformers' pipeline; and what masking saves.
+"""`embed` with DINOv2-small, beside transformers' pipeline; and what masking saves.
 
-python benchmarks/embed.py PHOTOS
+python benchmarks/embed.py PHOTOS [--image-size PX]
 
-Both read the same JPEG files in turns, with their models already loaded.
+Both read the same JPEG files in turns, with their models already loaded. The peak memory of each is
+that of a process of its own. It needs Linux.
 """
 
 import argparse
+import os
+import resource
 import statistics
 import time
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
 from common import report
 from torch.autograd.graph import saved_tensors_hooks
-from transformers import pipeline
 
 import fewlabel
 from fewlabel.augment.masks import random_keep
@@ -37,19 +41,51 @@ def spread(values: list[float]) -> dict:
     return {"median": statistics.median(values), "range": [min(values), max(values)]}
 
 
-def embedding(paths: list[str], rounds: int) -> None:
+def theirs(paths: list[str], size: int):
+    from transformers import pipeline
+
+    dtype = select_hardware("cpu").dtype
+    extract = pipeline("image-feature-extraction", DEFAULT_START, dtype=dtype, device="cpu")
+    extract.image_processor = type(extract.image_processor).from_pretrained(
+        DEFAULT_START, size={"shortest_edge": size * 8 // 7}, crop_size=size
+    )
+    return lambda: extract(paths, pool=True, batch_size=8 * 224**2 // size**2)
+
+
+def ours(paths: list[str], size: int, precision: str, *, cold: bool = False):
+    model = fewlabel.load(DEFAULT_START, device="cpu", precision=precision)
+
+    def work() -> None:
+        for path in paths if cold else ():
+            with Path(path).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        model.embed(paths, image_size=size)
+
+    return work
+
+
+CASES = {
+    "transformers, in batches": theirs,
+    "fewlabel": partial(ours, precision="auto"),
+    "fewlabel, int8": partial(ours, precision="int8"),
+    "fewlabel, int8, files not cached": partial(ours, precision="int8", cold=True),
+}
+
+
+def peak_gigabytes(name: str, paths: list[str], size: int) -> float:
+    CASES[name](paths, size)()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def embedding(paths: list[str], size: int, rounds: int) -> None:
+    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        peaks = {name: pool.apply(peak_gigabytes, (name, paths, size)) for name in CASES}
     hardware = select_hardware("cpu")
-    dtype = torch.bfloat16 if hardware.bfloat16 else torch.float32
-    theirs = pipeline("image-feature-extraction", DEFAULT_START, dtype=dtype, device="cpu")
-    ours, int8 = (fewlabel.load(DEFAULT_START, device="cpu", precision=p) for p in ("auto", "int8"))
-    cases = {
-        "transformers, batch 1": lambda: theirs(paths, pool=True),
-        "transformers, batch 8": lambda: theirs(paths, pool=True, batch_size=8),
-        "fewlabel": lambda: ours.embed(paths),
-        "fewlabel, int8": lambda: int8.embed(paths),
-    }
-    for name, seconds in in_turns(cases, rounds).items():
-        report(embed=name, images_per_second=spread([len(paths) / each for each in seconds]))
+    found = in_turns({name: case(paths, size) for name, case in CASES.items()}, rounds)
+    for name, seconds in found.items():
+        ratios = [a / b for a, b in zip(found["transformers, in batches"], seconds, strict=True)]
+        rates = [len(paths) / each for each in seconds]
+        report(embed=name, per_second=spread(rates), ratio=spread(ratios), gigabytes=peaks[name])
     report(hardware=str(hardware), matrix_gigaflops=hardware.flops_per_second() / 1e9)
 
 
@@ -82,8 +118,10 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--images", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--image-size", type=int, default=224)
     args = parser.parse_args()
-    embedding([*map(str, sorted(args.photos.rglob("*.jpg")))][: args.images], args.rounds)
+    paths = [*map(str, sorted(args.photos.rglob("*.jpg")))][: args.images]
+    embedding(paths, args.image_size, args.rounds)
     masking(args.rounds)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 import zlib
 
 import imagecodecs
@@ -343,3 +344,11 @@ def test_the_sample_meets_kinds_of_file_that_alternate():
     images = scan(InMemory([np.full((2, 2), 1000 + 3000 * (n % 2), np.uint16) for n in range(512)]))
     names = {f"{int(name):03}": origin for name, origin in images.items()}
     assert measure_bands(names).ranges["integer"].high == (4000,) * 3
+
+
+def test_the_next_batch_is_decoded_while_this_one_is_in_use(monkeypatch):
+    monkeypatch.setattr("fewlabel.data.images.decode.THREADS", 1)
+    decoded = threading.Semaphore(0)
+    stream = decode_each({str(n): n for n in range(500)}, lambda _: decoded.release(), {}, 96)
+    assert len([next(stream) for _ in range(96)]) == 96
+    assert all(decoded.acquire(timeout=10) for _ in range(2 * 96))

@@ -135,7 +135,7 @@ def decoded_squares(
     bundle: Bundle, images: Images, skipped: dict[str, str], count: int = 64
 ) -> Iterator[tuple[list[str], decode.Pixels]]:
     """Batches of the readable images' names and pixels [B, S, S, C], in the model's framing."""
-    stream = decode.decode_each(images, _decoder(bundle), skipped)
+    stream = decode.decode_each(images, _decoder(bundle), skipped, count)
     while batch := dict(islice(stream, count)):
         yield list(batch), np.stack([decoded.pixels for decoded in batch.values()])
 

@@ -57,8 +57,9 @@ class ViewReader:
         parts, done, saved, processes = [tokens], tokens.shape[1], time.monotonic(), current_group()
         readable = (item for item in images.items() if item[0] not in skipped)
         decode = partial(decode_whole, side=self.side, bands=self.preprocessing.bands)
-        stream = decode_each(dict(islice(readable, done, None)), decode, skipped)
         at_once = max(1, inference_batch_size(self.views.size, self.hardware) // self.views.count)
+        waiting = dict(islice(readable, done, None))
+        stream = decode_each(waiting, decode, skipped, at_once * processes.size)
         try:
             with track("Reading", start=done) as update:
                 while not complete and (batch := [*islice(stream, at_once * processes.size)]):

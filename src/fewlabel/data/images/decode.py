@@ -25,6 +25,7 @@ Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, over the type's whole ran
 Outcome = TypeVar("Outcome")
 THREADS = min(os.cpu_count() or 1, 16)
 
+_CHUNK = 16  # images that a thread takes at once
 _LARGE_VALUES = 1 << 26
 _ONE_LARGE_IMAGE = threading.Lock()  # so that memory does not grow with the cores
 
@@ -66,18 +67,21 @@ def reason_for(error: Exception) -> str:
 
 
 def decode_each(
-    images: Images, decode: Callable[[Origin], Outcome], skipped: dict[str, str]
+    images: Images, decode: Callable[[Origin], Outcome], skipped: dict[str, str], batch: int = 1
 ) -> Iterator[tuple[str, Outcome]]:
-    """Decode in order on all cores, a little ahead. Failures go to `skipped`, with the reason."""
+    """Decode in order on all cores. Failures go to `skipped`, with the reason.
+
+    While the caller works on one `batch` of images, at least the next one is decoded.
+    """
 
     def attempt_all(names: list[str]) -> list[tuple[str, Outcome | str]]:
         return [(name, decoded_or_reason(decode, images[name])) for name in names]
 
     names = iter(images)
     with ThreadPoolExecutor(THREADS) as pool:
-        chunks = iter(lambda: list(islice(names, 16)), [])
+        chunks = iter(lambda: list(islice(names, _CHUNK)), [])
         jobs = (pool.submit(attempt_all, chunk) for chunk in chunks)
-        ahead = deque(islice(jobs, THREADS))
+        ahead = deque(islice(jobs, max(THREADS, math.ceil(batch / _CHUNK))))
         while ahead:
             ahead.extend(islice(jobs, 1))
             for name, outcome in ahead.popleft().result():
