@@ -39,7 +39,8 @@ def main() -> None:
             run = fewlabel.fit(
                 args.folder, draws[0], Path(work, "0"), budget=args.budget, **options
             )
-            found = FeatureStore(select_hardware()).read(load_bundle(run.model), every.images)
+            store = FeatureStore(select_hardware(), quick=True)
+            found = store.read(load_bundle(run.model), every.images)
             widths, scores = load_bundle(run.model).encoder.voting_widths, []
         for labels in draws:
             known = torch.tensor([name in labels for name in found.names])

@@ -1,6 +1,6 @@
 """What each part of `fit` adds, from the runs and cached features that accuracy.py left.
 
-python benchmarks/parts.py DATA WORK [--only NAME ...]
+python benchmarks/parts.py DATA WORK [--only NAME ...] [--features-only]
 
 It also writes each collection's features to WORK/features, for trust.py.
 """
@@ -41,16 +41,16 @@ def variants(spec) -> dict[str, tuple[list[str], bool]]:
     }
 
 
-def accuracies(train: Path, work: Path, out: Path, judges: list[Path]) -> dict[str, list[float]]:
+def stored_features(train: Path, work: Path, out: Path, judges: list[Path]):
+    """Write `out`. Returns the run's model, its training features, and each part's columns."""
     bundle, store, images = (
         load_bundle(work / "run-0"),
-        FeatureStore(select_hardware()),
+        FeatureStore(select_hardware(), quick=True),
         scan(train),
     )
     pool = store.read(bundle, store.stored(bundle, images))
     truth = [name.partition("/")[0] for name in pool.names]
     stored = np.load(work / "test.npz")
-    test, test_truth = torch.tensor(stored["test"]), stored["test_labels"].tolist()
     spec, widths = bundle.spec.representation, bundle.encoder.voting_widths
     sizes = {"whitened": spec.whitened, **spec.heads}
     sizes |= {f"output {number}": width for number, width in enumerate(widths[1:])}
@@ -69,6 +69,14 @@ def accuracies(train: Path, work: Path, out: Path, judges: list[Path]) -> dict[s
         widths=widths,
         **stored,
     )
+    return bundle, pool, columns
+
+
+def accuracies(work: Path, bundle, pool, columns) -> dict[str, list[float]]:
+    truth, stored = [name.partition("/")[0] for name in pool.names], np.load(work / "test.npz")
+    test, test_truth = torch.tensor(stored["test"]), stored["test_labels"].tolist()
+    spec, widths = bundle.spec.representation, bundle.encoder.voting_widths
+    start = pool.features[:, columns["output 0"]]
     place = {name: row for row, name in enumerate(pool.names)}
     draws = [
         [place[row["path"]] for row in csv.DictReader(path.read_text().splitlines())]
@@ -100,6 +108,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", nargs="+", default=[*DEVELOPMENT, *UNSEEN])
+    parser.add_argument("--features-only", action="store_true")
     args = parser.parse_args()
     (args.work / "features").mkdir(exist_ok=True)
     table = defaultdict(list)
@@ -108,7 +117,8 @@ def main() -> None:
         train, out = opened(name, test_images=0).train, args.work / "features" / f"{name}.npz"
         other = JUDGED_ON.get(name)
         judges = opened(other, test_images=JUDGING_IMAGES).test if other else []
-        found = accuracies(train, args.work / name, out, judges)
+        stored = stored_features(train, args.work / name, out, judges)
+        found = {} if args.features_only else accuracies(args.work / name, *stored)
         for row, values in found.items():
             table[row].append(100 * np.mean(values))
     print("| |", *(f"{name} |" for name in [*args.only, "mean"]))
