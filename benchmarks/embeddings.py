@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200_000)
     args = parser.parse_args()
     torch.manual_seed(0)
-    store, bundle = FeatureStore(select_hardware()), load_bundle(args.run)
+    store, bundle = FeatureStore(select_hardware(), quick=True), load_bundle(args.run)
     real = store.read(bundle, store.stored(bundle, scan(args.images))).features
     rows = torch.randint(len(real), (args.count,))
     others = nearest(unit(real - real.mean(0)), k=50)[1][rows, torch.randint(50, rows.shape)]

@@ -60,7 +60,7 @@ def main() -> None:
     public = load_bundle(args.model)
     bundle = replace(public.at_size(args.size), size_is_settled=False)
     for data in args.data:
-        store = FeatureStore(select_hardware("auto", "auto"))
+        store = FeatureStore(select_hardware(), quick=True)
         images, held = (
             first(in_sample_order(scan(data / part), 0), count)
             for part, count in (("train", args.images), ("test", args.test))
