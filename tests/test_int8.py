@@ -29,7 +29,8 @@ def vit():
 
 
 @pytest.fixture
-def any_size_pays(monkeypatch):
+def any_size_pays(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(quantised, "_FEWEST_WEIGHTS", 0)
 
 
@@ -42,9 +43,9 @@ def in_integers(encoder):
     return [isinstance(block, Int8Block) for block in encoder.blocks]
 
 
-@pytest.mark.parametrize("levels", [63, int8._weight_levels()])
+@pytest.mark.parametrize("levels", [lambda: 63, int8._weight_levels], ids=["7 bits", "this CPU's"])
 def test_it_is_close_to_float32_and_no_image_affects_another(vit, levels, monkeypatch):
-    monkeypatch.setattr(int8, "_weight_levels", lambda: levels)
+    monkeypatch.setattr(int8, "_weight_levels", levels)
     images, quick = images_for(vit), quantised.in_int8(vit)
     assert in_integers(quick) == [False, True, True, True] and not any(in_integers(vit.encoder))
     assert 0 < error(quick.pooled(images), vit.encoder.pooled(images)) < 0.15
