@@ -113,7 +113,7 @@ def test_fit_reads_in_integers_but_tests_what_predict_answers(
 
 def test_int8_is_offered_for_vits_alone(data, dinov2, tmp_path):
     plain, quick = (fewlabel.embed(dinov2, data / "test", precision=p) for p in ("float32", "int8"))
-    assert 0 < np.abs(plain.embeddings - quick.embeddings).max() < 0.05
+    assert 0 < error(torch.tensor(quick.embeddings), torch.tensor(plain.embeddings)) < 0.15
     fewlabel.pretrain(data / "test", tmp_path, init=None, steps=0)
     with pytest.raises(fewlabel.InputError, match="for ViTs"):
         fewlabel.embed(tmp_path, data / "test", precision="int8")
