@@ -44,6 +44,20 @@ def test_the_central_square_stays_where_the_rest_distracts(tmp_path, dinov2):
     assert "whole" not in json.loads((tmp_path / "model.json").read_text())["preprocessing"]
 
 
+def test_new_labels_keep_a_joined_models_framing(tmp_path, dinov2, monkeypatch, no_spare_time):
+    images = np.concatenate([strips(subject_at=32) + shade for shade in range(5)])
+    for name, init, length in [
+        ("a", dinov2, {"budget": "20s"}),
+        ("b", tmp_path / "a", {"steps": 0}),
+    ]:
+        is_whole = name == "b"
+        monkeypatch.setattr("fewlabel.pipeline.framing._is_whole_better", lambda *_, w=is_whole: w)
+        options = {"init": init, "image_size": 16, "report": False} | length
+        fewlabel.fit(images, LABELS + [None] * 80, tmp_path / name, **options)
+        bundle = load_bundle(tmp_path / name)
+        assert bundle.members and not bundle.preprocessing.whole
+
+
 def test_a_resumed_run_learns_from_and_keeps_the_whole(tmp_path, dinov2, signal_at, monkeypatch):
     options = {"steps": 3, "set": {"msn.head": [8, 4], "msn.prototypes": 4}, "report": True}
     signal_at(1, 2)

@@ -20,11 +20,15 @@ _MOSTLY_UNSEEN = 2.0  # from here on, the central square misses over half of the
 def choose_framing(
     start: Start, labelled: Labelled, store: FeatureStore, folder: RunFolder
 ) -> Start:
-    """The start with the framing that serves the labels better. A resumed run keeps its own."""
+    """The start with the framing that serves the labels better. A resumed run keeps its own.
+
+    So does a joined model that is only given new labels: its whitening was learnt in that framing.
+    """
     record = folder.record
     if record.whole is not None:
         return replace(start, whole=record.whole)
-    if record.recipe or are_embeddings(labelled.images):
+    is_joined = start.pretrained and start.pretrained.members
+    if record.recipe or is_joined or are_embeddings(labelled.images):
         return start
     if (ratio := elongation(labelled.images, start.bands)) < _NEARLY_SQUARE:
         return start
