@@ -10,7 +10,9 @@ from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 3000, 5
 _RIDGE = 0.1  # of the mean variance
-_HEAD_STARTS = (0.0, 0.0, 1.0)  # of the signals, in spreads: the last tells a new class best
+# Of the signals, in spreads. The first is the steadiest across collections, and the second the
+# weakest. They were chosen on held-out training images of the six development collections.
+_HEAD_STARTS = (1.0, -2.0, 0.0)
 _ROUNDING = 1e-3
 
 
