@@ -54,6 +54,8 @@ class Alarm:
 
     def has_drifted(self, unfamiliar: Tensor) -> bool:
         """Whether it rang for clearly more of a batch [N] than it does by chance."""
+        if len(unfamiliar) < 2:  # Wilson's interval would take one false alarm for a drift
+            return False
         return wilson(float(unfamiliar.double().mean()), len(unfamiliar)).low > 2 * FALSE_ALARMS
 
 
