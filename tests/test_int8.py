@@ -1,12 +1,16 @@
 """Reading features in 8-bit integers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from trainers import scrambled
 
 import fewlabel
 from fewlabel.data.images.scan import scan
+from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.features import quantised
 from fewlabel.features.store import FeatureStore
 from fewlabel.models import int8
@@ -14,6 +18,7 @@ from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.int8 import Int8Block, error
 from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.pipeline import augmentation
 from fewlabel.runtime.hardware import select_hardware
 
 pytestmark = pytest.mark.skipif(
@@ -43,9 +48,20 @@ def in_integers(encoder):
     return [isinstance(block, Int8Block) for block in encoder.blocks]
 
 
-@pytest.mark.parametrize("levels", [lambda: 63, int8._weight_levels], ids=["7 bits", "this CPU's"])
-def test_it_is_close_to_float32_and_no_image_affects_another(vit, levels, monkeypatch):
-    monkeypatch.setattr(int8, "_weight_levels", levels)
+@pytest.mark.parametrize("shape", [(1, 7, 5), (3, 64, 16), (390, 384, 1152), (50, 1536, 384)])
+def test_no_sum_overflows_with_the_largest_bytes(shape):
+    count, inputs, outputs = shape
+    weight = torch.rand(outputs, inputs, generator=torch.Generator().manual_seed(0)) ** 8
+    weight[::2] *= -1
+    given = int8.Bytes(torch.zeros(inputs), torch.ones(inputs), 0, torch.full((inputs,), 255.0))
+    rows = torch.full((count, inputs), 255, dtype=torch.uint8)
+    found = int8.Product(weight, torch.zeros(outputs), given).to_floats(rows)
+    torch.testing.assert_close(found, rows.float() @ weight.T, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("overflow", [lambda: True, int8._pairs_overflow], ids=["AVX2", "this CPU"])
+def test_it_is_close_to_float32_and_no_image_affects_another(vit, overflow, monkeypatch):
+    monkeypatch.setattr(int8, "_pairs_overflow", overflow)
     images, quick = images_for(vit), quantised.in_int8(vit)
     assert in_integers(quick) == [False, True, True, True] and not any(in_integers(vit.encoder))
     assert 0 < error(quick.pooled(images), vit.encoder.pooled(images)) < 0.15
@@ -109,6 +125,30 @@ def test_fit_reads_in_integers_but_tests_what_predict_answers(
     np.testing.assert_allclose(
         sorted(predicted.confidences), sorted(scored[0].confidences), atol=0.02
     )
+
+
+def test_audit_knows_the_images_that_fit_read_in_integers(data, dinov2, tmp_path, any_size_pays):
+    options = {"init": dinov2, "image_size": 32, "device": "cpu", "report": False, "steps": 0}
+    fewlabel.fit(data / "train", data / "train", tmp_path / "run", **options)
+    for original in sorted((data / "train").glob("*/*")):
+        copy = tmp_path / "copies" / original.parent.name / f"copy of {original.stem}.bmp"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(original).save(copy)
+    for folder in (data / "train", tmp_path / "copies"):
+        assert fewlabel.audit(tmp_path / "run", folder, folder, device="cpu").sample == 0
+    assert fewlabel.audit(tmp_path / "run", data / "test", data / "test", device="cpu").sample
+
+
+def test_rounding_is_not_taken_for_a_way_up(data, dinov2, any_size_pays, monkeypatch):
+    found, choose = [], augmentation.choose_presets
+    monkeypatch.setattr(
+        augmentation, "choose_presets", lambda own: found.append(own) or choose(own)
+    )
+    start = SimpleNamespace(ladder=[32], at=load_bundle(dinov2).at_size)
+    for quick in (False, True):
+        store = FeatureStore(select_hardware("cpu"), quick=quick)
+        augmentation.chosen_augmentations(start, read_class_folders(data / "train"), store)
+    assert found[0] == found[1]
 
 
 def test_int8_is_offered_for_vits_alone(data, dinov2, tmp_path):

@@ -1,14 +1,15 @@
-"""Fitting the alarm that tells a new kind of image."""
+"""Fitting the alarm that tells a new kind of image. N images, D width, C classes."""
 
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
-from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
+from fewlabel.models.classifier import ALARM_NEIGHBOURS, FALSE_ALARMS, Alarm, Classifier
 
-_FEWEST_IMAGES, _ENOUGH_IMAGES, _FOLDS = 10, 3000, 5
+_FEWEST_IMAGES, _ENOUGH_IMAGES = 10, 3000
 _RIDGE = 0.1  # of the mean variance
 # Of the signals, in spreads. The first is the steadiest across collections, and the second the
 # weakest. They were chosen on held-out training images of the six development collections.
@@ -21,37 +22,58 @@ def with_alarm(
 ) -> Classifier:
     """Add an alarm that rings for `FALSE_ALARMS` of new images like `features` [N, D].
 
-    It is smaller if it measures distances along only so many of the main `directions`.
+    It is smaller if it measures distances along only so many `directions`.
     """
     features = features[:_ENOUGH_IMAGES]
     if len(features) < _FEWEST_IMAGES:
         return classifier
     # The classifier is surer of the images that it learnt from than of new ones. So the alarm has
-    # a regression of its own, and is set on images that were held out from all its parts.
-    guesses = classifier.logits(features).argmax(dim=1)
-    folds = (torch.arange(len(features)) % _FOLDS == number for number in range(_FOLDS))
-    signals = torch.cat(
-        [
-            _unset(features[~held], guesses[~held], directions).signals(features[held])
-            for held in folds
-        ]
-    )
+    # a regression of its own, and is set on what each image would get if it had been left out.
+    guesses = classifier.logits(features).argmax(dim=1).unique(return_inverse=True)[1]
+    members, centred = F.one_hot(guesses).float(), features - (centre := features.mean(dim=0))
+    whitening = _whitening(centred, directions)
+    whitened = centred @ whitening
+    means = members.T @ whitened / members.sum(dim=0)[:, None]
+    signals = left_out_signals(centred, whitened, members)
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
     usual = signals.mean(dim=0) - spread * torch.tensor(_HEAD_STARTS)
-    alarm = replace(_unset(features, guesses, directions), usual=usual, spread=spread)
+    alarm = Alarm(centre, whitening, unit(centred), means, usual, spread)
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 
 
-def _unset(features: Tensor, guesses: Tensor, directions: int | None) -> Alarm:
-    centred = features - (centre := features.mean(dim=0))
-    covariance, identity = (centred.T @ centred / len(centred)).double(), torch.eye(len(centre))
-    covariance += (_RIDGE * covariance.diag().mean() + 1e-12) * identity
-    if directions:
-        values, vectors = torch.linalg.eigh(covariance.float())
-        whitening = (vectors / values.sqrt())[:, -directions:].contiguous()
-    else:
-        root = torch.linalg.cholesky(covariance)
-        whitening = torch.linalg.solve_triangular(root.T.float(), identity, upper=True)
-    means = torch.stack([centred[guesses == own].mean(dim=0) for own in guesses.unique()])
-    return Alarm(centre, whitening, unit(centred), means @ whitening)
+def _whitening(centred: Tensor, directions: int | None) -> Tensor:
+    """[D, D] or [D, directions]. The main directions would suit these images more than new ones."""
+    basis = torch.eye(centred.shape[1])
+    if directions and directions < len(basis):
+        drawn = torch.randn(len(basis), directions, generator=torch.Generator().manual_seed(0))
+        basis = torch.linalg.qr(drawn).Q
+        centred = centred @ basis
+    covariance = (centred.T @ centred / len(centred)).double()
+    covariance.diagonal().add_(_RIDGE * covariance.diag().mean() + 1e-12)
+    root = torch.linalg.cholesky(covariance).T.float()
+    return torch.linalg.solve_triangular(root, basis, upper=True, left=False).contiguous()
+
+
+def left_out_signals(centred: Tensor, whitened: Tensor, members: Tensor) -> Tensor:
+    """Each image's `Alarm.signals` [N, 3] from the other images. `members` [N, C] is one-hot.
+
+    Leaving an image out moves the centre and its class's mean away from it, and takes one term
+    from the covariance, whose inverse then follows from the Sherman-Morrison formula.
+    """
+    similarities = (unit(centred) @ unit(centred).T).fill_diagonal_(-1)
+    nearest = similarities.topk(ALARM_NEIGHBOURS).values.mean(dim=1)
+
+    whitened, members, share = whitened.double(), members.double(), 1 / (len(centred) - 1)
+    sums, others = members.T @ whitened, members.sum(dim=0) - members
+    lengths, products = whitened.square().sum(dim=1, keepdim=True), whitened @ sums.T
+    # Without the image, a class's mean is `of_sum * sums + of_image * whitened`.
+    of_sum = 1 / others.clamp(min=1)
+    of_image = share - members * of_sum
+    along = of_sum * products + of_image * lengths
+    mean_lengths = of_sum**2 * sums.square().sum(dim=1) + of_image * (of_sum * products + along)
+    stretch = 1 / (1 - share * lengths).clamp(min=1e-6)
+    scores = (1 + (1 + share) * stretch * along) / (1 + mean_lengths + share * stretch * along**2)
+    best = scores.masked_fill(others == 0, -torch.inf).amax(dim=1)
+    distances = (1 + share) * (stretch * lengths).sqrt()[:, 0]
+    return torch.stack([distances.float(), -nearest, -best.float()], dim=1)

@@ -18,7 +18,7 @@ from fewlabel.classify.copies import with_copies
 from fewlabel.classify.estimate import HeldOut
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
 from fewlabel.data.labels.columns import RANDOM, SUGGESTED
-from fewlabel.models.classifier import SKETCH_WIDTH, Classifier
+from fewlabel.models.classifier import Classifier
 from fewlabel.results import Advice, ClassScores, CurvePoint, Estimate
 
 CURVE_SHARES, CURVE_FOLDS = (0.25, 0.5), 10
@@ -82,7 +82,7 @@ def fit_and_estimate(
     labels, features = learner.labels, learner.features
     known, counts = len(labels), dict(sorted(Counter(labels).items()))
     chosen = chosen or [""] * known
-    classifier = replace(learner.fit(), labelled=features[:known, :SKETCH_WIDTH].clone())
+    classifier = learner.fit()
     classifier = with_alarm(classifier, features) if alarm else classifier
     unrelated = len(set(groups or range(known)))
     groups = with_copies(groups, features[:known], labels)

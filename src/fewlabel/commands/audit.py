@@ -21,6 +21,7 @@ from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import empty_windows, tiling_of
 from fewlabel.errors import InputError, counted, some_of
 from fewlabel.features.answers import Answered, answer_images, from_features
+from fewlabel.features.digests import digests
 from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
@@ -52,8 +53,8 @@ def run(options: AuditOptions) -> AuditResult:
     bundle = ready_for(bundle, images)
     answered = _answers(store, bundle, classifier, images)
     labelled = labelled.only(name for name in answered.names if name in labelled.labels)
-    of_labelled = store.read(bundle, labelled.images, may_be_empty=True).features
-    sampled, notes = _sample(answered.names, labelled, classifier.was_labelled(of_labelled))
+    was_learnt = classifier.was_labelled(digests(bundle, labelled.images).values())
+    sampled, notes = _sample(answered.names, labelled, was_learnt)
     sizes = areas({name: images[name] for name in answered.names})
     found, accuracy = _measure(classifier, answered, labelled, sampled, sizes)
     unfamiliar = answered.unfamiliar
@@ -171,7 +172,7 @@ def _notes(
         yield f"Warning: these images have drifted from those that the model learnt from.{holds}"
     if not classifier.held_out and not has_sample:
         yield "This model keeps no record of its errors, so only a sample can give intervals."
-    if not classifier.held_out and has_sample:
+    if classifier.label_digests is None and has_sample:
         yield "This model keeps no record of its labels. None of them may be in the sample."
     if not has_sample:
         yield (

@@ -92,7 +92,7 @@ def _tuned(context: ProtocolContext, train: Labelled, queries: Images, rate: flo
 def _digest(context: ProtocolContext, train: Labelled, rate: float) -> str:
     """Of the model, the labels and the settings, so that no other tuning takes up its checkpoint.
 
-    The hardware is left out: a tuning that ran out of memory may go on with a smaller micro-batch.
+    The precision counts. The micro-batch does not, so a tuning that ran out of memory may go on.
     """
     asked, sizes = context.asked, [size_of(origin) for origin in train.images.values()]
     images = on_first(content_digest)(train.images), sizes

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import first_line
+from fewlabel.features.digests import digests
 from fewlabel.features.store import FeatureStore
 from fewlabel.labelling.assessment import Assessment, assess
 from fewlabel.labelling.pool import GROWTH, Pool, Space
@@ -21,7 +23,7 @@ from fewlabel.tasks import task_for
 
 _POOL = 5000  # images to choose among, and to learn from
 _ROUND, _LABELS_A_ROUND = 25, 12
-_GUESSES = 3
+_GUESSES, _CHECKED = 3, 500
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Suggester:
     ) -> None:
         self._unreadable, self._images, self._labelled = store.skipped, images, labelled
         self._passed, self._suggests, self._seed = passed, suggests, seed
-        self._own = bundle.classifier
+        self._bundle, self._own, self._digests = bundle, bundle.classifier, dict[str, int]()
         self._fitted, self._fitted_pool, self._rests_until = Labelled({}, {}), 0, 0.0
         self._suggested_at = (0, 0)
         self._wake, self._stop = threading.Event(), threading.Event()
@@ -159,11 +161,18 @@ class Suggester:
                 groups=known.related(names),
             )
             assessment = assess(learner, known, seed=self._seed)
-        if self._own and self._own.labelled is not None:
-            self.adds_to_model = not self._own.was_labelled(space.of(names)).any()
+        if self._own and self._own.label_digests is not None:
+            self.adds_to_model = not self._own.was_labelled(self._digests_of(known)).any()
         self._guessing = assessment, space
         self._fitted, self._fitted_pool = known, len(space.features)
         self._rests_until = 2 * time.monotonic() - began
+
+    def _digests_of(self, known: Labelled) -> list[int]:
+        """Of enough labelled images to tell whose labels they are."""
+        images = dict(islice(known.images.items(), _CHECKED))
+        new = {name: origin for name, origin in images.items() if name not in self._digests}
+        self._digests |= digests(self._bundle, new)
+        return [self._digests[name] for name in images if name in self._digests]
 
     def _suggest(self, labelled: Labelled, known: Labelled, space: Space) -> None:
         def is_free(name: str) -> bool:

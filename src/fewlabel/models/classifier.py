@@ -1,6 +1,6 @@
 """The saved classifier, with its alarm and the held-out answers that say how far to trust it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from itertools import compress
 from typing import Any, ClassVar
@@ -14,8 +14,8 @@ from fewlabel.results import wilson
 
 PREFIX = "classifier."  # of its tensors in a model's file
 FALSE_ALARMS = 0.05
-SKETCH_WIDTH = 16  # features that are enough to know an image again
-_NEIGHBOURS, _BLOCK = 3, 4096
+ALARM_NEIGHBOURS = 3
+_BLOCK = 4096
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Alarm:
         """[B, 3]: the distance from the centre, from the nearest images, and from every class."""
         assert self.known is not None and self.classes is not None
         centred = features - self.centre
-        nearest = (unit(centred) @ self.known.T).topk(_NEIGHBOURS).values.mean(dim=1)
+        nearest = (unit(centred) @ self.known.T).topk(ALARM_NEIGHBOURS).values.mean(dim=1)
         whitened = centred @ self.whitening
         # A ridge regression on the classes, scaled so that each one's own images score about one.
         scores = (1 + whitened @ self.classes.T) / (1 + self.classes.square().sum(dim=1))
@@ -82,7 +82,7 @@ class Classifier:
     weight: Tensor  # [classes, D]
     alarm: Alarm | None = None
     held_out: Answers | None = None  # since format 4
-    labelled: Tensor | None = None  # [L, SKETCH_WIDTH] of the images that had labels
+    label_digests: Tensor | None = None  # [L] of the images that had labels
 
     def logits(self, features: Tensor) -> Tensor:
         return unit(features - self.mean) @ self.weight.T
@@ -127,14 +127,10 @@ class Classifier:
         blocks = features.split(_BLOCK)
         return torch.cat([self.alarm.excess(each) > 0 for each in blocks])
 
-    def was_labelled(self, features: Tensor) -> Tensor:
+    def was_labelled(self, digests: Iterable[int]) -> Tensor:
         """For each image, whether it is one whose label was learnt from, under whatever name."""
-        if self.labelled is None or not len(features):
-            return torch.zeros(len(features), dtype=torch.bool)
-        known = self.labelled.double()
-        apart = torch.pdist(known[:1000]).quantile(0.01)
-        distances = torch.cdist(features[:, :SKETCH_WIDTH].double(), known).amin(dim=1)
-        return distances <= 0.2 * apart + 1e-4 * known.std(dim=0).norm()
+        known = set() if self.label_digests is None else set(self.label_digests.tolist())
+        return torch.tensor([each in known for each in digests], dtype=torch.bool)
 
     def tensors(self) -> dict[str, Tensor]:
         """All that is saved of it, by name."""
@@ -201,7 +197,7 @@ def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> 
         return None
     if weight.shape != (len(classes), len(mean)):
         return None
-    names = [name for name in ("labelled", "bias", "thresholds") if PREFIX + name in tensors]
+    names = [name for name in ("label_digests", "bias", "thresholds") if PREFIX + name in tensors]
     rest = {name: tensors[PREFIX + name].clone() for name in names}
     by_class = [rest[name].shape for name in ("bias", "thresholds") if name in rest]
     if by_class and by_class != [(len(classes),)] * 2:

@@ -57,7 +57,7 @@ class Product:
 
     def __init__(self, weight: Tensor, bias: Tensor, given: Bytes) -> None:
         scaled = weight * given.steps
-        self.scales = scaled.abs().amax(dim=1).clamp(min=1e-20) / _weight_levels()
+        self.scales = _reach(scaled).clamp(min=1e-20) / 127
         levels = (scaled / self.scales[:, None]).round()
         rounded = levels * self.scales[:, None] / given.steps
         # The mean input gets the exact answer, whatever the rounding did to the weights.
@@ -126,16 +126,25 @@ def _rounded(rows: Tensor) -> Tensor:
     return rows.clamp_(0, 255).to(torch.int32).to(torch.uint8)  # quicker than in one step
 
 
+def _reach(weight: Tensor) -> Tensor:
+    """For each row of `weight`, the largest value that has to fit in a signed byte."""
+    largest = weight.abs().amax(dim=1)
+    if not _pairs_overflow():
+        return largest
+    pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(dim=2)
+    return largest.maximum(pairs.abs().amax(dim=1))
+
+
 @cache
-def _weight_levels() -> int:
-    """Without VNNI, pairs of products are added in 16 bits, which whole bytes overflow."""
+def _pairs_overflow() -> bool:
+    """Without VNNI, neighbouring products are added in 16 bits, which two whole bytes overflow."""
     rows, weight = torch.full((16, 64), 255, dtype=torch.uint8), torch.full((16, 64), 127)
     product = torch.ops.onednn.qlinear_pointwise(
         rows, 1.0, 0, torch.ops.onednn.qlinear_prepack(weight.to(torch.int8), None),
         torch.ones(16), torch.zeros(16, dtype=torch.int64), None,
         1.0, 0, torch.float32, "none", [], "",
     )  # fmt: skip
-    return 127 if product.min() == 64 * 255 * 127 else 63
+    return bool(product.min() < 64 * 255 * 127)
 
 
 def quantised_blocks(blocks: nn.ModuleList, tokens: Tensor) -> nn.ModuleList:

@@ -39,7 +39,8 @@ def chosen_augmentations(start: Start, labelled: Labelled, store: FeatureStore) 
     size = max((size for size in start.ladder if size <= _SIZE), default=start.ladder[0])
     sample = small_sample(labelled)
     bundle = start.at(size)
-    plain = store.read(bundle, sample.images).features
+    # The changed images are read in floats, and rounding would move all the others one way.
+    plain = store.exact().read(bundle, sample.images).features
     chosen = choose_presets(measure_changes(bundle, sample, plain, store.hardware))
     say(f"Using --augment {' '.join(chosen)}: {'; '.join(chosen.values())}.")
     return preset_keys(list(chosen))

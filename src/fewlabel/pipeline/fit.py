@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed
+from fewlabel.features.digests import digests
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.options.learning import FitOptions
@@ -50,7 +53,9 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
     unlabelled = read_unlabelled(store, selection, inputs.unlabelled, plan)
     pool = store.read(selection.kept.bundle, unlabelled, may_be_empty=True).features
     fitted = fit_classifier(selection, pool, weights, seed, curve=plan.learning_curve)
-    bundle = replace(selection.kept.bundle, classifier=fitted.classifier)
+    known = digests(selection.kept.bundle, selection.labelled.images).values()
+    classifier = replace(fitted.classifier, label_digests=torch.tensor([*known]))
+    bundle = replace(selection.kept.bundle, classifier=classifier)
     bundle = with_imitation(store, bundle, {**selection.labelled.images, **unlabelled})
     model = Estimated(bundle, fitted.estimate)
     folder.save_model(model.bundle)

@@ -136,8 +136,7 @@ def _seconds_after(work: Workload, timings: Timings, size: int) -> float:
         return 0.0
     heads = _HEADS * _head_steps(work) * planner.block_step_seconds(work)
     fitting = _WHITENING_SECONDS + _CLASSIFIER_SECONDS + timings.cross_validate
-    labels, test = (
-        min(count * each, planner.TEST_SHARE * seconds) for count in (work.labels, work.test_images)
-    )
+    counts = work.labels, work.test_images * timings.test_slowdown
+    labels, test = (min(count * each, planner.TEST_SHARE * seconds) for count in counts)
     fitting = min(fitting, planner.STAGE_SHARE * seconds)
     return heads + fitting + labels + test + planner.seconds_for_report(work)

@@ -74,6 +74,7 @@ class Timings:
     encode: Mapping[int, float] = field(default_factory=dict)  # for one image
     tune: Mapping[int, float] = field(default_factory=dict)  # for one image
     cross_validate: float = 0.0
+    test_slowdown: float = 1.0  # a test is read in floats, where `encode` may be in integers
 
 
 def make_plan(
@@ -290,7 +291,8 @@ def _unlabelled_seconds(work: Workload, timings: Timings, size: int) -> float:
 def _test_seconds(work: Workload, timings: Timings, size: int) -> float:
     if not work.test_images:
         return 0.0
-    budget, kept = work.length.budget, work.test_images * embed_seconds(work, timings, size)
+    budget, each = work.length.budget, timings.test_slowdown * embed_seconds(work, timings, size)
+    kept = work.test_images * each
     return min(kept + _other_test_seconds(budget), TEST_SHARE * budget.seconds)
 
 

@@ -203,6 +203,9 @@ def _time_encoder(
         return timings
     members = start.members_at(size)
     seconds = sum(seconds_per_image(each, store.hardware_for(each)) for each in members)
+    if work.test_images and any(store.hardware_for(each).int8 for each in members):
+        in_test = sum(seconds_per_image(each, store.hardware) for each in members)
+        timings = replace(timings, test_slowdown=in_test / seconds)
     seconds /= current_group().size
     return _now(work, replace(timings, encode={**timings.encode, size: seconds}))
 

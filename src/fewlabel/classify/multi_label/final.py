@@ -19,7 +19,7 @@ from fewlabel.classify.multi_label.thresholds import best_thresholds, platt_scal
 from fewlabel.classify.retrieval import memberships, numbered
 from fewlabel.data.labels.columns import RANDOM, SUGGESTED
 from fewlabel.data.labels.syntax import SEVERAL_CLASSES
-from fewlabel.models.classifier import SKETCH_WIDTH, Answers, MultiLabelClassifier
+from fewlabel.models.classifier import Answers, MultiLabelClassifier
 from fewlabel.results import CurvePoint
 
 # What a held-out answer is worth to an F1 over all the classes. Labels that lie in a few clumps
@@ -68,7 +68,6 @@ def fit_and_estimate(
     labels, features, classifier = learner.labels, learner.features, learner.fit()
     known, classes, chosen = len(labels), classifier.classes, chosen or [""] * len(labels)
     truth = memberships([*map(SEVERAL_CLASSES.classes_in, labels)])
-    classifier = replace(classifier, labelled=features[:known, :SKETCH_WIDTH].clone())
     classifier = with_alarm(classifier, features) if alarm else classifier
     assert isinstance(classifier, MultiLabelClassifier)
     unrelated = len(set(groups or range(known)))
