@@ -23,7 +23,7 @@ def test_leaving_out_in_closed_form_equals_fitting_again():
     every = torch.arange(len(features))
     expected = torch.cat([fitted(every != row).signals(features[row, None]) for row in every])
     centred = features - features.mean(dim=0)
-    found = left_out_signals(centred, centred @ fitted(every).whitening, F.one_hot(classes))
+    found = left_out_signals(unit(centred), centred @ fitted(every).whitening, F.one_hot(classes))
     torch.testing.assert_close(found[:, [0, 2]], expected[:, [0, 2]], rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=0, atol=0.04)  # the centre stays
 
@@ -36,3 +36,9 @@ def test_the_rate_of_false_alarms_holds_with_as_many_features_as_images(directio
     classifier = Classifier(("a", "b", "c"), torch.zeros(500), torch.eye(3, 500))
     rings = with_alarm(classifier, known, directions=directions).unfamiliar(new)
     assert 0.03 < rings.float().mean() < 0.07
+
+
+def test_one_unfamiliar_image_is_no_drift():
+    alarm = Alarm(torch.zeros(1), torch.eye(1))
+    assert not alarm.has_drifted(torch.tensor([True]))
+    assert alarm.has_drifted(torch.tensor([True] * 5))

@@ -352,13 +352,3 @@ def test_the_next_batch_is_decoded_while_this_one_is_in_use(monkeypatch):
     stream = decode_each({str(n): n for n in range(500)}, lambda _: decoded.release(), {}, 96)
     assert len([next(stream) for _ in range(96)]) == 96
     assert all(decoded.acquire(timeout=10) for _ in range(2 * 96))
-
-
-def test_one_unfamiliar_image_is_no_drift():
-    import torch
-
-    from fewlabel.models.classifier import Alarm
-
-    alarm = Alarm(torch.zeros(1), torch.eye(1))
-    assert not alarm.has_drifted(torch.tensor([True]))
-    assert alarm.has_drifted(torch.tensor([True] * 5))

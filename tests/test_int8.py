@@ -139,7 +139,9 @@ def test_audit_knows_the_images_that_fit_read_in_integers(data, dinov2, tmp_path
     assert fewlabel.audit(tmp_path / "run", data / "test", data / "test", device="cpu").sample
 
 
-def test_rounding_is_not_taken_for_a_way_up(data, dinov2, any_size_pays, monkeypatch):
+def test_augmentations_are_measured_alike_with_and_without_int8(
+    data, dinov2, any_size_pays, monkeypatch
+):
     found, choose = [], augmentation.choose_presets
     monkeypatch.setattr(
         augmentation, "choose_presets", lambda own: found.append(own) or choose(own)

@@ -11,9 +11,10 @@ from fewlabel.models.classifier import ALARM_NEIGHBOURS, FALSE_ALARMS, Alarm, Cl
 
 _FEWEST_IMAGES, _ENOUGH_IMAGES = 10, 3000
 _RIDGE = 0.1  # of the mean variance
-# Of the signals, in spreads. The first is the steadiest across collections, and the second the
-# weakest. They were chosen on held-out training images of the six development collections.
-_HEAD_STARTS = (1.0, -2.0, 0.0)
+# Added to each of `Alarm.signals`, in standard deviations, to make it count for more or less.
+# The distance from the centre is the steadiest across collections, and that from the nearest images
+# the weakest. They were chosen on held-out training images of the six development collections.
+_SIGNAL_OFFSETS = (1.0, -2.0, 0.0)
 _ROUNDING = 1e-3
 
 
@@ -30,20 +31,24 @@ def with_alarm(
     # The classifier is surer of the images that it learnt from than of new ones. So the alarm has
     # a regression of its own, and is set on what each image would get if it had been left out.
     guesses = classifier.logits(features).argmax(dim=1).unique(return_inverse=True)[1]
-    members, centred = F.one_hot(guesses).float(), features - (centre := features.mean(dim=0))
+    in_class, centre = F.one_hot(guesses).float(), features.mean(dim=0)
+    centred = features - centre
     whitening = _whitening(centred, directions)
-    whitened = centred @ whitening
-    means = members.T @ whitened / members.sum(dim=0)[:, None]
-    signals = left_out_signals(centred, whitened, members)
+    known, whitened = unit(centred), centred @ whitening
+    means = in_class.T @ whitened / in_class.sum(dim=0)[:, None]
+    signals = left_out_signals(known, whitened, in_class)
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
-    usual = signals.mean(dim=0) - spread * torch.tensor(_HEAD_STARTS)
-    alarm = Alarm(centre, whitening, unit(centred), means, usual, spread)
+    usual = signals.mean(dim=0) - spread * torch.tensor(_SIGNAL_OFFSETS)
+    alarm = Alarm(centre, whitening, known, means, usual, spread)
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 
 
 def _whitening(centred: Tensor, directions: int | None) -> Tensor:
-    """[D, D] or [D, directions]. The main directions would suit these images more than new ones."""
+    """The whitening matrix [D, D], or [D, directions] within a random subspace.
+
+    The principal components would fit these images better than new ones, and so bias the alarm.
+    """
     basis = torch.eye(centred.shape[1])
     if directions and directions < len(basis):
         drawn = torch.randn(len(basis), directions, generator=torch.Generator().manual_seed(0))
@@ -55,25 +60,27 @@ def _whitening(centred: Tensor, directions: int | None) -> Tensor:
     return torch.linalg.solve_triangular(root, basis, upper=True, left=False).contiguous()
 
 
-def left_out_signals(centred: Tensor, whitened: Tensor, members: Tensor) -> Tensor:
-    """Each image's `Alarm.signals` [N, 3] from the other images. `members` [N, C] is one-hot.
+def left_out_signals(known: Tensor, whitened: Tensor, in_class: Tensor) -> Tensor:
+    """Each image's `Alarm.signals` [N, 3] from the other images.
 
+    `known` [N, D] has the centred features at length one, and `in_class` [N, C] is one-hot.
     Leaving an image out moves the centre and its class's mean away from it, and takes one term
     from the covariance, whose inverse then follows from the Sherman-Morrison formula.
     """
-    similarities = (unit(centred) @ unit(centred).T).fill_diagonal_(-1)
+    similarities = (known @ known.T).fill_diagonal_(-1)
     nearest = similarities.topk(ALARM_NEIGHBOURS).values.mean(dim=1)
 
-    whitened, members, share = whitened.double(), members.double(), 1 / (len(centred) - 1)
-    sums, others = members.T @ whitened, members.sum(dim=0) - members
-    lengths, products = whitened.square().sum(dim=1, keepdim=True), whitened @ sums.T
+    whitened, in_class, share = whitened.double(), in_class.double(), 1 / (len(known) - 1)
+    sums, others = in_class.T @ whitened, in_class.sum(dim=0) - in_class
+    squares, products = whitened.square().sum(dim=1, keepdim=True), whitened @ sums.T
     # Without the image, a class's mean is `of_sum * sums + of_image * whitened`.
     of_sum = 1 / others.clamp(min=1)
-    of_image = share - members * of_sum
-    along = of_sum * products + of_image * lengths
-    mean_lengths = of_sum**2 * sums.square().sum(dim=1) + of_image * (of_sum * products + along)
-    stretch = 1 / (1 - share * lengths).clamp(min=1e-6)
-    scores = (1 + (1 + share) * stretch * along) / (1 + mean_lengths + share * stretch * along**2)
+    of_image = share - in_class * of_sum
+    along = of_sum * products + of_image * squares
+    mean_squares = of_sum**2 * sums.square().sum(dim=1) + of_image * (of_sum * products + along)
+    # How much the inverse covariance grows along the image, once it is left out.
+    stretch = 1 / (1 - share * squares).clamp(min=1e-6)
+    scores = (1 + (1 + share) * stretch * along) / (1 + mean_squares + share * stretch * along**2)
     best = scores.masked_fill(others == 0, -torch.inf).amax(dim=1)
-    distances = (1 + share) * (stretch * lengths).sqrt()[:, 0]
+    distances = (1 + share) * (stretch * squares).sqrt()[:, 0]
     return torch.stack([distances.float(), -nearest, -best.float()], dim=1)

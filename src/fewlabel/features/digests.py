@@ -1,4 +1,4 @@
-"""Knowing an image again by the pixels that a model gets, whatever its name or the precision."""
+"""Hashes of the pixels that a model gets, which recognise an image under any name or precision."""
 
 import hashlib
 
@@ -10,7 +10,7 @@ from fewlabel.models.bundle import Bundle
 
 
 def digests(bundle: Bundle, images: Images) -> dict[str, int]:
-    """A number of 64 bits for each readable image."""
+    """A 64-bit hash of each readable image, by name."""
     if bundle.encoder.takes_embeddings:
         return {n: _digest(row.image()) for n, row in images.items() if isinstance(row, Embedding)}
     return {

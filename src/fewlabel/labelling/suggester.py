@@ -23,7 +23,8 @@ from fewlabel.tasks import task_for
 
 _POOL = 5000  # images to choose among, and to learn from
 _ROUND, _LABELS_A_ROUND = 25, 12
-_GUESSES, _CHECKED = 3, 500
+_GUESSES = 3
+_MOST_DIGESTS = 500  # labelled images that are compared with those the model learnt from
 
 
 @dataclass(frozen=True)
@@ -168,8 +169,8 @@ class Suggester:
         self._rests_until = 2 * time.monotonic() - began
 
     def _digests_of(self, known: Labelled) -> list[int]:
-        """Of enough labelled images to tell whose labels they are."""
-        images = dict(islice(known.images.items(), _CHECKED))
+        """The digests of the first labelled images. Each is computed once."""
+        images = dict(islice(known.images.items(), _MOST_DIGESTS))
         new = {name: origin for name, origin in images.items() if name not in self._digests}
         self._digests |= digests(self._bundle, new)
         return [self._digests[name] for name in images if name in self._digests]

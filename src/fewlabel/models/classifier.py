@@ -82,7 +82,7 @@ class Classifier:
     weight: Tensor  # [classes, D]
     alarm: Alarm | None = None
     held_out: Answers | None = None  # since format 4
-    label_digests: Tensor | None = None  # [L] of the images that had labels
+    label_digests: Tensor | None = None  # [L] a hash of each labelled image's pixels
 
     def logits(self, features: Tensor) -> Tensor:
         return unit(features - self.mean) @ self.weight.T

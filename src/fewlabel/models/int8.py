@@ -57,7 +57,7 @@ class Product:
 
     def __init__(self, weight: Tensor, bias: Tensor, given: Bytes) -> None:
         scaled = weight * given.steps
-        self.scales = _reach(scaled).clamp(min=1e-20) / 127
+        self.scales = _largest_to_store(scaled).clamp(min=1e-20) / 127
         levels = (scaled / self.scales[:, None]).round()
         rounded = levels * self.scales[:, None] / given.steps
         # The mean input gets the exact answer, whatever the rounding did to the weights.
@@ -126,8 +126,8 @@ def _rounded(rows: Tensor) -> Tensor:
     return rows.clamp_(0, 255).to(torch.int32).to(torch.uint8)  # quicker than in one step
 
 
-def _reach(weight: Tensor) -> Tensor:
-    """For each row of `weight`, the largest value that has to fit in a signed byte."""
+def _largest_to_store(weight: Tensor) -> Tensor:
+    """For each row, the largest value that must fit a signed byte: a weight, or a pair's sum."""
     largest = weight.abs().amax(dim=1)
     if not _pairs_overflow():
         return largest

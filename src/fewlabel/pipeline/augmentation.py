@@ -39,7 +39,7 @@ def chosen_augmentations(start: Start, labelled: Labelled, store: FeatureStore) 
     size = max((size for size in start.ladder if size <= _SIZE), default=start.ladder[0])
     sample = small_sample(labelled)
     bundle = start.at(size)
-    # The changed images are read in floats, and rounding would move all the others one way.
+    # Read in floats, like the augmented images, or 8-bit rounding would count as their effect.
     plain = store.exact().read(bundle, sample.images).features
     chosen = choose_presets(measure_changes(bundle, sample, plain, store.hardware))
     say(f"Using --augment {' '.join(chosen)}: {'; '.join(chosen.values())}.")
