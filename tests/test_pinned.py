@@ -6,6 +6,7 @@ After a deliberate change to what is learnt, `python tests/test_pinned.py` write
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ SAMPLE = Path(__file__).parent / "formats" / "v2-runs"
 IMAGES, LABELS, START = (SAMPLE / n for n in ("images.npy", "labels.csv", "start.safetensors"))
 OPTIONS = {"init": START, "device": "cpu", "precision": "float32"}
 FITS = {
+    "default fit": {},
     "fit that tunes the encoder": {"steps": 8},
     "fit that learns a last block": {"steps": 8, "recipe": "nnclr-last-block"},
     "fit of the frozen start": {"steps": 0},
@@ -39,6 +41,8 @@ def weight_changes(model):
 
 
 @same_signs_everywhere()
+@patch("fewlabel.pipeline.joining_planner.spare_for_tuning", lambda *_: None)
+@patch("fewlabel.pipeline.joining_planner._HEAD_STEPS", 10)
 def outcome(case, out):
     if case in METHODS:
         result = fewlabel.pretrain(IMAGES, out, method=case, steps=4, **OPTIONS)
