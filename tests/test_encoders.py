@@ -1,7 +1,6 @@
 """Every family of encoders, on tiny random models of its class."""
 
 import json
-import signal
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -149,28 +148,6 @@ def test_a_damaged_processor_is_named(tmp_path):
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(damage))
         with pytest.raises(InputError, match=r"preprocessor_config\.json is damaged"):
             load_bundle(tmp_path)
-
-
-@pytest.mark.parametrize("is_earlier", [False, True])
-def test_a_run_resumes_with_the_start_that_it_began_with(is_earlier, data, signal_at, tmp_path):
-    arguments = {"img_size": 32, "depth": 2, "embed_dim": 16, "num_heads": 2}
-    start, run = tmp_path / "start", tmp_path / "run"
-    model = timm.create_model("vit_base_patch16_clip_224", **arguments)
-    timm.models._hub.save_for_hf(model, start, model_args=arguments, safe_serialization=True)
-    options = {"init": start, "steps": 3, "set": {"msn.head": [8, 4], "msn.prototypes": 4}}
-    signal_at(1, signal.SIGTERM)
-    with pytest.raises(KeyboardInterrupt):
-        fewlabel.pretrain(data / "train", run, **options)
-    if is_earlier:
-        record = json.loads((run / "run.json").read_text())
-        del record["model_format"]
-        (run / "run.json").write_text(json.dumps(record))
-    assert fewlabel.pretrain(data / "train", run, **options).resumed_from_step
-    learnt = load_bundle(run)
-    assert (learnt.spec.any_size, learnt.preprocessing.crop) == (
-        (False, 0.875) if is_earlier else (True, model.pretrained_cfg["crop_pct"])
-    )
-    assert load_bundle(start).spec.any_size
 
 
 @pytest.mark.parametrize(

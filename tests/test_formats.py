@@ -113,19 +113,6 @@ def test_version_3_keeps_the_whole_image_and_a_classifier_of_embeddings(tmp_path
     assert not Path("sorted/a/listed.png").is_symlink()
 
 
-def test_a_run_keeps_the_rules_that_its_inputs_were_read_by(tmp_path, monkeypatch):
-    """It was stopped at step 2. Its labels are 0.0, 1.0 and nan, and it counted an alias."""
-    shutil.copytree(Path(__file__).parent / "formats" / "v2-earlier-rules", "earlier")
-    monkeypatch.chdir("earlier")
-    shutil.copytree("../images", "images")
-    shutil.copytree("images/down", "images/@eaDir")
-    Path("images/latest").symlink_to("across")
-    small = {"steps": 4, "set": {"msn.head": [8, 4], "msn.prototypes": 4}, "report": False}
-    result = fewlabel.fit("images", "labels.csv", "run", init="../start.safetensors", **small)
-    assert (result.images, result.classes) == (10, ["0.0", "1.0", "nan"])
-    assert json.loads(Path("run/run.json").read_text())["training"]["resumed_from_step"] == 2
-
-
 @pytest.mark.parametrize("run", ["joined", "multi-label"])
 def test_version_4_keeps_a_joined_model_and_one_of_several_labels(run):
     samples = Path(__file__).parent / "formats"

@@ -1,15 +1,11 @@
 """The feature store: what it saves, and that it never answers for another image or encoder."""
 
-import hashlib
 import shutil
 import time
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 
 import fewlabel
 from fewlabel.data.cache.folder import collections
@@ -115,18 +111,3 @@ def test_a_cache_that_fails_costs_only_time(fault, data, dinov2, tmp_path, monke
         monkeypatch.setenv("FEWLABEL_CACHE", str(data / "labels.csv"))
     assert torch.equal(read(bundle, data / "test"), expected)
     assert fault != "no room" or not collections()
-
-
-def test_an_older_runs_own_features_are_read(embedded, tmp_path):
-    """The sample's keys are for files at their first place, so they are made again for this one."""
-    sample = shutil.copytree(Path(__file__).parent / "formats" / "v2-runs", tmp_path / "sample")
-    file, keys = sample / "finished" / "embeddings.safetensors", []
-    for path in scan(sample / "files").values():
-        status = path.stat()
-        text = f"{path}\0{status.st_size} {status.st_mtime_ns} {status.st_mode}"
-        keys.append(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True))
-    with safe_open(file, "pt") as stored:
-        features, metadata = stored.get_tensor("features").clone(), stored.metadata()
-    save_file({"keys": torch.tensor(keys), "features": features}, file, metadata)
-    assert torch.equal(read(load_bundle(sample / "finished"), sample / "files"), features)
-    assert not embedded

@@ -21,7 +21,6 @@ from fewlabel.data.images.origins import Images, Origin
 from fewlabel.features import database
 from fewlabel.features.extract import OUTPUT, POOLED, Features, extract
 from fewlabel.features.quantised import int8_pays
-from fewlabel.features.run_embeddings import read_run_embeddings
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Encoder
 from fewlabel.runtime.hardware import Hardware
@@ -102,7 +101,7 @@ class FeatureStore:
             key = self.key(bundle)
             loaded = self._loaded[key, kind]
             missing = {name: origin for name, origin in images.items() if origin not in loaded}
-            if missing and (found := _load(key, bundle, missing, kind)):
+            if missing and (found := _load(key, missing, kind)):
                 origins = (images[name] for name in found.names)
                 loaded.update(zip(origins, found.features, strict=True))
             images = {name: origin for name, origin in images.items() if origin in loaded}
@@ -186,7 +185,6 @@ _image_keys, _save = on_first(database.image_keys), on_first(database.save)
 
 
 @on_first
-def _load(key: str, bundle: Bundle, images: Images, kind: str) -> Features | None:
-    found = read_run_embeddings(bundle, images) if kind == OUTPUT else {}
-    found |= database.load(key, images, kind)
+def _load(key: str, images: Images, kind: str) -> Features | None:
+    found = database.load(key, images, kind)
     return Features(list(found), torch.stack(list(found.values()))) if found else None

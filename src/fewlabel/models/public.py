@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fewlabel.errors import InputError, first_line
-from fewlabel.models import earlier_loading
 from fewlabel.models.architectures import READERS, Reader
 from fewlabel.models.encoder import Weights
 from fewlabel.models.pretrained import SUPPORTED, Pretrained
@@ -165,7 +164,7 @@ def _from_file(path: Path, config: dict[str, Any], processor: Path | None, name:
         found = replace(read(weights, config, name), heads=msn_heads(weights, prototypes))
     except KeyError as error:
         raise InputError(f"{name} is incomplete: it lacks {error}. Copy it again.") from error
-    if not processor or earlier_loading.in_force():
+    if not processor:
         return found
     stated = _read_config(processor)
     try:

@@ -9,7 +9,6 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError
-from fewlabel.models import earlier_loading
 from fewlabel.models.encoder import (
     Architecture,
     Layer,
@@ -58,7 +57,7 @@ def named_timm(name: str, image_size: int, channels: int) -> TimmSpec | None:
 
     if name not in timm.list_models():
         return None
-    return TimmSpec(name=name, channels=channels, any_size=not earlier_loading.in_force())
+    return TimmSpec(name=name, channels=channels, any_size=True)
 
 
 class TimmBackbone(PixelMaskedEncoder):
@@ -189,12 +188,12 @@ def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained
     """The encoder in a timm checkpoint. A plain ViT becomes ours, which can drop patches."""
     import timm
 
-    arguments, is_earlier = config.get("model_args", {}), earlier_loading.in_force()
+    arguments = config.get("model_args", {})
     spec = TimmSpec(
         name=config["architecture"],
         arguments=arguments,
         channels=arguments.get("in_chans", 3),
-        any_size=not is_earlier,
+        any_size=True,
     )
     if not timm.is_model(spec.name):
         raise InputError(f"The installed timm does not know {spec.name!r}. Upgrade timm.")
@@ -206,8 +205,6 @@ def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained
         raise InputError(f"The weights in {name} do not fit {spec.name}. {SUPPORTED}") from error
     model.reset_classifier(0)
     published = model.pretrained_cfg | config.get("pretrained_cfg", {})
-    if is_earlier:
-        published = {key: published[key] for key in ("input_size", "mean", "std")}
     size = published["input_size"][-1]
     if _is_plain_vit(model):
         heads, eps = model.blocks[0].attn.num_heads, model.norm.eps

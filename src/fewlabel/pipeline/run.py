@@ -1,25 +1,23 @@
 """Opening a run: every check that can be made before the work."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fewlabel.data import earlier_rules
 from fewlabel.data.images.fingerprints import SAMPLED, changed_since
 from fewlabel.data.images.origins import file_of
 from fewlabel.errors import InputError, some_of
 from fewlabel.features.store import FeatureStore
-from fewlabel.models import earlier_loading
 from fewlabel.models.bundle import FORMAT_VERSION, identify
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.options.shared import MemoryOptions
-from fewlabel.pipeline.inputs import CONTENTS, Inputs, read_inputs
+from fewlabel.pipeline.inputs import Inputs, read_inputs
 from fewlabel.pipeline.record import RunFolder, RunRecord, read_record
 from fewlabel.recipes.settings import RunSettings, resolve_settings
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import current_group, on_first
-from fewlabel.runtime.progress import say, silence
+from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import RUN_FILES, RUN_RECORD, locked
 
 
@@ -43,7 +41,7 @@ def open_run(
     settings = resolve_settings(options)
     store = FeatureStore(select_hardware(**options.values_of(MemoryOptions)), quick=True)
     saved = read_record(out)
-    inputs = inputs or _read_by_earlier_rules(options, saved) or read_inputs(options)
+    inputs = inputs or read_inputs(options)
     inits = [settings.init or "", *settings.further_inits]
     recorded = {
         "command": command,
@@ -56,7 +54,6 @@ def open_run(
         recorded["method"] = settings.heads[0].method
     asked = RunRecord(data=inputs.fingerprints, options=recorded, model_format=FORMAT_VERSION)
     folder = RunFolder(out, asked, saved)
-    earlier_loading.choose(earlier=folder.record.model_format is None)
     if _knows_only_a_sample(folder.record, inputs):
         began_ns = folder.keep_start_time()
         if saved:
@@ -69,16 +66,6 @@ def _knows_only_a_sample(record: RunRecord, inputs: Inputs) -> bool:
     lacks_one = inputs.fingerprints.keys() - record.data.keys()
     digests = (record.data.get(name) or "" for name in inputs.fingerprints)
     return bool(lacks_one) or any(digest.startswith(SAMPLED) for digest in digests)
-
-
-def _read_by_earlier_rules(options: TrainingOptions, saved: RunRecord | None) -> Inputs | None:
-    """The inputs by the earlier rules, if the saved run was started on exactly those."""
-    if saved and CONTENTS not in saved.data:
-        with suppress(InputError), silence(), earlier_rules.applied():
-            inputs = read_inputs(options)
-            if saved.data.items() <= inputs.fingerprints.items():
-                return inputs
-    return None
 
 
 @on_first
@@ -100,10 +87,9 @@ def _warn_of_newer_files(inputs: Inputs, out: Path, began_ns: int) -> None:
 def working_in(out: Path) -> Iterator[None]:
     """Lock a run's folder. If a new run is refused before it has done any work, leave nothing."""
     if current_group().rank:
-        with earlier_loading.scope():
-            yield
+        yield
         return
-    with locked(out), earlier_loading.scope():
+    with locked(out):
         is_new = not (out / RUN_RECORD).exists()
         try:
             yield

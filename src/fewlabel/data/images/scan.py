@@ -5,7 +5,6 @@ import random
 from itertools import islice
 from pathlib import Path
 
-from fewlabel.data import earlier_rules
 from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
 from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embeddings
@@ -15,7 +14,6 @@ from fewlabel.data.images.kinds import (
     is_image,
     is_npz,
     is_only_a_scene,
-    may_be_dicom,
     mention_unsupported,
     require_images,
 )
@@ -99,7 +97,7 @@ def _without_scenes(images: dict[str, Origin]) -> dict[str, Origin]:
 
 
 def _from_folder(folder: Path) -> dict[str, Origin]:
-    files = earlier_rules.files_below(folder) if earlier_rules.in_force() else files_below(folder)
+    files = files_below(folder)
     mention_unsupported(files)
     slides = tuple(f"{name[:-5]}/" for name in files if name.lower().endswith(".mrxs"))
     found: dict[str, Origin] = {
@@ -107,7 +105,6 @@ def _from_folder(folder: Path) -> dict[str, Origin]:
         for name, path in files.items()
         if is_image(name) or is_only_a_scene(name) or is_dicom_file(name, path)
         if not name.startswith(slides)  # such a slide's parts lie in a folder of its name
-        if not (earlier_rules.in_force() and may_be_dicom(name))
     }
     archives = {name: path for name, path in files.items() if is_archive(name)}
     if found and archives:  # often the very archive that the images came from

@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from fewlabel.data import earlier_rules
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNLABELLED_NAMES, UNSURE_FOLDER, plain
 from fewlabel.errors import InputError, some_of
@@ -34,8 +33,6 @@ def classes_by_folder(
     Classes are the top folders, below any that only wraps them. Of a data set that is divided into
     train, val and test, only `split` is read.
     """
-    if earlier_rules.in_force():
-        return {image: name for name, own in _top_folders(paths, source).items() for image in own}
     here = source
     while True:
         folders = _top_folders(paths, here)

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from fewlabel.data import earlier_rules
 from fewlabel.errors import InputError
 
 MISSING = ("nan", "NaN", "<NA>", "NaT")  # pandas's words for a blank. NA and None may be classes.
@@ -34,8 +33,6 @@ def restored(labels: Collection[str]) -> dict[str, str]:
 
     Whole numbers lose their .0 only if the column has nothing else, or has them both ways.
     """
-    if earlier_rules.in_force():
-        return {}
     changes = {label: "" for label in labels if label in MISSING}
     numbers = {label: match[1] for label in labels if (match := _WHOLE_NUMBER.fullmatch(label))}
     only_numbers = len(numbers) + len(changes) == len(labels)
@@ -49,11 +46,7 @@ def restored(labels: Collection[str]) -> dict[str, str]:
 
 def as_known(label: str, classes: Collection[str]) -> str:
     """The class among these that is the same whole number as `label`, or else `label` itself."""
-    if (
-        label in classes
-        or earlier_rules.in_force()
-        or not (match := _WHOLE_NUMBER.fullmatch(label))
-    ):
+    if label in classes or not (match := _WHOLE_NUMBER.fullmatch(label)):
         return label
     return next((each for each in (match[1], f"{match[1]}.0") if each in classes), label)
 
