@@ -39,7 +39,7 @@ def with_alarm(
     signals = left_out_signals(known, whitened, in_class)
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
     usual = signals.mean(dim=0) - spread * torch.tensor(_SIGNAL_OFFSETS)
-    alarm = Alarm(centre, whitening, known, means, usual, spread)
+    alarm = Alarm(centre, whitening, known, means, usual, spread, edge=torch.tensor(0.0))
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 

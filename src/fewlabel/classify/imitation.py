@@ -4,20 +4,9 @@ import torch
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import Imitation
 from fewlabel.models.classifier import Classifier
 
-ENOUGH_TO_IMITATE = 5000  # images
-_HELD_OUT = 5  # every fifth image measures the agreement
 _PENALTY, _ROUNDS = 0.003, 60
-
-
-def imitate(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Imitation:
-    """From `features` [N, D], and the other model's probabilities [N, classes]."""
-    held = torch.arange(len(features)) % _HELD_OUT == 0
-    trial = fit_to_answers(features[~held], answers[~held], classes)
-    agrees = trial.logits(features[held]).argmax(dim=1) == answers[held].argmax(dim=1)
-    return Imitation(fit_to_answers(features, answers, classes), float(agrees.float().mean()))
 
 
 @torch.enable_grad()

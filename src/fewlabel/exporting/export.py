@@ -63,15 +63,7 @@ def export(
         gap = _into_folder(partial(write, bundle), out)
     classes = list(bundle.classifier.classes) if bundle.classifier else None
     notes = list(_notes(original, bundle, format))
-    imitation = None if bundle.members else original.imitation
-    if imitation:
-        notes.append(
-            f"{format} holds one network, so this is the model's first encoder, with a head fitted "
-            f"to the model's answers. The two agreed on {imitation.agreement:.1%} of images that "
-            "the head had not seen. ONNX holds the whole model."
-        )
-    agreement = imitation.agreement if imitation else None
-    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes, agreement, int8)
+    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes, None, int8)
 
 
 def _into_folder(write: Callable[[Path], float], out: Path) -> float:

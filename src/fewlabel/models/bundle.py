@@ -10,6 +10,7 @@ from typing import Annotated, cast
 from pydantic import Field, ValidationError
 from torch import Tensor
 
+from fewlabel import migrations
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
@@ -33,16 +34,7 @@ from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, MODEL_WEIGHTS, RUN_RECORD
 
-FORMAT_VERSION = 4
-_IMITATION = "imitation."  # before the names of its tensors
-
-
-@dataclass(frozen=True)
-class Imitation:
-    """A classifier on a joined model's first member alone, for formats that hold one network."""
-
-    classifier: Classifier
-    agreement: float  # with the joined model, on images that it was not fitted on
+FORMAT_VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,6 @@ class Bundle:
     heads: dict[str, Tensor] = field(default_factory=dict)  # to continue training with; not saved
     uses_labels: bool = False  # whether the encoder was trained with NNCLR's oracle
     folder: Path | None = None  # of the run that these very weights were loaded from
-    imitation: Imitation | None = None  # of a joined model's classifier
     tiling: Tiling | None = None  # how its images were cut from larger ones
 
     @property
@@ -73,10 +64,8 @@ class Bundle:
 
     @property
     def plain(self) -> "Bundle":
-        """A single network: this model, or a joined model's first member with its imitation."""
-        if not (members := self.members):
-            return self
-        return replace(members[0], classifier=self.imitation.classifier if self.imitation else None)
+        """A single network: this model, or a joined model's first member."""
+        return self.members[0] if self.members else self
 
     def for_bands(self, found: Bands, images: Images, stack: Stack | None = None) -> "Bundle":
         """The encoder for `images`. A run's model keeps its bands and scale wherever they serve."""
@@ -124,7 +113,7 @@ class Bundle:
 
     def with_encoder(self, encoder: Encoder, spec: Architecture | None = None) -> "Bundle":
         """The same preprocessing for other weights, which the classifier no longer fits."""
-        unfitted = replace(self, classifier=None, imitation=None, folder=None)
+        unfitted = replace(self, classifier=None, folder=None)
         return replace(unfitted, spec=spec or self.spec, encoder=encoder)
 
     def framed(self, *, whole: bool) -> "Bundle":
@@ -145,7 +134,6 @@ class _Description(Settings):
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None
     uses_labels: bool = False
-    imitation_agreement: float | None = None
     tiling: Tiling | None = None
     multi_label: bool = False
 
@@ -156,15 +144,12 @@ def save_bundle(bundle: Bundle, folder: Path) -> None:
     classifier = bundle.classifier
     if classifier:
         tensors |= classifier.tensors()
-    if imitation := bundle.imitation:
-        tensors |= {_IMITATION + n: t for n, t in imitation.classifier.tensors().items()}
     write_tensors(folder / MODEL_WEIGHTS, {n: t.cpu().contiguous() for n, t in tensors.items()})
     description = _Description(
         encoder=cast(SavedArchitecture, bundle.spec),
         preprocessing=bundle.preprocessing,
         classes=classifier.classes if classifier else None,
         uses_labels=bundle.uses_labels,
-        imitation_agreement=imitation.agreement if imitation else None,
         tiling=bundle.tiling,
         multi_label=isinstance(classifier, MultiLabelClassifier),
     )
@@ -204,8 +189,13 @@ def _description_of(model: str | Path) -> _Description | None:
     path = Path(model).expanduser()
     folder = path.parent if path.name in (MODEL_WEIGHTS, MODEL_DESCRIPTION) else path
     with suppress(OSError, ValueError):  # it is no run, or loading it will say what is wrong
-        return _Description(**read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION))
+        return _read_description(folder)
     return None
+
+
+def _read_description(folder: Path) -> _Description:
+    content = read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION)
+    return _Description(**migrations.model_description(content))
 
 
 def for_embeddings(embeddings: Images) -> Bundle:
@@ -249,18 +239,10 @@ def identify(model: str) -> str:
 def _load_saved(folder: Path) -> Bundle:
     damaged = InputError(f"The model in {folder} is damaged. Copy it again, or repeat the run.")
     try:
-        content = read_json(folder / MODEL_DESCRIPTION, version=FORMAT_VERSION)
-        description = _Description(**content)
+        description = _read_description(folder)
     except ValidationError as error:
         raise damaged from error
-    tensors = read_tensors(folder / MODEL_WEIGHTS)
-    own = {
-        n.removeprefix(_IMITATION): tensors.pop(n) for n in [*tensors] if n.startswith(_IMITATION)
-    }
-    plain, agreement = (
-        load_classifier(description.classes or (), own),
-        description.imitation_agreement,
-    )
+    tensors = migrations.model_tensors(read_tensors(folder / MODEL_WEIGHTS))
     classifier = load_classifier(description.classes, tensors) if description.classes else None
     if description.classes and not classifier:
         raise damaged
@@ -277,6 +259,5 @@ def _load_saved(folder: Path) -> Bundle:
         classifier,
         uses_labels=description.uses_labels,
         folder=folder,
-        imitation=Imitation(plain, agreement or 0.0) if plain else None,
         tiling=description.tiling,
     )

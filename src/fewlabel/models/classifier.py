@@ -24,16 +24,14 @@ class Alarm:
 
     centre: Tensor  # [D]
     whitening: Tensor  # [D, D], or fewer columns
-    # Before format 4 the rest is missing, and it rings where the whitened length is over one.
-    known: Tensor | None = None  # [R, D] centred unit features of images that were learnt from
-    classes: Tensor | None = None  # [classes, D] whitened means of the images given each class
-    usual: Tensor | None = None  # [3] of each signal
-    spread: Tensor | None = None  # [3]
-    edge: Tensor | None = None  # the strangeness above which it rings
+    known: Tensor  # [R, D] centred unit features of images that were learnt from
+    classes: Tensor  # [classes, D] whitened means of the images given each class
+    usual: Tensor  # [3] of each signal
+    spread: Tensor  # [3]
+    edge: Tensor  # the strangeness above which it rings
 
     def signals(self, features: Tensor) -> Tensor:
         """[B, 3]: the distance from the centre, from the nearest images, and from every class."""
-        assert self.known is not None and self.classes is not None
         centred = features - self.centre
         nearest = (unit(centred) @ self.known.T).topk(ALARM_NEIGHBOURS).values.mean(dim=1)
         whitened = centred @ self.whitening
@@ -43,13 +41,10 @@ class Alarm:
 
     def strangeness(self, signals: Tensor) -> Tensor:
         """A soft maximum, so that any one signal can ring the alarm."""
-        assert self.usual is not None and self.spread is not None
         return ((signals - self.usual) / self.spread).logsumexp(dim=1)
 
     def excess(self, features: Tensor) -> Tensor:
         """[B]: over zero where it rings."""
-        if self.edge is None:
-            return ((features - self.centre) @ self.whitening).norm(dim=1) - 1
         return self.strangeness(self.signals(features)) - self.edge
 
     def has_drifted(self, unfamiliar: Tensor) -> bool:
@@ -81,7 +76,7 @@ class Classifier:
     mean: Tensor  # [D]
     weight: Tensor  # [classes, D]
     alarm: Alarm | None = None
-    held_out: Answers | None = None  # since format 4
+    held_out: Answers | None = None
     label_digests: Tensor | None = None  # [L] a hash of each labelled image's pixels
 
     def logits(self, features: Tensor) -> Tensor:

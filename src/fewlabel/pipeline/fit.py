@@ -25,7 +25,6 @@ from fewlabel.pipeline.scoring import (
     read_unlabelled,
     score_on_test,
     select_encoder,
-    with_imitation,
 )
 from fewlabel.pipeline.start import load_start
 from fewlabel.pipeline.training_run import Learnt, TrainingRun
@@ -56,7 +55,6 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
     known = digests(selection.kept.bundle, selection.labelled.images).values()
     classifier = replace(fitted.classifier, label_digests=torch.tensor([*known]))
     bundle = replace(selection.kept.bundle, classifier=classifier)
-    bundle = with_imitation(store, bundle, {**selection.labelled.images, **unlabelled})
     model = Estimated(bundle, fitted.estimate)
     folder.save_model(model.bundle)
 

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from fewlabel.classify.choice import Choice
 from fewlabel.classify.final import FittedClassifier, Learner
-from fewlabel.classify.imitation import ENOUGH_TO_IMITATE, imitate
 from fewlabel.classify.retrieval import is_clearly_better
 from fewlabel.classify.self_training import enough_unlabelled
 from fewlabel.data.images.origins import Images
@@ -147,18 +146,6 @@ def fit_classifier(
     learner = Choice(kept, start, learnt, groups, labelled.syntax) if learnt and is_chosen else kept
     chosen = labelled.how_chosen(labelled.images)
     return selection.task.fit_and_estimate(learner, groups, chosen, seed=seed, curve=curve)
-
-
-def with_imitation(store: FeatureStore, bundle: Bundle, images: Images) -> Bundle:
-    """A joined model also gets a plain one that gives its answers on these images, for exports."""
-    if not (bundle.members and (classifier := bundle.classifier)):
-        return bundle
-    images, plain = first(images, ENOUGH_TO_IMITATE), bundle.plain
-    answers = task_for(classifier.syntax).imitation(classifier, store.read(bundle, images).features)
-    if answers is None:
-        return replace(bundle, imitation=None)  # an earlier fit's
-    outputs = store.read_pooled([plain], images).features[:, : plain.encoder.width]
-    return replace(bundle, imitation=on_first(imitate)(outputs, answers, classifier.classes))
 
 
 def fit_plain(

@@ -95,10 +95,6 @@ class Task(ABC):
         """A classifier on the labels alone that is fit to be saved, and its estimate."""
 
     @abstractmethod
-    def imitation(self, classifier: Classifier, features: Tensor) -> Tensor | None:
-        """The answers [N, classes] for a plain network to imitate, if one can stand in."""
-
-    @abstractmethod
     def measure(
         self, predictions: Predictions, truth: Sequence[str]
     ) -> tuple[Measurement, dict[str, float]]:

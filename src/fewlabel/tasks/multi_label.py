@@ -93,9 +93,6 @@ class MultiLabel(Task):
         fitted = fit_and_estimate(learner, groups, seed=seed, curve=False, alarm=False)
         return fitted.classifier, fitted.estimate
 
-    def imitation(self, classifier: Classifier, features: Tensor) -> None:
-        return None
-
     def measure(
         self, predictions: Predictions, truth: Sequence[str]
     ) -> tuple[Measurement, dict[str, float]]:

@@ -50,9 +50,6 @@ class SingleLabel(Task):
         estimate = cross_validate(features, labels, seed=seed, weights=weights, groups=groups)
         return fit_probe(features, labels, weights=weights), estimate
 
-    def imitation(self, classifier: Classifier, features: Tensor) -> Tensor:
-        return classifier.probabilities(features)
-
     def measure(
         self, predictions: Predictions, truth: Sequence[str]
     ) -> tuple[Measurement, dict[str, float]]:
