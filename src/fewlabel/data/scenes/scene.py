@@ -26,6 +26,8 @@ class Scene(ABC):
     # Of a slide, if its file says:
     magnification: float | None = field(default=None, kw_only=True)
     pixel_metres: float | None = field(default=None, kw_only=True)
+    # The corner of the part that was scanned, from which QuPath counts its coordinates.
+    bounds_origin: tuple[int, int] = field(default=(0, 0), kw_only=True)
 
     least_content: ClassVar[float] = 0.5  # the share of a window; one with less is skipped
     emptiness: ClassVar[str] = "no data"

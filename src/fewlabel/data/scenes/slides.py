@@ -68,12 +68,14 @@ def open_slide(file: Path) -> Slide:
     microns = float(slide.properties.get("openslide.mpp-x", 0))
     if not power and 0 < microns < 20:  # scanners give about 1 µm a pixel at 10x
         power = 10 / 2 ** round(math.log2(microns))
+    left, top = (int(slide.properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
     return Slide(
         file,
         stamp(file),
         *slide.dimensions,
         magnification=power or None,
         pixel_metres=microns / 1e6 or None,
+        bounds_origin=(left, top),
     )
 
 
