@@ -16,8 +16,8 @@ from fewlabel.data.images.scan import scan
 from fewlabel.errors import TrainingError
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.pipeline.inputs import read_inputs
-from fewlabel.pipeline.plan import TuningPlan
 from fewlabel.pipeline.training_images import training_images
+from fewlabel.storage.plan import TuningPlan
 
 
 @pytest.fixture(autouse=True)

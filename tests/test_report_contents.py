@@ -15,8 +15,6 @@ from fewlabel.classify.advice import advise, headline
 from fewlabel.classify.estimate import recall_intervals, tally
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.preview import Viewer
-from fewlabel.pipeline.evidence import Evidence
-from fewlabel.pipeline.record import read_record
 from fewlabel.reporting.classes import ClassRow
 from fewlabel.reporting.confusions import commonest, ranked_confusions
 from fewlabel.reporting.finding import find_run_images
@@ -24,6 +22,8 @@ from fewlabel.reporting.mistakes import common_confusions
 from fewlabel.reporting.verdict import _gain
 from fewlabel.reporting.wording import letters, percent
 from fewlabel.results import Doubt, Scores, wilson
+from fewlabel.storage.evidence import Evidence
+from fewlabel.storage.record import read_record
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 

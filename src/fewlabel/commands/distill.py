@@ -16,16 +16,16 @@ from fewlabel.models.bundle import FORMAT_VERSION, Bundle, identify, load_bundle
 from fewlabel.options.learning import DistillOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.distill import distill, flips_of, student_size
-from fewlabel.pipeline.evidence import Evidence
 from fewlabel.pipeline.inputs import CONTENTS
-from fewlabel.pipeline.record import RunFolder, RunRecord, read_record
 from fewlabel.pipeline.run import working_in
-from fewlabel.pipeline.training_run import TrainingRun
 from fewlabel.results import DistillResult, FitResult, skipped_list
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, MODEL_WEIGHTS
+from fewlabel.storage.evidence import Evidence
+from fewlabel.storage.record import RunFolder, RunRecord, read_record
+from fewlabel.storage.training_run import TrainingRun
 from fewlabel.tasks import task_for
 
 

@@ -10,9 +10,9 @@ from fewlabel.errors import InputError
 from fewlabel.exporting.export import export, require_new_folder
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.options.applying import ExportOptions
-from fewlabel.pipeline.record import read_record
 from fewlabel.reporting.finding import find_run_images
 from fewlabel.results import ExportResult
+from fewlabel.storage.record import read_record
 
 
 def run(options: ExportOptions) -> ExportResult:

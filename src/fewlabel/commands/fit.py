@@ -9,7 +9,6 @@ from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.values import as_known
 from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.options.learning import FitOptions
-from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.fit import fit
 from fewlabel.pipeline.planner import report_seconds
 from fewlabel.pipeline.run import Run, open_run, working_in
@@ -19,6 +18,7 @@ from fewlabel.results import EMBEDDING_SIZE, FitResult
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT
+from fewlabel.storage.evidence import Evidence, with_verdict
 from fewlabel.tasks import task_for, task_of
 
 _MOST_ROWS = 10

@@ -7,7 +7,6 @@ from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import saved_tiling
 from fewlabel.options.applying import ReportOptions
 from fewlabel.options.overwriting import require_not_among
-from fewlabel.pipeline.record import read_record
 from fewlabel.reporting.finding import find_run_images
 from fewlabel.reporting.page import write_report
 from fewlabel.results import ReportResult
@@ -15,6 +14,7 @@ from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import METRICS, REPORT
+from fewlabel.storage.record import read_record
 
 
 @on_first

@@ -16,11 +16,9 @@ from fewlabel.options.comparing import AblateOptions
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import read_inputs
-from fewlabel.pipeline.plan import TuningPlan
 from fewlabel.pipeline.planner import untimed_tuning
 from fewlabel.pipeline.planning import describe_work, plan_run
 from fewlabel.pipeline.pretrain import tune_or_keep_start
-from fewlabel.pipeline.record import StudyOutcome
 from fewlabel.pipeline.run import Run, open_run
 from fewlabel.pipeline.start import load_start
 from fewlabel.pipeline.tuning import TuningSetup
@@ -28,6 +26,8 @@ from fewlabel.results import AblateResult, VariantScore, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import METRICS
+from fewlabel.storage.plan import TuningPlan
+from fewlabel.storage.record import StudyOutcome
 from fewlabel.train.metrics import read_metrics
 
 TABLE, PLOT, CURVES = "results.csv", "results.png", "curves.png"

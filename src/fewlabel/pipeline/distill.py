@@ -22,14 +22,14 @@ from fewlabel.losses.numerics import eigenpairs, unit
 from fewlabel.methods.distillation import Distillation
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.classifier import Classifier
-from fewlabel.pipeline.plan import TuningPlan
-from fewlabel.pipeline.record import Training
-from fewlabel.pipeline.training_run import TrainingRun
 from fewlabel.recipes.recipe import recipe_from
 from fewlabel.results import Estimate, wilson
 from fewlabel.runtime.budget import Length
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
+from fewlabel.storage.plan import TuningPlan
+from fewlabel.storage.record import Training
+from fewlabel.storage.training_run import TrainingRun
 from fewlabel.train.optimizer import OptimizerSettings
 from fewlabel.train.trainer import Trainer
 

@@ -27,10 +27,10 @@ from fewlabel.pipeline.scoring import (
     select_encoder,
 )
 from fewlabel.pipeline.start import load_start
-from fewlabel.pipeline.training_run import Learnt, TrainingRun
 from fewlabel.pipeline.tuning import tune_encoder
 from fewlabel.results import FitResult
 from fewlabel.runtime.run_files import LEARNT_MODEL
+from fewlabel.storage.training_run import Learnt, TrainingRun
 
 
 def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:

@@ -8,10 +8,10 @@ from fewlabel.data.images.survey import elongation
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.store import FeatureStore
 from fewlabel.pipeline.planning import trial_sample
-from fewlabel.pipeline.record import RunFolder
 from fewlabel.pipeline.start import Start
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.storage.record import RunFolder
 
 _NEARLY_SQUARE = 1.15  # the long edge over the short one
 _MOSTLY_UNSEEN = 2.0  # from here on, the central square misses over half of the image

@@ -25,9 +25,9 @@ from fewlabel.errors import InputError
 from fewlabel.models.bundle import saved_tiling
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.pipeline.copies import with_copies_related
-from fewlabel.pipeline.sources import Sources, describe_sources
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
+from fewlabel.storage.evidence import Sources, describe_sources
 
 CONTENTS = "contents of the images"  # a key of the fingerprints
 

@@ -21,15 +21,15 @@ from fewlabel.models.last_block import LastBlock
 from fewlabel.models.representation import Head
 from fewlabel.pipeline.inputs import Inputs, require_two_images
 from fewlabel.pipeline.last_block import stated_steps, stored_views_trainer
-from fewlabel.pipeline.plan import JoiningPlan, Plan, Slot
-from fewlabel.pipeline.record import RunFolder, RunRecord, Training, read_record
 from fewlabel.pipeline.start import Start
-from fewlabel.pipeline.training_run import Learnt, TrainingRun
 from fewlabel.pipeline.tuning import tune_encoder
 from fewlabel.recipes.recipe import Recipe, recipe_from
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import STORED_VIEWS
+from fewlabel.storage.plan import JoiningPlan, Plan, Slot
+from fewlabel.storage.record import RunFolder, RunRecord, Training, read_record
+from fewlabel.storage.training_run import Learnt, TrainingRun
 from fewlabel.train.run_log import USUAL_SAVE_SECONDS
 from fewlabel.train.trainer import Trainer
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from fewlabel.features.views import FEWEST_IMAGES
 from fewlabel.pipeline import planner
-from fewlabel.pipeline.plan import JoiningPlan, Plan, Quota, Slot
 from fewlabel.pipeline.planner import Timings, Workload
 from fewlabel.recipes.recipe import Recipe
+from fewlabel.storage.plan import JoiningPlan, Plan, Quota, Slot
 
 _FEWEST_FOR_A_SIZE = 150  # images that it must leave time for
 _ENOUGH_IMAGES = 6000  # for views, and for a larger size to be worth more than more images are

@@ -16,10 +16,7 @@ from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
 from fewlabel.pipeline.inputs import Inputs, require_two_images
-from fewlabel.pipeline.plan import LastBlockPlan, Plan
-from fewlabel.pipeline.record import Training
 from fewlabel.pipeline.start import Start
-from fewlabel.pipeline.training_run import Learnt, TrainingRun
 from fewlabel.recipes.recipe import Recipe
 from fewlabel.recipes.sizes import last_block_batch_size
 from fewlabel.runtime.budget import Length
@@ -27,6 +24,9 @@ from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import STORED_VIEWS
+from fewlabel.storage.plan import LastBlockPlan, Plan
+from fewlabel.storage.record import Training
+from fewlabel.storage.training_run import Learnt, TrainingRun
 from fewlabel.train.run_log import USUAL_SAVE_SECONDS
 from fewlabel.train.trainer import Trainer
 

@@ -15,10 +15,7 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
-from fewlabel.pipeline.answers import Answer, by_class, some_answers, tallied
-from fewlabel.pipeline.evidence import Evidence, with_verdict
 from fewlabel.pipeline.inputs import CONTENTS, Inputs
-from fewlabel.pipeline.plan import Plan
 from fewlabel.pipeline.planner import checking_seconds
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import Selection, Tested
@@ -26,6 +23,15 @@ from fewlabel.pipeline.start import Start
 from fewlabel.results import Doubt, FitResult, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, TEST_PREDICTIONS
+from fewlabel.storage.evidence import (
+    Answer,
+    Evidence,
+    by_class,
+    some_answers,
+    tallied,
+    with_verdict,
+)
+from fewlabel.storage.plan import Plan
 from fewlabel.tasks import Task
 
 _MOST_DOUBTS = 24

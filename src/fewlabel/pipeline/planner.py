@@ -8,10 +8,10 @@ from fewlabel.classify.self_training import enough_unlabelled
 from fewlabel.data.images.survey import Survey, cached_side
 from fewlabel.features.views import FEWEST_IMAGES
 from fewlabel.models.encoder import Layer
-from fewlabel.pipeline.plan import LastBlockPlan, Plan, Quota, Slot, TuningPlan
 from fewlabel.recipes.recipe import Recipe
 from fewlabel.recipes.sizes import SMALLEST_BATCH, choose_batch_size, last_block_batch_size
 from fewlabel.runtime.budget import Budget, Length
+from fewlabel.storage.plan import LastBlockPlan, Plan, Quota, Slot, TuningPlan
 
 # The most of the budget that each part may take.
 _LABELS_SHARE = 0.25  # one encoder's pass over the labelled images, in a run that learns

@@ -22,7 +22,6 @@ from fewlabel.pipeline import joining_planner, planner
 from fewlabel.pipeline.augmentation import chosen_augmentations, small_sample
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.last_block import NEEDS_A_VIT
-from fewlabel.pipeline.plan import Plan, TuningPlan
 from fewlabel.pipeline.planner import Timings, Workload
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import readable_labels
@@ -35,6 +34,7 @@ from fewlabel.results import FitResult
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import duration, say
+from fewlabel.storage.plan import Plan, TuningPlan
 from fewlabel.tasks import task_for
 
 _TRIAL_LABELS = 100

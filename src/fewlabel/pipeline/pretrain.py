@@ -5,17 +5,17 @@ from dataclasses import replace
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed
 from fewlabel.options.learning import DryRunOptions
-from fewlabel.pipeline.evidence import Evidence
 from fewlabel.pipeline.outputs import label_count_notes, save_test_predictions
-from fewlabel.pipeline.plan import Plan
 from fewlabel.pipeline.planning import plan_run
-from fewlabel.pipeline.record import Training
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import fit_plain, score_on_test, select_encoder
 from fewlabel.pipeline.start import Start, load_start
-from fewlabel.pipeline.training_run import Learnt, TrainingRun
 from fewlabel.pipeline.tuning import tune_encoder
 from fewlabel.results import PretrainResult, Scores, skipped_list
+from fewlabel.storage.evidence import Evidence
+from fewlabel.storage.plan import Plan
+from fewlabel.storage.record import Training
+from fewlabel.storage.training_run import Learnt, TrainingRun
 
 _ENOUGH_LABELS, _ENOUGH_A_CLASS = 500, 10
 

@@ -13,12 +13,12 @@ from fewlabel.models.bundle import FORMAT_VERSION, identify
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import Inputs, read_inputs
-from fewlabel.pipeline.record import RunFolder, RunRecord, read_record
 from fewlabel.recipes.settings import RunSettings, resolve_settings
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import RUN_FILES, RUN_RECORD, locked
+from fewlabel.storage.record import RunFolder, RunRecord, read_record
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from fewlabel.features.predict import predict_from_answers
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle
 from fewlabel.options.values import ClassWeights
-from fewlabel.pipeline.plan import Plan, Slot
 from fewlabel.results import Estimate, Predictions, Scores
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.storage.plan import Plan, Slot
 from fewlabel.tasks import Task, task_for
 
 

@@ -17,12 +17,12 @@ from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.remixed import remixed
 from fewlabel.models.spectrum import SpectrumSpec
 from fewlabel.pipeline.inputs import Inputs
-from fewlabel.pipeline.record import RunRecord, read_record
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.settings import RunSettings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
 from fewlabel.results import EMBEDDING_SIZE
 from fewlabel.runtime.progress import say
+from fewlabel.storage.record import RunRecord, read_record
 
 Member = tuple[Architecture, Encoder]
 _ROW_SECONDS = 1e-5  # to read one of the user's own embeddings

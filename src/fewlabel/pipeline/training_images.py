@@ -7,10 +7,10 @@ from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import ImageSource, class_numbers
 from fewlabel.errors import InputError
 from fewlabel.pipeline.inputs import Inputs
-from fewlabel.pipeline.plan import TuningPlan
-from fewlabel.pipeline.record import ImageList
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import say
+from fewlabel.storage.plan import TuningPlan
+from fewlabel.storage.record import ImageList
 
 
 def training_images(

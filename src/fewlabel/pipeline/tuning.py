@@ -13,11 +13,8 @@ from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.pipeline.inputs import Inputs, require_two_images
 from fewlabel.pipeline.monitor import knn_monitor
-from fewlabel.pipeline.plan import Plan, TuningPlan
-from fewlabel.pipeline.record import Training
 from fewlabel.pipeline.start import Start
 from fewlabel.pipeline.training_images import training_images
-from fewlabel.pipeline.training_run import Learnt, TrainingRun
 from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
 from fewlabel.recipes.recipe import Recipe
@@ -26,6 +23,9 @@ from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import say
+from fewlabel.storage.plan import Plan, TuningPlan
+from fewlabel.storage.record import Training
+from fewlabel.storage.training_run import Learnt, TrainingRun
 from fewlabel.train.trainer import FEWEST_FOR_BATCH_NORM, Trainer
 
 _SURELY_FITTING_PIXELS = 16 * 112**2  # in a batch; counting its cost would take longer than a step

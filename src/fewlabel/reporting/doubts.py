@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from fewlabel.data.labels.syntax import LabelSyntax
-from fewlabel.pipeline.evidence import Evidence
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.pictures import Picture
 from fewlabel.reporting.wording import percent
+from fewlabel.storage.evidence import Evidence
 
 
 def doubtful_labels(

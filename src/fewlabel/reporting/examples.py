@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from fewlabel.pipeline.evidence import HeadExamples
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.pictures import Picture
+from fewlabel.storage.evidence import HeadExamples
 
 _FOLLOWED = 3  # queries
 

@@ -13,9 +13,9 @@ from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
-from fewlabel.pipeline.record import RunRecord
-from fewlabel.pipeline.sources import Sources, image_digest
 from fewlabel.runtime.progress import say
+from fewlabel.storage.evidence import Sources, image_digest
+from fewlabel.storage.record import RunRecord
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from fewlabel.data.labels.syntax import LabelSyntax
-from fewlabel.pipeline.answers import Answer
 from fewlabel.reporting.confusions import Confusion
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.heat import heat_map
 from fewlabel.reporting.pictures import address
+from fewlabel.storage.evidence import Answer
 
 _OF_EACH_KIND = 4
 

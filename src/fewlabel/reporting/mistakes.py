@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from fewlabel.pipeline.answers import MOST_OF_A_KIND, Answer
 from fewlabel.reporting.classes import ClassRow
 from fewlabel.reporting.confusions import Confusion, commonest
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.pictures import Picture
+from fewlabel.storage.evidence import MOST_OF_A_KIND, Answer
 
 _COMMON, _WEAKEST_CLASSES = 6, 3
 _MOST_PICTURES = 112  # many ties get fewer pictures each, down to one and its comparison

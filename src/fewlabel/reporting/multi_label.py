@@ -8,11 +8,11 @@ from typing import Any
 
 from fewlabel.classify.estimate import Tally
 from fewlabel.data.labels.syntax import NO_CLASS
-from fewlabel.pipeline.answers import Answer
 from fewlabel.reporting.confusions import Confusion
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.pictures import Picture
 from fewlabel.results import ClassScores, Estimate, FitResult
+from fewlabel.storage.evidence import Answer
 
 _WEAKEST = 6
 

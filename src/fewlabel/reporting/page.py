@@ -9,10 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fewlabel.classify.estimate import Tally
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import load_bundle
-from fewlabel.pipeline.answers import Answer
-from fewlabel.pipeline.evidence import Evidence, HeadExamples, with_verdict
 from fewlabel.pipeline.planner import REPORT_SECONDS
-from fewlabel.pipeline.record import RunRecord
 from fewlabel.reporting import multi_label, wording
 from fewlabel.reporting.atlas import draw_atlas
 from fewlabel.reporting.classes import class_rows
@@ -32,6 +29,8 @@ from fewlabel.reporting.views import training_views
 from fewlabel.results import FitResult
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.run_files import METRICS
+from fewlabel.storage.evidence import Answer, Evidence, HeadExamples, with_verdict
+from fewlabel.storage.record import RunRecord
 from fewlabel.tasks import MULTI_LABEL, SINGLE_LABEL, task_of
 from fewlabel.train.metrics import read_metrics
 

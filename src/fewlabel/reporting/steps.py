@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fewlabel.classify.advice import command_for
 from fewlabel.data.images.origins import Collection
-from fewlabel.pipeline.record import RunRecord
 from fewlabel.results import DistillResult, FitResult, PretrainResult
+from fewlabel.storage.record import RunRecord
 from fewlabel.tasks import task_of
 
 _AFTER_PRETRAINING = {

@@ -12,10 +12,10 @@ from fewlabel.augment.views import ViewSpec, draw_views
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.methods.base import Method, Setup
 from fewlabel.models.preprocessing import to_unit_range
-from fewlabel.pipeline.record import RunRecord
 from fewlabel.recipes.recipe import recipe_from
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.pictures import SIDE, Picture, address, masked
+from fewlabel.storage.record import RunRecord
 
 _IMAGES, _MOST_VIEWS, _MOST_OF_A_KIND = 3, 6, 3
 

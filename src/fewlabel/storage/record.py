@@ -8,15 +8,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle, save_bundle
-from fewlabel.pipeline.answers import Answer
-from fewlabel.pipeline.evidence import Evidence, HeadExamples
-from fewlabel.pipeline.plan import JoiningPlan, LastBlockPlan, Plan, TuningPlan
-from fewlabel.pipeline.sources import Sources
 from fewlabel.recipes.cost import Cost
 from fewlabel.results import EMBEDDING_SIZE, DistillResult, FitResult, PretrainResult, ProtocolScore
 from fewlabel.runtime.files import read_json, remove_scratch, require_writable, write_json
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, RUN_FILES, RUN_RECORD
+from fewlabel.storage.evidence import Answer, Evidence, HeadExamples, Sources
+from fewlabel.storage.plan import JoiningPlan, LastBlockPlan, Plan, TuningPlan
 
 FORMAT_VERSION = 1
 # Where the file spells a field otherwise.

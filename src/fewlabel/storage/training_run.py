@@ -10,11 +10,11 @@ from fewlabel.data.images.origins import Images
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.options.shared import RuntimeOptions
-from fewlabel.pipeline.head_examples import example_rows, head_examples
-from fewlabel.pipeline.record import RunFolder, Training
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import CHECKPOINT, STORED_VIEWS
+from fewlabel.storage.head_examples import example_rows, head_examples
+from fewlabel.storage.record import RunFolder, Training
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.loggers import LoggedRun
 from fewlabel.train.loop import Monitor, describe_collapse, train

@@ -8,9 +8,9 @@ import torch
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.errors import FewlabelError, first_line
-from fewlabel.pipeline.evidence import HeadExamples
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.storage.evidence import HeadExamples
 from fewlabel.train.checkpoint import Position
 from fewlabel.train.trainer import Trainer
 
