@@ -13,8 +13,8 @@ from fewlabel.commands.summaries import interval, skipped_summary
 from fewlabel.data.images.origins import Images, content
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.columns import SUGGESTED, Columns
-from fewlabel.data.labels.geojson import is_geojson
 from fewlabel.data.labels.labelled import Labelled, read_labels
+from fewlabel.data.labels.shapes import is_geojson
 from fewlabel.data.labels.sheets import NoHeader, read_rows
 from fewlabel.data.labels.values import as_known
 from fewlabel.data.scenes.areas import areas

@@ -20,12 +20,18 @@ from fewlabel.data.labels.folders import Split, classes_by_folder
 from fewlabel.data.labels.in_memory import label_text as label_text
 from fewlabel.data.labels.in_memory import rows_in_memory
 from fewlabel.data.labels.kin import related_pairs
-from fewlabel.data.labels.matching import Matcher, composed, tidy
+from fewlabel.data.labels.matching import (
+    Matcher,
+    composed,
+    scene_groups,
+    tidy,
+    window_advice,
+    with_scenes_spread,
+)
 from fewlabel.data.labels.shapes import geojson_files, rows_from_shapes
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
 from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.values import as_known, restored
-from fewlabel.data.labels.windows import scene_groups, window_advice, with_scenes_spread
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of

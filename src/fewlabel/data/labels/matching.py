@@ -1,19 +1,26 @@
-"""Which image a label file's path means."""
+"""Which image a label file's path means. It may be a URL, a window, or a scene and its windows."""
 
 import os
 import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
 from fewlabel.data.images.origins import Images
-from fewlabel.data.labels.urls import as_uploaded, path_in_url, uploaded_names
+from fewlabel.data.labels.sheets import Row
+from fewlabel.data.scenes.grid import by_grid, tiling_of
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z]:/")
+_SERVED = re.compile(r"(?:https?://[^?]*)?/[^?]*\?(?:d|filepath)=([^&]+)")
+_WEB = re.compile(r"https?://[^/]*/([^?#]+)")
+_STORE = re.compile(r"(?!https?:)[a-z][a-z0-9+-]+://[^/]*/(.+)")  # s3, gs, azure-blob, file
+_UPLOAD = re.compile(r"(?:^|/)upload/(?:\d+/)?([0-9a-f]{8}-([^/]+))$")
+_WINDOW = re.compile(r"#x=\d+,y=\d+,size=(\d+)\s*$")
 
 
 def composed(text: str) -> str:
@@ -141,3 +148,69 @@ class Matcher:
             index[file].append(name)
             index[posixpath.splitext(file)[0]].append(name)
         return index
+
+
+def path_in_url(url: str) -> str | None:
+    """The file's path on its server or in its bucket, still percent-encoded; None if no URL."""
+    url = url.strip()
+    match = _SERVED.match(url) or _WEB.match(url) or _STORE.match(url)
+    return match[1] if match else None
+
+
+def uploaded_names(path: str) -> tuple[str, ...]:
+    """The name of Label Studio's copy of an upload, and that name without its random prefix."""
+    match = _UPLOAD.search(unquote(path))
+    return match.groups() if match else ()
+
+
+def as_uploaded(name: str) -> str:
+    """The name that a file gets on upload: spaces become underscores, and punctuation is lost."""
+    return re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))
+
+
+def with_scenes_spread(
+    rows: Sequence[Row], images: Images, *, folder: Path | None, beside: Path
+) -> Sequence[Row]:
+    """A scene's row becomes one for each of its windows that has no row of its own.
+
+    Those that have one are still in the scene's group.
+    """
+    if not (grids := {grid.name: (grid, own) for grid, own in by_grid(images).items()}):
+        return rows
+    scenes = {name: grid.scene.source for name, (grid, _) in grids.items()}
+    whole = {name: origin for name, origin in images.items() if not _WINDOW.search(name)}
+    paths = [_WINDOW.sub("", row.path) for row in rows]
+    matcher = Matcher(scenes | whole, paths, folder=folder, beside=beside)
+    own, of_scenes = [], list[Row]()
+    for row, path in zip(rows, paths, strict=True):
+        if len(found := matcher.find(path)) != 1 or found[0] not in grids:
+            own.append(row)
+        elif place := _WINDOW.search(row.path):
+            own.append(replace(row, path=found[0] + place[0].strip()))
+        else:
+            grid, windows = grids[found[0]]
+            group = row.group or grid.scene.digest.hex()
+            of_scenes += [replace(row, path=name, group=group) for name in windows]
+    named, groups = {row.path for row in own}, {row.path: row.group for row in of_scenes}
+    own = [replace(row, group=row.group or groups.get(row.path, "")) for row in own]
+    return [*own, *(row for row in of_scenes if row.path not in named)]
+
+
+def scene_groups(images: Images) -> dict[str, str]:
+    """For windows that have their scene's label, which makes them one piece of evidence."""
+    return {name: grid.scene.digest.hex() for grid, own in by_grid(images).items() for name in own}
+
+
+def window_advice(path: str, images: Images) -> str:
+    """Why a window that a row names is not among the images. A blank if it names none."""
+    if not (place := _WINDOW.search(path)):
+        return ""
+    if not (tiling := tiling_of(images)):
+        return (
+            f"It is a window: add --tile {place[1]}, or the --tile, --stride and --magnification "
+            "that it was labelled with."
+        )
+    return (
+        f"It is empty, or was not cut with {' '.join(tiling.flags())}. Give the --tile, --stride "
+        "and --magnification that it was labelled with, or remove such rows."
+    )

@@ -15,8 +15,7 @@ from typing import Any
 from fewlabel.data.images.kinds import EXTENSIONS, is_image
 from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.exports import MOST_EXPORT_BYTES, Record, cvat_records, json_records
-from fewlabel.data.labels.header import Header, Line, cell_at, find_columns
-from fewlabel.data.labels.one_hot import with_label_column
+from fewlabel.data.labels.header import Header, Line, cell_at, find_columns, with_label_column
 from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.data.labels.tables import unprotect
 from fewlabel.errors import InputError, first_line, some_of
