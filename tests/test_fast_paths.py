@@ -1,7 +1,5 @@
 """Each optimisation against its plain version. A GPU's run on the CPU too, where they can."""
 
-import copy
-
 import pytest
 import torch
 from trainers import batch_for, gradients, pixels, trainer_for
@@ -10,7 +8,6 @@ from fewlabel.augment.views import Augmentation, ViewSpec, draw_views
 from fewlabel.classify.neighbours import nearest
 from fewlabel.methods import METHODS
 from fewlabel.models import encoder as encoder_module
-from fewlabel.models.winograd import use_winograd
 from fewlabel.train import batches
 
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -75,22 +72,6 @@ def test_a_gpu_finds_the_cpus_gradients(method):
         trainer.find_gradients(0, 0.5)
         found.append(gradients(trainer))
     assert cosine(*found) > 0.999
-
-
-@pytest.mark.parametrize("shape", [(40, 8, 8), (12, 7, 10), (1, 48, 50)])
-def test_winograd_equals_the_plain_convolution(shape):
-    plain = torch.nn.Conv2d(128, 136, 3, padding=1, bias=False)
-    use_winograd(quick := torch.nn.Sequential(copy.deepcopy(plain)))
-    (quick,) = quick
-    images = torch.randn(shape[0], 128, *shape[1:], requires_grad=True)
-    weights, found = torch.randn(shape[0], 136, *shape[1:]), []
-    for layer in (plain, quick):
-        output = layer(images)
-        assert ("Winograd" in output.grad_fn.name()) == (layer is quick)
-        loss = output.add_(1).mul(weights).sum()  # residual networks add in place
-        found.append([output, *torch.autograd.grad(loss, [images, layer.weight])])
-    for expected, result in zip(*found, strict=True):
-        assert (result - expected).norm() < 1e-5 * expected.norm()
 
 
 def test_views_drawn_together_equal_views_drawn_apart():

@@ -23,7 +23,6 @@ from fewlabel.models.encoder import (
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.pretrained import SUPPORTED, Pretrained, published_preprocessing
 from fewlabel.models.vit_weights import convert_vit
-from fewlabel.models.winograd import use_winograd
 
 # What lets a family of fixed-size models take any size, by the timm module that defines it.
 _RESIZES_POSITIONS, _PADS_WINDOWS = {"dynamic_img_size": True}, {"strict_img_size": False}
@@ -94,7 +93,6 @@ class TimmBackbone(PixelMaskedEncoder):
             stem = model.conv1
             model.conv1 = nn.Conv2d(stem.in_channels, stem.out_channels, 3, 1, 1, bias=False)
             model.maxpool = nn.Identity()
-        use_winograd(model)
         return model
 
     def drop_paths(self, rate: float) -> None:
