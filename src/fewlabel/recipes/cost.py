@@ -1,17 +1,16 @@
 """What a recipe costs, counted by tracing one step on tensors that hold no data."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from fewlabel.augment.views import ViewSpec
@@ -22,8 +21,6 @@ from fewlabel.recipes.recipe import Recipe
 from fewlabel.runtime.passes import Compute
 
 _BFLOAT16_SHARE = 0.65  # of float32's activations: norms and the residual stream stay wide
-
-_Remake = Callable[[list[Tensor]], Any]
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ def count_cost(
     recipe: Recipe, spec: Architecture, setup: Setup, *, bfloat16: bool, recomputes: bool = False
 ) -> Cost:
     """Also refuses every setting that building the method would."""
-    with torch.device("meta"), _Tracer():
+    with torch.device("meta"):
         encoder = spec.build()
         encoder.require_size(setup.image_size)
         encoder.freeze(recipe.frozen_fraction)
@@ -70,14 +67,14 @@ def count_cost(
     if recomputes:
         encoder.checkpoint_activations()
     B, state = setup.batch_size, [*method.parameters(), *method.buffers()]
-    tracer, kept = _Tracer(), _Activations()
+    counter, kept = FlopCounterMode(display=False), _Activations()
     passes: list[tuple[Tensor, Tensor, list[Tensor]]] = []  # output, its stand-in, activations
     forward_flops = []
 
     def run(count: int, compute: Compute) -> Tensor:
-        flops, before = tracer.flops, len(kept.tensors)
+        flops, before = counter.get_total_flops(), len(kept.tensors)
         output = compute(slice(count))
-        forward_flops.append(tracer.flops - flops)
+        forward_flops.append(counter.get_total_flops() - flops)
         stand_in = output.detach().requires_grad_(output.requires_grad)
         passes.append((output, stand_in, kept.tensors[before:]))
         del kept.tensors[before:]
@@ -99,11 +96,11 @@ def count_cost(
         wide = _bytes(chain(tensors, state)) - _bytes(state)
         return round(wide * (_BFLOAT16_SHARE if bfloat16 else 1))
 
-    with tracer:
+    with counter:
         with kept, saved_tensors_hooks(kept.note, lambda tensor: tensor):
             loss = method.loss(batch(method.views))
         loss.total.backward()
-        head_flops = tracer.flops - sum(forward_flops)
+        head_flops = counter.get_total_flops() - sum(forward_flops)
         for output, stand_in, _ in passes:
             if output.requires_grad:
                 output.backward(stand_in.grad)
@@ -112,12 +109,12 @@ def count_cost(
     return Cost(
         encoder_parameters=sum(weight.numel() for weight in encoder.parameters()),
         trained_parameters=trained,
-        flops_per_image=tracer.flops / B,
+        flops_per_image=counter.get_total_flops() / B,
         state_bytes=_bytes(state) + 4 * trained * (1 + slots),
         head_bytes=activation_bytes(kept.tensors),
         pass_bytes=[activation_bytes(tensors) // B for _, _, tensors in passes],
         gathered_bytes=sum(output.nbytes for output, _, _ in passes),
-        encoder_flops_per_image=(tracer.flops - head_flops) / B,
+        encoder_flops_per_image=(counter.get_total_flops() - head_flops) / B,
         batch_size=B,
     )
 
@@ -141,65 +138,6 @@ class _Activations(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and result.requires_grad:
             self.tensors[before:] = args[:3]
         return result
-
-
-class _Tracer(TorchDispatchMode):
-    """Counts FLOPs, working out each operation once, since blocks and variants repeat them.
-
-    On tensors without data PyTorch finds shapes in Python, which is most of the time of a trace.
-    """
-
-    _known: ClassVar[dict[Hashable, tuple[int, _Remake | None]]] = {}
-    flops = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, inputs = kwargs or {}, list[Tensor]()
-        if func.is_view or torch.Tag.inplace_view in func.tags:
-            return func(*args, **kwargs)
-        key = func, _signature((args, *kwargs.items()), inputs)
-        if key in self._known:
-            flops, remake = self._known[key]
-            result = remake(inputs) if remake else func(*args, **kwargs)
-        else:
-            with FlopCounterMode(display=False) as counter:
-                result = func(*args, **kwargs)
-            flops = counter.get_total_flops()
-            dataless = inputs and all(tensor.is_meta for tensor in inputs)
-            self._known[key] = flops, _remake(result, inputs) if dataless else None
-        self.flops += flops
-        return result
-
-
-def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
-    """All that arguments hold but the data of tensors, which are added to `tensors`."""
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return value.shape, value.stride(), value.dtype, value.is_meta
-    if isinstance(value, list | tuple):
-        return tuple(_signature(each, tensors) for each in value)
-    return None if isinstance(value, torch.Generator) else (type(value).__name__, value)
-
-
-def _remake(result: Any, inputs: list[Tensor]) -> _Remake | None:
-    """A function from like inputs to a like result, or None if a result may share its memory."""
-    if result is None:
-        return lambda _: None
-    if isinstance(result, tuple):
-        parts = [remake for each in result if (remake := _remake(each, inputs))]
-        whole = len(parts) == len(result)
-        return (lambda given: tuple(part(given) for part in parts)) if whole else None
-    if result is inputs[0]:
-        return lambda given: given[0]
-    if not isinstance(result, Tensor) or not result.is_meta:
-        return None
-    shape, strides, dtype = result.shape, result.stride(), result.dtype
-
-    def fresh(_: Any) -> Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-
-    storage = result.untyped_storage()
-    shared = any(storage is tensor.untyped_storage() for tensor in inputs)
-    return None if shared or storage.nbytes() != _bytes([fresh(inputs)]) else fresh
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
