@@ -8,8 +8,7 @@ from trainers import trainer_for
 from fewlabel.errors import TrainingError
 from fewlabel.train import loop
 from fewlabel.train.checkpoint import Position, load_checkpoint
-from fewlabel.train.lars import LARS
-from fewlabel.train.optimizer import OptimizerSettings, apply_schedules, build_optimizer
+from fewlabel.train.optimizer import LARS, OptimizerSettings, apply_schedules, build_optimizer
 from fewlabel.train.run_log import RunLog
 from fewlabel.train.trainer import Trainer
 

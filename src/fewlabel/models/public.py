@@ -13,8 +13,7 @@ from torch import Tensor
 from fewlabel.errors import InputError, first_line
 from fewlabel.models.architectures import READERS, Reader
 from fewlabel.models.encoder import Weights
-from fewlabel.models.pretrained import SUPPORTED, Pretrained
-from fewlabel.models.processor import read_processor
+from fewlabel.models.pretrained import SUPPORTED, Pretrained, read_processor
 from fewlabel.models.vit_weights import msn_heads
 from fewlabel.runtime.progress import say_once
 
