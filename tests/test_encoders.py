@@ -23,6 +23,7 @@ from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.timm_backbone import TimmSpec
 from fewlabel.models.vit import ViT
+from fewlabel.options import learning
 from fewlabel.runtime.hardware import select_hardware
 
 TOWER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -188,7 +189,7 @@ def test_a_gated_model_says_how_to_log_in(cli, data, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "someone/other"])
 def test_cached_weights_load_without_a_network(name, dinov2, monkeypatch, capsys):
-    def cached(_, filename):
+    def cached(_, filename, revision=None):
         return str(dinov2 / filename) if (dinov2 / filename).exists() else None
 
     download = Mock(side_effect=LocalEntryNotFoundError("offline"))
@@ -197,6 +198,35 @@ def test_cached_weights_load_without_a_network(name, dinov2, monkeypatch, capsys
     assert load_bundle(name).preprocessing == Preprocessing(image_size=32)
     is_warned = "could not be fetched" in " ".join(capsys.readouterr().err.split())
     assert is_warned == download.called == (name == "someone/other")
+
+
+@pytest.mark.parametrize("name", ["runs/cast", "rnus/cats", "runs/other"])
+def test_a_mistyped_run_is_not_looked_for_on_the_hub(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "cats").mkdir(parents=True)
+    (tmp_path / "runs" / "cats" / "model.json").touch()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download := Mock())
+    with pytest.raises(fewlabel.InputError, match="does not exist") as refusal:
+        load_bundle(name)
+    assert ("mean runs/cats" in str(refusal.value)) == (name != "runs/other")
+    assert not download.called
+
+
+@pytest.mark.parametrize(
+    "name", [learning.DEFAULT_START, learning.COMPANION, learning.DEFAULT_STUDENT]
+)
+def test_a_default_model_is_fetched_at_one_commit(name, dinov2, tmp_path, monkeypatch):
+    def download(_, filename, revision):
+        revisions.add(revision)
+        return dinov2 / filename
+
+    revisions = set()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).parent.mkdir()  # which does not make it a mistyped path
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", Mock(return_value=None))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    load_bundle(name)
+    assert [len(each) for each in revisions] == [40]
 
 
 def outputs_of(encoder, names, images):

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,18 @@ from fewlabel.models.encoder import Weights
 from fewlabel.models.pretrained import SUPPORTED, Pretrained, read_processor
 from fewlabel.models.vit_weights import msn_heads
 from fewlabel.runtime.progress import say_once
+from fewlabel.runtime.run_files import MODEL_DESCRIPTION
 
 _WEIGHTS, _OLDER_WEIGHTS, _CONFIG = "model.safetensors", "pytorch_model.bin", "config.json"
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 # Their processors say what we assume without one, so a cache of their weights alone will do.
 _USUAL_PROCESSING = "facebook/dinov2-"
+# The default models stay at these commits, so that a command gives the same model next year.
+_REVISIONS = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/mobilenetv3_small_100.lamb_in1k": "76b303ec28c466e9df37f4745dfb7aef20ab87ae",
+}
 
 
 def load_public(name: str) -> Pretrained:
@@ -71,6 +79,7 @@ def _repository(name: str) -> str:
     path = Path(name)
     is_file_name = path.suffix in (".safetensors", ".pth", ".pt", ".bin", ".tar")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file_name:
+        _refuse_mistyped_path(name)
         return name
     if len(path.parts) == 1:
         import timm
@@ -81,6 +90,22 @@ def _repository(name: str) -> str:
     raise InputError(
         f"{name!r} is not a file, a folder, a hub id or a timm model with weights. {SUPPORTED}"
     )
+
+
+def _refuse_mistyped_path(name: str) -> None:
+    """`runs/cats` has the form of a hub id. It is a path if the folders here suggest so."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if name in _REVISIONS or isinstance(try_to_load_from_cache(name, _CONFIG), str):
+        return
+    runs = [file.parent.as_posix() for file in Path().glob(f"*/*/{MODEL_DESCRIPTION}")]
+    similar = get_close_matches(name, runs, n=1, cutoff=0.8)
+    if similar or Path(name).parent.is_dir():
+        remedy = f"Did you mean {similar[0]}?" if similar else "Check its name."
+        raise InputError(
+            f"{name} does not exist. {remedy} If it is a model on the hub, first run "
+            f"`hf download {name}`."
+        )
 
 
 def _download(repository: str, *filenames: str) -> Path:
@@ -105,15 +130,16 @@ def _fetch(repository: str, *filenames: str) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
+    revision = _REVISIONS.get(repository)
     try:
         # The cache first, so that a machine without a network does not wait for one.
-        known = {name: try_to_load_from_cache(repository, name) for name in filenames}
+        known = {n: try_to_load_from_cache(repository, n, revision=revision) for n in filenames}
         for cached in known.values():
             if isinstance(cached, str):
                 return Path(cached)
         for filename in (name for name in filenames if known[name] is None):  # not known to lack
             try:
-                return Path(hf_hub_download(repository, filename))
+                return Path(hf_hub_download(repository, filename, revision=revision))
             except EntryNotFoundError as error:
                 if isinstance(error, LocalEntryNotFoundError):  # the hub did not answer
                     raise
