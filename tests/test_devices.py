@@ -88,6 +88,30 @@ def test_float16_scales_the_loss_and_skips_a_step_that_overflows(method, tmp_pat
     assert resumed.scaler.get_scale() == 2.0**39
 
 
+@pytest.mark.parametrize("method", ["msn", "nnclr"])
+def test_a_forward_pass_that_overflows_float16_is_taken_again_in_float32(method):
+    def stepped(**machine):
+        trainer = trainer_for(method, "vit-mini/8", batch=8, machine={"bfloat16": False} | machine)
+        trainer.method.encoder.patch_embed.proj.weight.data *= 1e6
+        return trainer, trainer.step(0, 0.5)["loss"]
+
+    (whole, expected), (half, loss) = stepped(), stepped(float16=True)
+    assert loss.isfinite() and half.hardware.float16
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(half.method.state_dict(), whole.method.state_dict())
+
+
+def test_without_the_integer_operators_features_are_read_in_floats(monkeypatch):
+    probe = devices._integer_products_work.__wrapped__
+    if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+        assert probe(), "this PyTorch has changed oneDNN's operators"
+    monkeypatch.setattr(devices, "_integer_products_work", probe)
+    monkeypatch.setattr(torch.ops, "onednn", object())
+    assert not select_hardware("cpu").may_use_int8
+    with pytest.raises(fewlabel.InputError, match="integer products"):
+        select_hardware("cpu", "int8")
+
+
 def test_a_failure_to_compile_is_said_and_training_goes_on(cli, data, tmp_path, monkeypatch):
     def refuse(graph, inputs):
         raise RuntimeError("no compiler")

@@ -1,7 +1,7 @@
 """Choosing a device that works, and what each kind of device can do."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,10 @@ from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import say
 
-_REMEDY = "Update the driver, or install a PyTorch that is built for this card."
+_REMEDY = (
+    "Update the driver, or install a PyTorch that is built for this card: a V100 or an older one "
+    "needs the build for CUDA 12.6."
+)
 
 
 def choose_device(asked: str) -> torch.device:
@@ -72,6 +75,29 @@ def _cpu_has_bfloat16() -> bool:
         return getattr(torch.cpu, "_is_avx512_bf16_supported")()  # noqa: B009
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def computes_int8(device: torch.device) -> bool:
+    """Whether an encoder can run in 8-bit integers there."""
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and has_avx2 and _integer_products_work()
+
+
+@cache
+def _integer_products_work() -> bool:
+    """Try the operators that models/int8.py calls. They are private, so PyTorch may change them."""
+    rows, weight = torch.full((4, 4), 3, dtype=torch.uint8), torch.ones(4, 4, dtype=torch.int8)
+    scales, zeros, bias = torch.ones(4), torch.zeros(4, dtype=torch.int64), torch.ones(4)
+    try:
+        packed = torch.ops.onednn.qlinear_prepack(weight, None)
+        product = partial(
+            torch.ops.onednn.qlinear_pointwise, rows, 1.0, 1, packed, scales, zeros, bias, 1.0, 0
+        )
+        floats, rounded = product(torch.float32, "none", [], ""), product(None, "gelu", [], "none")
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+    expected = 4 * (3 - 1) + 1  # which GELU leaves as it is
+    return bool((floats == expected).all() and (rounded == expected).all())
 
 
 class ResizingOnCpu(TorchFunctionMode):

@@ -4,17 +4,18 @@ import json
 import os
 import shutil
 import socket
+import sys
 import time
 import tomllib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import TYPE_CHECKING, Any
 
 import psutil
-from filelock import FileLock
+from filelock import FileLock, SoftFileLease
 
 from fewlabel.errors import FewlabelError, InputError, first_line
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 SCRATCH = ".fewlabel-partial-"
 _ABANDONED_SECONDS = 3600  # untouched, for a writer that cannot be asked whether it lives
+_LEASE_SECONDS = 20.0
 
 
 @contextmanager
@@ -70,13 +72,36 @@ def remove_scratch(folder: Path) -> None:
 
 @contextmanager
 def holding(lock: Path, *, wait: bool) -> Iterator[None]:
-    """Raises filelock's Timeout if another holds it. The system frees a dead process's lock."""
+    """Raises filelock's Timeout if another holds it. A dead process's lock never stays in the way.
+
+    The system frees it. Where a file system has no locks, the holder renews a lease instead, and
+    one that is seen to go unrenewed is taken over, even from another machine.
+    """
+    if not _has_locks(lock.parent):
+        patience = -1 if wait else 1.5 * _LEASE_SECONDS
+        with SoftFileLease(lock, lease_duration=_LEASE_SECONDS, timeout=patience):
+            yield
+        return
     with FileLock(lock, blocking=wait):
         try:
             yield
         finally:
             with suppress(OSError):  # Windows cannot remove an open file
                 lock.unlink()
+
+
+def _has_locks(folder: Path) -> bool:
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryFile(dir=folder) as trial:
+        try:
+            fcntl.flock(trial, fcntl.LOCK_EX)
+        except OSError:  # as on some network file systems
+            return False
+    return True
 
 
 def write_tensors(

@@ -1,6 +1,7 @@
 """The device to compute on, and the precision that is fastest on it."""
 
 import ctypes
+import os
 import platform
 import shutil
 import sysconfig
@@ -12,13 +13,13 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import torch
 
 from fewlabel.errors import InputError, counted, some_of
-from fewlabel.runtime.devices import ResizingOnCpu, choose_device, fastest_precision
+from fewlabel.runtime.devices import ResizingOnCpu, choose_device, computes_int8, fastest_precision
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.process_group import current_group
+from fewlabel.runtime.system import usable_cores, usable_memory
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
 _OVERLAPPED_BYTES = 1 << 20  # a copy this large runs beside the previous step's work
@@ -54,7 +55,7 @@ class Hardware:
         """This process's share of all the memory, used or not, so that the answer never varies."""
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory
-        return psutil.virtual_memory().total // launch().local_size
+        return usable_memory() // launch().local_size
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -131,11 +132,15 @@ def select_hardware(
     chosen = choose_device(device)
     if precision not in _PRECISIONS:
         raise InputError(f"Unknown --precision {precision!r}. Use one of {some_of(_PRECISIONS)}.")
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    has_int8 = chosen.type == "cpu" and has_avx2 and torch.backends.mkldnn.is_available()
+    has_int8 = precision in ("auto", "int8") and computes_int8(chosen)
     int8, may_use_int8 = precision == "int8", False
     if int8 and not has_int8:
-        raise InputError("--precision int8 needs an x86 CPU with AVX2, as --device. Leave it out.")
+        raise InputError(
+            "--precision int8 needs an x86 CPU with AVX2 as --device, and a PyTorch that has "
+            "oneDNN's integer products. Leave it out."
+        )
+    if "OMP_NUM_THREADS" not in os.environ:  # PyTorch counts cores that a container may not use
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     if chosen.type == "cpu":
         _reuse_freed_memory()
     elif chosen.type == "cuda":

@@ -18,7 +18,7 @@ from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.passes import Passes, split
 from fewlabel.runtime.process_group import current_group
-from fewlabel.runtime.progress import say
+from fewlabel.runtime.progress import say, say_once
 from fewlabel.runtime.signals import deferring_signals
 from fewlabel.train.batches import BatchMaker
 from fewlabel.train.health import feature_spread
@@ -64,7 +64,8 @@ class Trainer:
         self.images, self.settings = images, settings
         self.batches = BatchMaker(images, preprocessing, hardware.device)
         self.hardware, self.batch_size, self.seed = hardware, batch_size, seed
-        # In float16, small gradients would round to zero. A step that overflows is skipped.
+        # In float16, small gradients would round to zero. A step whose gradient overflows is
+        # skipped.
         self.scaler = torch.amp.GradScaler(
             hardware.device.type, _FIRST_LOSS_SCALE, enabled=hardware.float16
         )
@@ -74,7 +75,7 @@ class Trainer:
         progress /= self.settings.schedule_length
         rate = apply_schedules(self.optimizer, self.settings, progress)
         try:
-            metrics = self._gradients_within_memory(number, progress)
+            metrics = self._gradients_without_overflow(number, progress)
             self.scaler.unscale_(self.optimizer)
             weights = [weight for weight in self.method.parameters() if weight.grad is not None]
             norm = torch.nn.utils.get_total_norm(_gradients(weights))
@@ -89,6 +90,23 @@ class Trainer:
         self.optimizer.zero_grad()
         self.method.after_step(progress)
         return metrics | {"learning_rate": torch.tensor(rate), "gradient_norm": norm}
+
+    def _gradients_without_overflow(self, number: int, progress: float) -> dict[str, Tensor]:
+        """A step whose forward pass overflows float16 is undone, and taken again in float32."""
+        if not self.hardware.float16:
+            return self._gradients_within_memory(number, progress)
+        before = [buffer.clone() for buffer in self.method.buffers()]
+        metrics = self._gradients_within_memory(number, progress)
+        if metrics["loss"].isfinite():  # every process has the same loss
+            return metrics
+        say_once("Some steps overflow float16, so they are taken again in float32.")
+        self.optimizer.zero_grad()
+        for buffer, saved in zip(self.method.buffers(), before, strict=True):
+            buffer.copy_(saved)
+        self.hardware = replace(self.hardware, float16=False)
+        metrics = self._gradients_within_memory(number, progress)
+        self.hardware = replace(self.hardware, float16=True)
+        return metrics
 
     def _gradients_within_memory(self, number: int, progress: float) -> dict[str, Tensor]:
         """Halve the micro-batch until it fits. Other processes would be left inside an exchange."""
