@@ -12,7 +12,7 @@ from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images, Origin, Window
 from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER
 from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
-from fewlabel.data.scenes.scene import Unreadable
+from fewlabel.data.scenes.readers import Unreadable
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import (

@@ -10,8 +10,14 @@ from typing import IO, Any
 import numpy as np
 
 from fewlabel.data.images.kinds import Stack, require_within_limits
-from fewlabel.data.images.raster import Extra, Raster, Values
-from fewlabel.data.images.stacks import MOST_SLICES, THUMBNAIL_OR_MASK, projected
+from fewlabel.data.images.raster import (
+    MOST_SLICES,
+    THUMBNAIL_OR_MASK,
+    Extra,
+    Raster,
+    Values,
+    projected,
+)
 
 
 def array_raster(

@@ -11,14 +11,18 @@ import numpy as np
 
 from fewlabel.data.images.kinds import Stack, is_dicom_start
 from fewlabel.data.images.origins import Member, open_file, stamp
-from fewlabel.data.images.raster import Raster, Values
-from fewlabel.data.images.stacks import projected
+from fewlabel.data.images.raster import Raster, Values, projected
 from fewlabel.errors import require_extra
 from fewlabel.runtime.progress import say_once
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID")  # the first that a file has counts
 _NOBODY = ("", "0", "anon", "anonymous", "anonymized", "anonymised", "none", "unknown")
+# The transfer syntaxes that Pillow cannot always decode: lossless or 12-bit JPEG, and later kinds.
+_JPEG, _JPEG_LS, _JPEG_2000 = (
+    [f"1.2.840.10008.1.2.4.{number}" for number in numbers]
+    for numbers in ((51, 57, 70), (80, 81), (90, 91, 201, 202, 203))
+)
 
 
 def dicom_raster(file: IO[bytes], *, stack: Stack = "first") -> Raster:
@@ -78,11 +82,35 @@ def _pydicom() -> Any:
     require_extra("pydicom", extra="dicom", purpose="Reading DICOM")
     import pydicom
 
-    from fewlabel.data.images import dicom_codecs
-
     warnings.filterwarnings("ignore", module="pydicom")  # its remarks quote the header's values
-    dicom_codecs.register()
+    for decoder in map(pydicom.pixels.get_decoder, (*_JPEG, *_JPEG_LS, *_JPEG_2000)):
+        if "fewlabel" not in decoder.available_plugins:  # pydicom tries its own plugins first
+            decoder.add_plugin("fewlabel", (__name__, "decode_frame"))
     return pydicom
+
+
+def is_available(syntax: str) -> bool:
+    """pydicom asks this of every plugin."""
+    return True
+
+
+def decode_frame(source: bytes, runner: Any) -> bytes:
+    """Our decoding plugin for pydicom."""
+    import imagecodecs
+
+    if runner.transfer_syntax in _JPEG:
+        # With the same space on both sides, the colours are left for pydicom to convert.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        values = imagecodecs.jpeg8_decode(source, colorspace=space, outcolorspace=space)
+    elif runner.transfer_syntax in _JPEG_LS:
+        values = imagecodecs.jpegls_decode(source)
+    else:
+        values = imagecodecs.jpeg2k_decode(source)
+        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
+            runner.set_option("photometric_interpretation", "RGB")
+    if runner.samples_per_pixel > 1:
+        runner.set_option("planar_configuration", int(values.shape[-1] != runner.samples_per_pixel))
+    return values.astype(runner.pixel_dtype).tobytes()
 
 
 def _frame_count(header: Any) -> int:

@@ -1,10 +1,10 @@
 """Which files count as images, and how large they may be."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from fewlabel.data.images.origins import Collection, content
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -64,7 +64,11 @@ def is_dicom_file(name: str, file: Path) -> bool:
     """Only a file that may be one is opened. A DICOMDIR is a disc's index."""
     if not may_be_dicom(name) or PurePosixPath(name).name.upper() == "DICOMDIR":
         return False
-    return is_dicom_start(content(file, 132))
+    with suppress(OSError):
+        if file.is_file():  # opening a pipe would wait for ever
+            with file.open("rb") as start:
+                return is_dicom_start(start.read(132))
+    return False
 
 
 def is_archive(name: str) -> bool:
@@ -89,7 +93,7 @@ def mention_unsupported(names: Iterable[str]) -> None:
         )
 
 
-def require_images(source: Collection) -> None:
+def require_images(source: object) -> None:
     if not isinstance(source, Path) or source.is_dir():
         return
     if not source.exists():

@@ -19,8 +19,7 @@ from fewlabel.data.images.kinds import (
     require_within_limits,
 )
 from fewlabel.data.images.origins import Item, Member, Origin, Window, open_file
-from fewlabel.data.images.raster import Raster, Values
-from fewlabel.data.images.stacks import projected_frames
+from fewlabel.data.images.raster import Raster, Values, projected_frames
 from fewlabel.errors import require_extra
 
 Opened = Image.Image | Values | Raster  # an 8-bit picture; a small one's RGB pixels; anything else

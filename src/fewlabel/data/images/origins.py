@@ -1,5 +1,7 @@
 """Where an image is kept: a file, a part of an archive, an item in memory, or a scene's window."""
 
+from __future__ import annotations
+
 import hashlib
 import io
 import os
@@ -8,14 +10,20 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Protocol
 from uuid import uuid4
 
-if TYPE_CHECKING:
-    from fewlabel.data.scenes.grid import Grid
-    from fewlabel.data.scenes.scene import Scene
+from fewlabel.data.images.kinds import MOST_FILE_BYTES, Stack
 
+if TYPE_CHECKING:  # NumPy is slow to import, and the command line needs none to parse its options
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from fewlabel.data.images.raster import Raster, Values
+
+_PIECES, _PIECE_BYTES = 64, 1 << 16  # of a scene's file, that its digest covers
 _ONE_READER = threading.Lock()  # a caller's Dataset need not be safe among threads
 
 
@@ -63,17 +71,72 @@ class Embedding(Item):
     columns: tuple[str, ...] | None  # of the frame that its numbers came from
 
 
+@dataclass(frozen=True)
+class Scene(ABC):
+    """A large image, whose parts are read on demand."""
+
+    source: Origin
+    stamp: str  # so that no open file or decoded picture outlives a change to the source
+    width: int
+    height: int
+    # Of a slide, if its file says:
+    magnification: float | None = field(default=None, kw_only=True)
+    pixel_metres: float | None = field(default=None, kw_only=True)
+    # The corner of the part that was scanned, from which QuPath counts its coordinates.
+    bounds_origin: tuple[int, int] = field(default=(0, 0), kw_only=True)
+
+    least_content: ClassVar[float] = 0.5  # the share of a window; one with less is skipped
+    emptiness: ClassVar[str] = "no data"
+
+    @abstractmethod
+    def read(self, window: Window, stack: Stack) -> Raster | Values:
+        """The window in its `shape`: a raster, or 8-bit RGB pixels [H, W, 3]."""
+
+    @abstractmethod
+    def may_have_gaps(self) -> bool:
+        """Whether `content` is worth asking for."""
+
+    @abstractmethod
+    def content(self, window: Window) -> NDArray[np.bool_]:
+        """Which pixels [H, W] of the window show something."""
+
+    def whole(self, longest: int) -> Window:
+        """All of it, shrunk if an edge is longer than `longest`."""
+        scale = min(1.0, longest / max(self.width, self.height))
+        return Window(self, 0, 0, self.width, self.height, scale)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the source's bytes, or of pieces from all through a large file."""
+        if not isinstance(self.source, Path):
+            return hashlib.sha256(content(self.source, MOST_FILE_BYTES)).digest()
+        size = self.source.stat().st_size
+        digest = hashlib.sha256(b"%d" % size)
+        with self.source.open("rb") as file:
+            for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+                file.seek(start)
+                digest.update(file.read(_PIECE_BYTES))
+        return digest.digest()
+
+
+class NamedGrid(Protocol):
+    """What a window knows of the grid that cut it."""
+
+    @property
+    def name(self) -> str: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Window:
     """A part of a large image, in that scene's own pixels."""
 
-    scene: "Scene"
+    scene: Scene
     x: int
     y: int
     width: int
     height: int
     scale: float = 1.0  # pixels that are read, for each of the scene's
-    grid: "Grid | None" = field(default=None, compare=False, repr=False)  # if it was cut by one
+    grid: NamedGrid | None = field(default=None, compare=False, repr=False)  # if it was cut by one
 
     @property
     def shape(self) -> tuple[int, int]:

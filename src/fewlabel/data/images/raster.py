@@ -1,15 +1,17 @@
 """An image's values as they were stored, for what is more than an 8-bit picture."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps, ImageSequence
 
 from fewlabel.data.images.bands import Bands, Depth, Range
-from fewlabel.data.images.kinds import require_within_limits
+from fewlabel.data.images.kinds import Stack, require_within_limits
 
 Values = NDArray[Any]
 # What the band after a grey one or three colours is. Programs mark a near-infrared band as alpha
@@ -18,6 +20,10 @@ Extra = Literal["band", "band after colours", "alpha", "premultiplied", "alpha o
 
 _USUAL_NO_DATA = (-9999, -32768)
 _HUGE = 1e30  # GIS programs mark no-data with the most negative float
+MOST_SLICES = 10_000
+_MOST_VALUES = 1 << 32  # in all slices together
+_SUBFILE_TYPE = 254  # a TIFF tag
+THUMBNAIL_OR_MASK = 0b101  # among that tag's bits
 
 
 @dataclass(frozen=True)
@@ -137,3 +143,67 @@ def other_bands(count: int, bands: Bands) -> ValueError:
 def on_white(image: Image.Image) -> Image.Image:
     """The picture with any transparency laid on white."""
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def projected(
+    first: Raster, read_slice: Callable[[int], Values], count: int, stack: Stack
+) -> Raster:
+    """A raster like `first`, of each pixel's maximum or mean over the slices that have data there.
+
+    Slices are read one at a time, so memory does not grow with their number.
+    """
+    if stack == "first" or count == 1:
+        return first
+
+    def read() -> Values:
+        if count > MOST_SLICES or count * math.prod(first.shape) > _MOST_VALUES:
+            raise ValueError(
+                f"it is over the limit of {MOST_SLICES:,} slices and {_MOST_VALUES // 10**9} "
+                "billion values for a projection: save a part of it"
+            )
+        slices = map(read_slice, range(count))
+        result = next(slices).copy()
+        if stack == "max":
+            for values in slices:
+                higher = (values > result) | ~first.is_data(result)
+                np.copyto(result, values, where=higher & first.is_data(values))
+            return result
+        seen = first.is_data(result).astype(np.uint16)
+        total = np.where(seen, result, 0).astype(np.float64)
+        for values in slices:
+            valid = first.is_data(values)
+            np.add(total, values, out=total, where=valid)
+            seen += valid
+        total /= seen.clip(min=1)
+        if result.dtype.kind != "f":
+            total.round(out=total)
+        np.copyto(result, total, where=seen > 0, casting="unsafe")
+        return result
+
+    return replace(first, read=read, slices=count)
+
+
+def projected_frames(image: Image.Image, stack: Stack) -> Image.Image | Raster:
+    """The projection of an 8-bit picture's frames, or the picture itself if it has only one."""
+    # The other images in a phone's JPEG or HEIC file are previews, depth maps and the like.
+    if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):
+        return image
+    if image.format == "TIFF":
+        size = image.size
+        frames = [
+            page.tell()
+            for page in islice(ImageSequence.Iterator(image), MOST_SLICES + 1)
+            if page.size == size and not page.getexif().get(_SUBFILE_TYPE, 0) & THUMBNAIL_OR_MASK
+        ]
+        image.seek(0)
+    else:
+        frames = list(range(min(getattr(image, "n_frames", 1), MOST_SLICES + 1)))
+    if len(frames) < 2:
+        return image
+
+    def read_frame(number: int) -> Values:
+        image.seek(frames[number])
+        return np.asarray(on_white(ImageOps.exif_transpose(image)))[..., :3]
+
+    first = Raster((image.height, image.width, 3), np.dtype(np.uint8), lambda: read_frame(0))
+    return projected(first, read_frame, len(frames), stack)

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import deque
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embed
 from fewlabel.data.images.kinds import (
     is_archive,
     is_dicom_file,
+    is_hidden,
     is_image,
     is_npz,
     is_only_a_scene,
@@ -25,7 +27,6 @@ from fewlabel.data.images.origins import (
     Origin,
     are_embeddings,
 )
-from fewlabel.data.images.walk import files_below
 from fewlabel.data.scenes.cutting import cut
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
@@ -97,7 +98,7 @@ def _without_scenes(images: dict[str, Origin]) -> dict[str, Origin]:
 
 
 def _from_folder(folder: Path) -> dict[str, Origin]:
-    files = files_below(folder)
+    files = _files_below(folder)
     mention_unsupported(files)
     slides = tuple(f"{name[:-5]}/" for name in files if name.lower().endswith(".mrxs"))
     found: dict[str, Origin] = {
@@ -154,3 +155,52 @@ def in_sample_order(images: Images, seed: int) -> dict[str, Origin]:
 
 def first(images: Images, count: int) -> dict[str, Origin]:
     return dict(islice(images.items(), count))
+
+
+def _files_below(folder: Path) -> dict[str, Path]:
+    """Each file's real path, by its relative name. No folder is read twice.
+
+    A folder that has several names takes the one that passes through the fewest links.
+    """
+    root = Path(os.path.realpath(folder))
+    files: dict[str, Path] = {}
+    waiting, visited = deque([("", root)]), set[Path]()
+    repeated, broken = list[str](), list[str]()
+    while waiting:
+        prefix, here = waiting.popleft()
+        if here in visited:
+            repeated.append(prefix)
+            continue
+        visited.add(here)
+        for entry in _entries(here):
+            name, path = prefix + entry.name, here / entry.name
+            if not entry.is_symlink() and not entry.is_dir():
+                files[name] = path
+                continue
+            target = Path(os.path.realpath(path))  # which also resolves Windows's junctions
+            if not os.path.exists(target) and not is_image(name):  # noqa: PTH110 (never raises)
+                broken.append(name)
+            elif not os.path.isdir(target):  # noqa: PTH112
+                files[name] = target  # a lost image is reported with the other unreadable ones
+            elif target == path:
+                waiting.appendleft((f"{name}/", target))
+            elif here.is_relative_to(target) or root.is_relative_to(target):
+                repeated.append(f"{name}/")
+            else:
+                waiting.append((f"{name}/", target))
+    if repeated:
+        say(
+            f"Leaving out {some_of(sorted(repeated), limit=3)}: links that lead back up, or to a "
+            "folder that is read under another name."
+        )
+    if broken:
+        say(f"Leaving out {some_of(sorted(broken), limit=3)}: links that lead nowhere.")
+    return files
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    if not os.access(folder, os.R_OK | os.X_OK):
+        say(f"Leaving out {folder}: no permission to read it.")
+        return []
+    visible = (entry for entry in os.scandir(folder) if not is_hidden(entry.name))
+    return sorted(visible, key=lambda entry: entry.name)

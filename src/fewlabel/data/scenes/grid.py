@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from fewlabel.data.images.origins import Images, Window
-from fewlabel.data.scenes.scene import Scene
+from fewlabel.data.images.origins import Images, Scene, Window
 from fewlabel.data.scenes.tiling import Tiling
 
 
@@ -87,7 +86,7 @@ def by_grid(images: Images) -> dict[Grid, dict[str, Window]]:
     """The windows among `images`, scene by scene."""
     found = defaultdict[Grid, dict[str, Window]](dict)
     for name, origin in images.items():
-        if isinstance(origin, Window) and origin.grid:
+        if isinstance(origin, Window) and isinstance(origin.grid, Grid):
             found[origin.grid][name] = origin
     return dict(found)
 
@@ -95,7 +94,7 @@ def by_grid(images: Images) -> dict[Grid, dict[str, Window]]:
 def tiling_of(images: Images) -> Tiling | None:
     """How these images were cut, if any was."""
     grids = (origin.grid for origin in images.values() if isinstance(origin, Window))
-    return next((grid.tiling for grid in grids if grid), None)
+    return next((grid.tiling for grid in grids if isinstance(grid, Grid)), None)
 
 
 def empty_windows(images: Images) -> int:

@@ -1,5 +1,7 @@
 """Where a scene lies: its coordinate system, and its transform from pixels."""
 
+import os
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,13 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewlabel.data.images.opening import is_tiff
-from fewlabel.data.scenes.rasters import RasterScene, open_dataset
-from fewlabel.data.scenes.scene import Scene
-from fewlabel.errors import InputError
+from fewlabel.data.images.origins import Scene
+from fewlabel.errors import InputError, require_extra
 
 Points = NDArray[np.float64]  # [n, 2] of x and y
 LONGITUDE_LATITUDE = "OGC:CRS84"  # GeoJSON's own system
 _EQUAL_AREA = "EPSG:6933"
+JPEG_2000 = b"\0\0\0\x0cjP  "
+# GDAL has drivers that follow a file's links to other files and to servers. These do not.
+_DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP", "BMP", "GIF"]
+_BLOCK_CACHE_BYTES = 256 << 20  # GDAL's own default is a twentieth of the machine's memory
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,17 @@ class Placement:
             )
 
 
+def open_dataset(file: Path) -> Any:
+    require_extra("rasterio", extra="geo", purpose="Reading scenes")
+    import rasterio
+
+    if "GDAL_CACHEMAX" not in os.environ:
+        rasterio.env.set_gdal_config("GDAL_CACHEMAX", _BLOCK_CACHE_BYTES)
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    with rasterio.Env():
+        return rasterio.io.DatasetReader(file, driver=_DRIVERS, sharing=False)
+
+
 def placement_of(scene: Scene) -> Placement:
     if not is_placed(scene):
         return Placement()
@@ -70,8 +86,8 @@ def is_placed(scene: Scene) -> bool:
     if not isinstance(source := scene.source, Path):
         return False
     with source.open("rb") as file:
-        if not is_tiff(file.read(132)):
-            return isinstance(scene, RasterScene) or has_sidecar(source)
+        if not is_tiff(start := file.read(132)):
+            return start.startswith(JPEG_2000) or has_sidecar(source)
     with tifffile.TiffFile(source) as tiff:
         tags = ("ModelTiepointTag", "ModelTransformationTag", "RPCCoefficientTag")
         return any(tag in tiff.pages.first.tags for tag in tags) or has_sidecar(source)
