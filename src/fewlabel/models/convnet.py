@@ -7,7 +7,17 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.models.encoder import Architecture, Layer, PixelMaskedEncoder, last_stages, mean_cell
+from fewlabel.models.encoder import (
+    Architecture,
+    Layer,
+    PixelMaskedEncoder,
+    TimmModel,
+    last_stages,
+    mean_cell,
+)
+
+# No timm model is just our four layers, but this one begins with them.
+_TIMM_NAME, _TIMM_ARGUMENTS = "darknet17", {"act_layer": "relu", "output_stride": 8}
 
 
 class ConvNetSpec(Architecture):
@@ -58,3 +68,25 @@ class ConvNet(PixelMaskedEncoder):
 
     def stages(self) -> list[list[nn.Parameter]]:
         return [list(block.parameters()) for block in self.blocks]
+
+    @torch.no_grad()
+    def to_timm(self, image_size: int) -> TimmModel:
+        """A DarkNet whose other layers change nothing. Its features are ours, and then zeros."""
+        import timm
+
+        model = timm.create_model(
+            _TIMM_NAME, in_chans=self.channels, num_classes=0, **_TIMM_ARGUMENTS
+        )
+        for stage in model.stages:
+            for block in stage.blocks:
+                nn.init.zeros_(block.conv2.bn.weight)  # the residual branch adds nothing
+        layers = [model.stem.conv1, *(stage.conv_down for stage in model.stages)]
+        for layer in layers:
+            nn.init.dirac_(layer.conv.weight)  # passes its input on
+            layer.bn.running_var -= layer.bn.eps
+        for layer, block in zip(layers, self.blocks, strict=False):
+            nn.init.zeros_(layer.conv.weight)
+            theirs = nn.Sequential(layer.conv, layer.bn).state_dict()
+            for name, ours in block.state_dict().items():
+                theirs[name][tuple(map(slice, ours.shape))] = ours
+        return TimmModel(_TIMM_NAME, _TIMM_ARGUMENTS, model.state_dict())
