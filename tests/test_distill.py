@@ -49,6 +49,9 @@ def test_the_student_gives_the_teachers_answers_for_images_it_never_met(
     assert fewlabel.audit(tmp_path, data / "test").drifted is False
     fewlabel.report(tmp_path)
     assert "Agreement with the teacher" in (tmp_path / "report.html").read_text()
+    exported = fewlabel.export(tmp_path, tmp_path / "timm", format="timm")
+    assert exported.agreement == result["agreement"]["accuracy"]
+    assert f"{exported.agreement:.1%}" in exported.notes[-1]
     assert "already finished" in cli(*words(lesson, tmp_path, 30)).err
 
 

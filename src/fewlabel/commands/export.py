@@ -7,32 +7,86 @@ from fewlabel.commands.summaries import interval
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
-from fewlabel.exporting.export import export, require_new_folder
-from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.exporting.export import export, require_exportable, require_new_folder
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.options.applying import ExportOptions
+from fewlabel.pipeline.distill import distill_classifier
 from fewlabel.reporting.finding import find_run_images
-from fewlabel.results import ExportResult
-from fewlabel.storage.record import read_record
+from fewlabel.results import DistillResult, Estimate, ExportResult
+from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.system import shell_command
+from fewlabel.storage.record import RunRecord, read_record
+
+_LEAST_AGREEMENT = 0.8  # with a joined model, of the one network that is exported in its place
 
 
 def run(options: ExportOptions) -> ExportResult:
     if options.format != "onnx":
         require_new_folder(options.out, Path(options.run).expanduser(), overwrite=options.overwrite)
-    bundle = load_bundle(options.run)
-    images = _real_images(bundle, options) if options.int8 else None
+    original = load_bundle(options.run)
+    record = read_record(original.folder) if original.folder else None
+    bundle = require_exportable(original, options.format, options.image_size)
+    agreement, notes, int8_by = None, [], None
+    if options.int8:
+        if not bundle.classifier:
+            raise InputError(
+                "--int8 is checked by a classifier's answers. Give a run that has one."
+            )
+        int8_by = _real_images(original, record, options, needed_for="--int8")
+    if original.classifier and not bundle.classifier:
+        bundle, agreement = _distilled(original, bundle, record, options)
+        notes.append(
+            "It is the first of the model's joined encoders, with a classifier of its own. On "
+            f"images that this did not learn from, it gave the model's answer for "
+            f"{interval(agreement)}. --format onnx holds the whole model."
+        )
+    elif bundle.classifier and bundle.image_size != original.image_size:
+        notes.append(
+            f"The classifier was fitted at {original.image_size} px. Test it again at this size."
+        )
+    elif record and isinstance(record.result, DistillResult):
+        agreement = record.result.agreement
+        notes.append(f"It is a student, and gave its teacher's answer for {interval(agreement)}.")
+    elif original.members and options.format != "onnx":
+        notes.append("It is the first of the joined encoders. --format onnx holds them all.")
     return export(
-        bundle, options.format, options.out, image_size=options.image_size, int8_by=images
+        bundle, options.format, options.out, notes=notes, agreement=agreement, int8_by=int8_by
     )
 
 
-def _real_images(bundle: Bundle, options: ExportOptions) -> Images:
-    if not bundle.classifier:
-        raise InputError("--int8 is checked by a classifier's answers. Give a run that has one.")
+def _distilled(
+    teacher: Bundle, student: Bundle, record: RunRecord | None, options: ExportOptions
+) -> tuple[Bundle, Estimate]:
+    """The student with a classifier that gives the teacher's answers, and how often it does."""
+    purpose = f"--format {options.format} takes one network, and fitting that to this joined model"
+    images = _real_images(teacher, record, options, needed_for=purpose)
+    store = FeatureStore(select_hardware(), quick=True)
+    student, agreement = distill_classifier(ready_for(teacher, images), student, images, store)
+    if agreement.accuracy >= _LEAST_AGREEMENT:
+        return student, agreement
+    source = options.images or (record and record.evidence and record.evidence.images)
+    words = ["fewlabel", "distill", options.run]
+    words += [str(source) if isinstance(source, str | Path) else "IMAGES", "--out", "student"]
+    if options.format == "transformers":  # which takes only a ViT
+        words += ["--student", options.run]
+    raise InputError(
+        f"--format {options.format} takes one network, and this model's first encoder gives its "
+        f"answer for only {interval(agreement)} of the images, where {_LEAST_AGREEMENT:.0%} is "
+        "needed. Use --format onnx, which holds the whole model, or train a student and export "
+        f"that: {shell_command(words)}"
+    )
+
+
+def _real_images(
+    bundle: Bundle, record: RunRecord | None, options: ExportOptions, *, needed_for: str
+) -> Images:
     if options.images is not None:
         return in_sample_order(scan(options.images, tiling=bundle.tiling), 0)
-    record = read_record(bundle.folder) if bundle.folder else None
     if not (found := record and find_run_images(record, None, bundle.tiling)):
-        raise InputError("--int8 needs real images, and the run's were not found. Give --images.")
+        raise InputError(
+            f"{needed_for} needs real images, and the run's were not found. Give --images."
+        )
     return found.training
 
 

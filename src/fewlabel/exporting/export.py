@@ -1,16 +1,17 @@
 """Writing a model in a format. Nothing is left at `out` unless its check passed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from fewlabel.data.images.origins import Images
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
-from fewlabel.results import ExportResult
+from fewlabel.results import Estimate, ExportResult
 from fewlabel.runtime.files import atomic, is_among, require_writable, scratch_folder
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
 from fewlabel.tasks import task_for
@@ -34,16 +35,8 @@ def require_new_folder(out: Path, model: Path, *, overwrite: bool) -> None:
     require_writable(out / _FILES[0])
 
 
-@torch.no_grad()
-def export(
-    original: Bundle,
-    format: str,
-    out: Path,
-    *,
-    image_size: int | None,
-    int8_by: Images | None = None,
-) -> ExportResult:
-    """With the real images `int8_by`, an ONNX file is quantised."""
+def require_exportable(original: Bundle, format: str, image_size: int | None) -> Bundle:
+    """What is to be written. Only ONNX holds a joined model; the others get its first encoder."""
     if original.encoder.takes_embeddings:
         raise InputError(
             "This model was fitted on embeddings, so it has no encoder to export. Fit on images."
@@ -51,9 +44,22 @@ def export(
     if original.classifier:
         task_for(original.classifier.syntax).require(f"--format {format}")
     bundle = (original if format == "onnx" else original.plain).at_size(image_size)
-    write = import_module(f"fewlabel.exporting.to_{format}").write
-    bundle.encoder.eval()
-    int8 = None
+    _writer(format).require_supported(bundle)
+    return bundle
+
+
+@torch.no_grad()
+def export(
+    bundle: Bundle,
+    format: str,
+    out: Path,
+    *,
+    notes: Iterable[str] = (),  # of where the model came from
+    agreement: Estimate | None = None,  # with its teacher, if it has one
+    int8_by: Images | None = None,  # real images, to quantise an ONNX file with
+) -> ExportResult:
+    write, int8 = _writer(format).write, None
+    bundle.encoder.cpu().eval()
     if format == "onnx":
         with atomic(out) as scratch:
             gap = write(bundle, scratch)
@@ -61,9 +67,21 @@ def export(
                 int8 = import_module("fewlabel.exporting.int8").quantise(bundle, scratch, int8_by)
     else:
         gap = _into_folder(partial(write, bundle), out)
-    classes = list(bundle.classifier.classes) if bundle.classifier else None
-    notes = list(_notes(original, bundle, format))
-    return ExportResult(format, str(out), bundle.image_size, classes, gap, notes, None, int8)
+    return ExportResult(
+        format,
+        str(out),
+        bundle.image_size,
+        classes=list(bundle.classifier.classes) if bundle.classifier else None,
+        difference=gap,
+        notes=[*_notes(bundle, format), *notes],
+        agreement=agreement.accuracy if agreement else None,
+        int8=int8,
+    )
+
+
+def _writer(format: str) -> ModuleType:
+    """Imported late, since each format needs libraries of its own."""
+    return import_module(f"fewlabel.exporting.to_{format}")
 
 
 def _into_folder(write: Callable[[Path], float], out: Path) -> float:
@@ -82,7 +100,7 @@ def _into_folder(write: Callable[[Path], float], out: Path) -> float:
     return gap
 
 
-def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
+def _notes(bundle: Bundle, format: str) -> Iterator[str]:
     if bundle.bands.wide or not bundle.bands.are_colours:
         yield (
             f"It reads {bundle.bands}. Pick and scale them as its metadata say under `bands`: "
@@ -92,8 +110,5 @@ def _notes(original: Bundle, bundle: Bundle, format: str) -> Iterator[str]:
         yield "It sees the whole image, squeezed into a square: resize each, and do not crop it."
     if not bundle.classifier:
         yield "The model has no classifier, so the export gives embeddings only."
-        return
-    if bundle.image_size != original.image_size:
-        yield f"The classifier was fitted at {original.image_size} px. Test it again at this size."
-    if format != "onnx":
+    elif format != "onnx":
         yield "Its linear head's scores are not calibrated. ONNX's are."

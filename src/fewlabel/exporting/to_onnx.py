@@ -44,13 +44,16 @@ def _output_names(classifier: Classifier | None) -> list[str]:
     ]
 
 
-def write(bundle: Bundle, path: Path) -> float:
-    import onnxruntime
-
+def require_supported(bundle: Bundle) -> None:
     if sum(tensor.nbytes for tensor in bundle.encoder.state_dict().values()) > _MOST_BYTES:
         raise InputError(
             "An ONNX file holds up to 2 GB, and this model is larger. Use --format timm."
         )
+
+
+def write(bundle: Bundle, path: Path) -> float:
+    import onnxruntime
+
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks are for developers

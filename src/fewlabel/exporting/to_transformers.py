@@ -30,11 +30,16 @@ _RENAMES = {
 _BICUBIC = 3  # as Pillow numbers it
 
 
-def write(bundle: Bundle, folder: Path) -> float:
+def require_supported(bundle: Bundle) -> ViT:
     refusal = "Only a plain ViT is written for transformers. Use --format onnx or timm."
-    vit, classifier = bundle.encoder.require_vit(refusal), bundle.classifier
+    vit = bundle.encoder.require_vit(refusal)
     if vit.spec.mlp_width % vit.spec.width:
         raise InputError(refusal)
+    return vit
+
+
+def write(bundle: Bundle, folder: Path) -> float:
+    vit, classifier = require_supported(bundle), bundle.classifier
     # Of transformers' two classes, only the one for registers resizes positions with antialiasing.
     spec, with_registers = vit.spec, vit.spec.antialias_positions
     kind = "dinov2_with_registers" if with_registers else "dinov2"

@@ -147,14 +147,16 @@ class ExportOptions(shared.ImageSizeOption, shared.OverwriteOption):
     _: KW_ONLY
     format: str = option("NAME", "onnx, timm or transformers.", default="onnx")
     int8: bool = option("", "Quantise the ONNX file, and check it on real images.", default=False)
-    images: values.Source = option("IMAGES", "For --int8: the run's own by default.", default=None)
+    images: values.Source = option(
+        "IMAGES", "For --int8, timm and transformers: the run's own by default.", default=None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.int8 and self.format != "onnx":
             raise InputError("--int8 is for --format onnx. Drop one of the two.")
-        if self.images is not None and not self.int8:
-            raise InputError("--images is for checking --int8. Add that, or drop it.")
+        if self.images is not None and self.format == "onnx" and not self.int8:
+            raise InputError("With --format onnx, --images is for --int8. Add that, or drop it.")
         if self.format not in EXPORT_FORMATS:
             raise InputError(
                 f"There is no --format {self.format!r}. Use one of {some_of(EXPORT_FORMATS)}."

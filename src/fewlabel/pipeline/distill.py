@@ -5,23 +5,25 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.classify.alarm import with_alarm
-from fewlabel.classify.imitation import fit_to_answers
 from fewlabel.data.cache.decoded import decode_once
 from fewlabel.data.cache.stream import StreamedImages
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import class_numbers
 from fewlabel.data.images.survey import cached_side, survey
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, counted
 from fewlabel.features.extract import Features, embed_images, seconds_per_image
+from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import eigenpairs, unit
 from fewlabel.methods.distillation import Distillation
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.classifier import Classifier
+from fewlabel.models.encoder import Encoder
 from fewlabel.recipes.recipe import recipe_from
 from fewlabel.results import Estimate, wilson
 from fewlabel.runtime.budget import Length
@@ -44,6 +46,8 @@ _LARGEST_SIZE, _SIZE_STEP = 128, 32
 _OPTIMIZER = OptimizerSettings(learning_rate=2e-3, weight_decay=0.01, warmup_fraction=0.05)
 # Mild, since each view must deserve the answer that the whole image got.
 _CROP_AREA = (0.6, 1.0)
+_PENALTY, _ROUNDS = 0.003, 60  # of the student's classifier
+_UNTRAINED_IMAGES, _FOLDS = 1000, 10  # for a student that learns only a classifier
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,31 @@ def distill(
     )
 
 
+def distill_classifier(
+    teacher: Bundle, student: Bundle, images: Images, store: FeatureStore
+) -> tuple[Bundle, Estimate]:
+    """`distill` with no steps: the student with a classifier, and its agreement with the teacher.
+
+    The network learns nothing, so each image can be held out in turn, which a small run needs.
+    """
+    assert teacher.classifier
+    images, classes = first(images, _UNTRAINED_IMAGES), teacher.classifier.classes
+    say(f"Fitting one network to the model's answers for {counted(len(images), 'image')}.")
+    read = store.read(teacher, images)
+    if (count := len(read.names)) < 2:
+        raise InputError("One image is too few to learn the model's answers. Give more --images.")
+    answers = teacher.classifier.probabilities(read.features)
+    readable = {name: images[name] for name in read.names}
+    features = embed_images(student, readable, store.hardware, store.skipped).features
+    agreeing = 0
+    for fold in range(min(_FOLDS, count)):
+        held = torch.arange(count) % _FOLDS == fold
+        without = _fit_to_answers(features[~held], answers[~held], classes)
+        agreeing += _count_agreeing(without, features[held], answers[held])
+    classifier = _fit_to_answers(features, answers, classes)
+    return replace(student, classifier=classifier), wilson(agreeing / count, count)
+
+
 def _ask_teacher(
     teacher: Bundle, student: Bundle, images: Images, length: Length, run: TrainingRun
 ) -> tuple[Lesson, TuningPlan]:
@@ -162,18 +191,21 @@ def _train(
     pixels = decode_once(taught, side=side, skipped=skipped, numbers=rows, bands=bands)
     torch.manual_seed(seed)
     directions = on_first(_main_directions)(lesson.features)
+    # A pretrained ViT would forget what it knows at a convnet's rate.
+    slowing = student.encoder.finetuning_rate / Encoder.finetuning_rate
+    settings = _OPTIMIZER.model_copy(update={"encoder_rate_factor": slowing})
     trainer = Trainer(
         Distillation(student.encoder.requires_grad_(True), view, lesson.answers, directions),
         pixels or StreamedImages(taught, side, class_numbers(taught, rows), bands),
         preprocessing=student.preprocessing,
-        settings=_OPTIMIZER,
+        settings=settings,
         hardware=run.store.hardware,
         batch_size=plan.batch_size,
         seed=seed,
     )
     return run.take_steps(
         trainer,
-        _OPTIMIZER.model_dump(),
+        settings.model_dump(),
         plan.steps,
         title=f"the student on {len(taught):,} images: {plan.image_size} px, ",
         images=taught,
@@ -197,8 +229,30 @@ def _fit_classifier(
     places = {name: row for row, name in enumerate(lesson.images)}
     rows = torch.tensor([places[name] for name in found.names])
     features, answers, held = found.features, lesson.answers[rows], rows < lesson.held_out
-    classifier = fit_to_answers(features[~held], answers[~held], teacher.classes)
-    agrees = classifier.logits(features[held]).argmax(dim=1) == answers[held].argmax(dim=1)
+    classifier = _fit_to_answers(features[~held], answers[~held], teacher.classes)
+    agreeing, count = _count_agreeing(classifier, features[held], answers[held]), int(held.sum())
     # The held-out images come first: the alarm must know how new images look to the student.
     classifier = with_alarm(classifier, features[:_ALARM_IMAGES], directions=_ALARM_DIRECTIONS)
-    return classifier, wilson(float(agrees.double().mean()), len(agrees))
+    return classifier, wilson(agreeing / count, count)
+
+
+def _count_agreeing(classifier: Classifier, features: Tensor, answers: Tensor) -> int:
+    return int((classifier.logits(features).argmax(dim=1) == answers.argmax(dim=1)).sum())
+
+
+@torch.enable_grad()
+def _fit_to_answers(features: Tensor, answers: Tensor, classes: tuple[str, ...]) -> Classifier:
+    """Logistic regression on soft targets, which scikit-learn does not take."""
+    mean = features.mean(dim=0)
+    vectors = unit(features - mean)
+    weight = torch.zeros(len(classes), len(mean), requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight], max_iter=_ROUNDS, line_search_fn="strong_wolfe")
+
+    def loss() -> float:
+        optimizer.zero_grad()
+        fit = F.cross_entropy(vectors @ weight.T, answers, reduction="sum")
+        (total := fit + _PENALTY / 2 * weight.square().sum()).backward()
+        return float(total.detach())
+
+    optimizer.step(loss)
+    return Classifier(classes, mean, weight.detach())
