@@ -180,10 +180,11 @@ def test_int8_is_smaller_and_says_what_it_lost_on_real_images(cli, joined, data,
     assert "Give --images" in cli(*words).err
     found = cli(*words, "--images", data / "train").json["int8"]
     assert found["images"] == 32 and 0 < found["change"] < 0.05
-    assert found["bytes"] == (tmp_path / "m.onnx").stat().st_size < 0.6 * found["original_bytes"]
+    assert found["bytes"] == (tmp_path / "m.onnx").stat().st_size
+    weights = sum(weight.numel() for weight in load_bundle(run).plain.encoder.parameters())
+    assert found["original_bytes"] - found["bytes"] > 2 * weights
     metadata = onnxruntime.InferenceSession(tmp_path / "m.onnx").get_modelmeta()
     assert json.loads(metadata.custom_metadata_map["classes"]) == ["across", "checks", "down"]
     written = (tmp_path / "m.onnx").read_bytes()
-    assert not [
-        path for path in (sys.prefix, fewlabel.__path__[0], data) if str(path).encode() in written
-    ]
+    for path in (sys.prefix, *fewlabel.__path__, data, tmp_path):
+        assert str(path).encode() not in written

@@ -27,13 +27,10 @@ def run(options: ExportOptions) -> ExportResult:
     original = load_bundle(options.run)
     record = read_record(original.folder) if original.folder else None
     bundle = require_exportable(original, options.format, options.image_size)
-    agreement, notes, int8_by = None, [], None
-    if options.int8:
-        if not bundle.classifier:
-            raise InputError(
-                "--int8 is checked by a classifier's answers. Give a run that has one."
-            )
-        int8_by = _real_images(original, record, options, needed_for="--int8")
+    if options.int8 and not bundle.classifier:
+        raise InputError("--int8 is checked by a classifier's answers. Give a run that has one.")
+    int8_by = _real_images(original, record, options, needed_for="--int8") if options.int8 else None
+    agreement, notes = None, []
     if original.classifier and not bundle.classifier:
         bundle, agreement = _distilled(original, bundle, record, options)
         notes.append(
