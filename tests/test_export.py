@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -14,6 +15,7 @@ from processes import ended, started
 import fewlabel
 from fewlabel.data.images.scan import scan
 from fewlabel.exporting import shared, to_transformers
+from fewlabel.exporting.export import _notes
 from fewlabel.features.extract import embed_images, encoder_inputs
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
@@ -104,6 +106,14 @@ def test_an_encoder_alone_is_exported_and_read_back(data, dinov2, tmp_path):
         assert fewlabel.export(dinov2, tmp_path / kind, format=kind).classes is None
         again = fewlabel.embed(tmp_path / kind, data / "test", precision="float32").embeddings
         assert again == pytest.approx(original, abs=1e-4)
+
+
+def test_an_earlier_model_that_holds_single_images_says_so():
+    earlier = load_bundle(Path(__file__).parent / "formats" / "v4" / "joined")
+    assert "holds the features of" in "".join(_notes(earlier, "onnx"))
+    alarm = replace(earlier.classifier.alarm, known=None)
+    today = replace(earlier, classifier=replace(earlier.classifier, alarm=alarm))
+    assert "holds the features of" not in "".join(_notes(today, "onnx"))
 
 
 def test_refusals(cli, tmp_path):

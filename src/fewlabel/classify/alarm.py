@@ -1,20 +1,20 @@
 """Fitting the alarm that tells a new kind of image. N images, D width, C classes."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewlabel.losses.numerics import unit
-from fewlabel.models.classifier import ALARM_NEIGHBOURS, FALSE_ALARMS, Alarm, Classifier
+from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
 
-_FEWEST_IMAGES, _ENOUGH_IMAGES = 10, 3000
+_FEWEST_IMAGES = 10  # in any mean that is saved, so that none stands for one image
+_ENOUGH_IMAGES = 2000
 _RIDGE = 0.1  # of the mean variance
 # Added to each of `Alarm.signals`, in standard deviations, to make it count for more or less.
-# The distance from the centre is the steadiest across collections, and that from the nearest images
-# the weakest. They were chosen on held-out training images of the six development collections.
-_SIGNAL_OFFSETS = (1.0, -2.0, 0.0)
+# The distance from the centre is the steadier across collections.
+_SIGNAL_OFFSETS = (1.0, 0.0)
 _ROUNDING = 1e-3
 
 
@@ -30,22 +30,30 @@ def with_alarm(
         return classifier
     # The classifier is surer of the images that it learnt from than of new ones. So the alarm has
     # a regression of its own, and is set on what each image would get if it had been left out.
-    guesses = classifier.logits(features).argmax(dim=1).unique(return_inverse=True)[1]
-    in_class, centre = F.one_hot(guesses).float(), features.mean(dim=0)
-    centred = features - centre
-    whitening = _whitening(centred, directions)
-    known, whitened = unit(centred), centred @ whitening
+    in_class = _memberships(classifier.logits(features).argmax(dim=1))
+    centre = features.mean(dim=0)
+    whitening, whitened = _whiten(features - centre, directions)
     means = in_class.T @ whitened / in_class.sum(dim=0)[:, None]
-    signals = left_out_signals(known, whitened, in_class)
+    signals = left_out_signals(whitened, in_class)
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
     usual = signals.mean(dim=0) - spread * torch.tensor(_SIGNAL_OFFSETS)
-    alarm = Alarm(centre, whitening, known, means, usual, spread, edge=torch.tensor(0.0))
+    alarm = Alarm(centre, whitening, means, usual, spread, edge=torch.tensor(0.0))
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 
 
-def _whitening(centred: Tensor, directions: int | None) -> Tensor:
-    """The whitening matrix [D, D], or [D, directions] within a random subspace.
+def _memberships(classes: Tensor) -> Tensor:
+    """One-hot rows [N, C] for class numbers [N]. The smallest classes count as one together."""
+    _, classes, counts = classes.unique(return_inverse=True, return_counts=True)
+    counts, order = counts.sort(stable=True)
+    # The rare ones and, if they are still too few, the next smallest.
+    is_pooled = (counts < _FEWEST_IMAGES) | (counts.cumsum(dim=0) - counts < _FEWEST_IMAGES)
+    groups = (~is_pooled).cumsum(dim=0)[order.argsort()]
+    return F.one_hot(groups[classes]).float()
+
+
+def _whiten(centred: Tensor, directions: int | None) -> tuple[Tensor, Tensor]:
+    """The whitening matrix [D, D], or [D, directions] in a random subspace, and the whitened rows.
 
     The principal components would fit these images better than new ones, and so bias the alarm.
     """
@@ -57,20 +65,17 @@ def _whitening(centred: Tensor, directions: int | None) -> Tensor:
     covariance = (centred.T @ centred / len(centred)).double()
     covariance.diagonal().add_(_RIDGE * covariance.diag().mean() + 1e-12)
     root = torch.linalg.cholesky(covariance).T.float()
-    return torch.linalg.solve_triangular(root, basis, upper=True, left=False).contiguous()
+    divide = partial(torch.linalg.solve_triangular, root, upper=True, left=False)
+    return divide(basis).contiguous(), divide(centred)
 
 
-def left_out_signals(known: Tensor, whitened: Tensor, in_class: Tensor) -> Tensor:
-    """Each image's `Alarm.signals` [N, 3] from the other images.
+def left_out_signals(whitened: Tensor, in_class: Tensor) -> Tensor:
+    """Each image's `Alarm.signals` [N, 2] from the other images. `in_class` [N, C] is one-hot.
 
-    `known` [N, D] has the centred features at length one, and `in_class` [N, C] is one-hot.
     Leaving an image out moves the centre and its class's mean away from it, and takes one term
     from the covariance, whose inverse then follows from the Sherman-Morrison formula.
     """
-    similarities = (known @ known.T).fill_diagonal_(-1)
-    nearest = similarities.topk(ALARM_NEIGHBOURS).values.mean(dim=1)
-
-    whitened, in_class, share = whitened.double(), in_class.double(), 1 / (len(known) - 1)
+    whitened, in_class, share = whitened.double(), in_class.double(), 1 / (len(whitened) - 1)
     sums, others = in_class.T @ whitened, in_class.sum(dim=0) - in_class
     squares, products = whitened.square().sum(dim=1, keepdim=True), whitened @ sums.T
     # Without the image, a class's mean is `of_sum * sums + of_image * whitened`.
@@ -83,4 +88,4 @@ def left_out_signals(known: Tensor, whitened: Tensor, in_class: Tensor) -> Tenso
     scores = (1 + (1 + share) * stretch * along) / (1 + mean_squares + share * stretch * along**2)
     best = scores.masked_fill(others == 0, -torch.inf).amax(dim=1)
     distances = (1 + share) * (stretch * squares).sqrt()[:, 0]
-    return torch.stack([distances.float(), -nearest, -best.float()], dim=1)
+    return torch.stack([distances, -best], dim=1).float()

@@ -112,3 +112,8 @@ def _notes(bundle: Bundle, format: str) -> Iterator[str]:
         yield "The model has no classifier, so the export gives embeddings only."
     elif format != "onnx":
         yield "Its linear head's scores are not calibrated. ONNX's are."
+    elif (alarm := bundle.classifier.alarm) and alarm.known is not None and alarm.known.any():
+        yield (
+            f"Its alarm holds the features of {len(alarm.known):,} of the images that it learnt "
+            "from. If those are private, fit again before you share it: new models hold none."
+        )

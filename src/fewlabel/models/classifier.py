@@ -14,7 +14,7 @@ from fewlabel.results import wilson
 
 PREFIX = "classifier."  # of its tensors in a model's file
 FALSE_ALARMS = 0.05
-ALARM_NEIGHBOURS = 3
+_NEIGHBOURS = 3
 _BLOCK = 4096
 
 
@@ -24,20 +24,23 @@ class Alarm:
 
     centre: Tensor  # [D]
     whitening: Tensor  # [D, D], or fewer columns
-    known: Tensor  # [R, D] centred unit features of images that were learnt from
     classes: Tensor  # [classes, D] whitened means of the images given each class
-    usual: Tensor  # [3] of each signal
-    spread: Tensor  # [3]
+    usual: Tensor  # [S] of each signal
+    spread: Tensor  # [S]
     edge: Tensor  # the strangeness above which it rings
+    known: Tensor | None = None  # [R, D] single images' centred unit features; `fit` keeps none
 
     def signals(self, features: Tensor) -> Tensor:
-        """[B, 3]: the distance from the centre, from the nearest images, and from every class."""
+        """[B, S]: the distance from the centre, from any `known` images, and from every class."""
         centred = features - self.centre
-        nearest = (unit(centred) @ self.known.T).topk(ALARM_NEIGHBOURS).values.mean(dim=1)
         whitened = centred @ self.whitening
         # A ridge regression on the classes, scaled so that each one's own images score about one.
         scores = (1 + whitened @ self.classes.T) / (1 + self.classes.square().sum(dim=1))
-        return torch.stack([whitened.norm(dim=1), -nearest, -scores.amax(dim=1)], dim=1)
+        signals = [whitened.norm(dim=1), -scores.amax(dim=1)]
+        if self.known is not None:
+            nearest = (unit(centred) @ self.known.T).topk(_NEIGHBOURS).values
+            signals.insert(1, -nearest.mean(dim=1))
+        return torch.stack(signals, dim=1)
 
     def strangeness(self, signals: Tensor) -> Tensor:
         """A soft maximum, so that any one signal can ring the alarm."""

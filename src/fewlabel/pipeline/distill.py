@@ -39,8 +39,8 @@ FEWEST_IMAGES = 20
 _TEACHER_SHARE = 0.3  # of the budget, for images that it has not read before
 _HELD_OUT, _MOST_HELD_OUT = 10, 1000  # one image in so many measures the agreement
 _CLASSIFIER_IMAGES, _CLASSIFIER_SECONDS = 3000, 15.0
-# An alarm grows with these, and would otherwise outweigh the network.
-_ALARM_IMAGES, _ALARM_DIRECTIONS = 400, 128
+_ALARM_IMAGES = 400  # few, so that many of them are held-out ones
+_ALARM_DIRECTIONS = 128  # with all of them, the alarm would outweigh the network
 _DIRECTIONS, _BATCH_SIZE, _MAX_EPOCHS = 128, 64, 100
 _LARGEST_SIZE, _SIZE_STEP = 128, 32
 _OPTIMIZER = OptimizerSettings(learning_rate=2e-3, weight_decay=0.01, warmup_fraction=0.05)
