@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+from fewlabel.data.images.masks import without_masks
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import (
     read_class_folders,
@@ -77,6 +80,9 @@ def test_each_use_takes_its_own_split(train, test, tmp_path):
         ("data/set/a data/set/b/day1", "a b"),
         ("a b _unsure Unlabeled test/a", "a b"),
         ("train/a train/b unlabelled", "a b"),
+        ("0 1 -1 Ignore* unclassified", "0 1"),
+        ("-1 1", "-1 1"),
+        ("nan roti ro\u200bti", "nan roti roti"),
         ("a/day1", "a"),
     ],
 )
@@ -99,3 +105,31 @@ def test_a_class_without_test_images_is_named(tmp_path):
     (note,) = unknown_class_notes(test, train, Path("two"))
     assert "no test images of 'bee'" in note
     assert unknown_class_notes(train, train, Path("one")) == []
+
+
+@pytest.mark.parametrize("other", ["thumbnails", "test", "annotations"])
+def test_a_folder_that_is_seldom_a_class_is_refused(other, tmp_path):
+    with pytest.raises(InputError, match=f"{other} may be a class"):
+        labels(touch(tmp_path, "a/1.png", "b/1.png", f"{other}/1.png"))
+
+
+@pytest.mark.parametrize(
+    ("photos", "drawings", "are_masks"),
+    [
+        ("good/1.jpg crack/1.jpg", "mask/crack/1.png", True),
+        ("train/good/1.png test/cut/1.png", "ground_truth/cut/1_mask.png", True),
+        ("a/images/1.png b/images/1.png", "a/masks/1.jpg b/masks/1.jpg", True),
+        ("a/1.png b/1.png", "a/1_mask.png a/1_mask_1.png", True),
+        ("mask/1.png no_mask/1.png", "", False),
+        ("", "mask/1.png hat/1.png", False),
+        ("photo/1.png", "drawing/1.png", False),
+    ],
+)
+def test_masks_are_known_by_their_names_and_pixels(photos, drawings, are_masks, tmp_path):
+    photo = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
+    drawing = np.pad(np.full((10, 10), 255, np.uint8), 11)
+    files = {name: tmp_path / name for name in f"{photos} {drawings}".split()}
+    for name, file in files.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(photo if name in photos.split() else drawing).save(file)
+    assert list(without_masks(files)) == (photos.split() if are_masks else list(files))

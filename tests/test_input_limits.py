@@ -45,6 +45,14 @@ def test_pipes_are_never_opened(tmp_path):
     assert table.is_fifo()
 
 
+@pytest.mark.parametrize(("name", "ending"), [("a.csv", "\n"), ("a.csv", "\r"), ("a.jsonl", "\n")])
+def test_too_many_rows_are_refused_before_one_is_parsed(name, ending, tmp_path, monkeypatch):
+    (tmp_path / name).write_text(ending * 6_600_000, newline="")
+    monkeypatch.delattr("fewlabel.data.labels.sheets._text_lines")
+    with pytest.raises(InputError, match="over 5,000,000 rows"):
+        read_labels(tmp_path / name, {}, tmp_path)
+
+
 def test_a_name_of_many_dots_finds_its_label(tmp_path):
     name = "a" + ".x" * 5000 + ".png"
     with tarfile.open(tmp_path / "a.tar", "w") as tar:

@@ -110,7 +110,7 @@ def test_flags_in_a_metadata_file_do_not_replace_class_folders(tmp_path):
         (["TRUE", "True", "false"], ["TRUE", "TRUE", "false"]),
         (["['cat']", "NA", "[]"], ["cat", "NA"]),
         (["1", "5", "1,5"], ["1", "5", "1,5"]),
-        (["bird", "bird;crow", "[0, 9]"], ["bird", "bird;crow", "[0, 9]"]),
+        (["bird", "tench, Tinca", "[0, 9]"], ["bird", "tench, Tinca", "[0, 9]"]),
     ],
 )
 def test_what_pandas_and_spreadsheets_did_is_undone(written, meant, read):
@@ -142,7 +142,9 @@ def test_unclear_exports_are_refused(content, suffix, message, read):
         read(content, suffix)
 
 
-@pytest.mark.parametrize("typed", ["nan", "['cat']"])
+@pytest.mark.parametrize(
+    "typed", ["nan", "['cat']", "-1", "NA", "unlabelled", "cat;dog", "cat dog"]
+)
 def test_a_typed_class_must_read_back(typed):
     with pytest.raises(InputError, match="Type another"):
         class_name(typed, ["cat", "dog"])
@@ -183,9 +185,3 @@ def test_an_index_of_pandas_counts_only_if_it_holds_the_paths(folder):
     shuffled = pd.Series([np.full((2, 2), n) for n in range(3)], index=[2, 0, 1])
     assert [item.image()[0, 0] for item in scan(InMemory(shuffled)).values()] == [0, 1, 2]
     assert given(InMemory(shuffled), labels) == {"0": "1", "2": "2"}
-
-
-@pytest.mark.parametrize("labels", [("a", "b", "a;b"), ("a", "b", "a, b"), ("a", "b", "a b")])
-def test_classes_joined_in_a_cell_are_one_class_with_a_warning(labels, read, capsys):
-    assert read(column(*labels))[C] == labels[2]
-    assert f"line 4: {labels[2]!r} is read as one class" in capsys.readouterr().err

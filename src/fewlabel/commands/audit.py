@@ -1,8 +1,6 @@
 """`audit`: each class's share of a collection, the model's accuracy there, and drift."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +8,10 @@ from torch import Tensor
 
 from fewlabel.classify import shares
 from fewlabel.commands.summaries import interval, skipped_summary
-from fewlabel.data.images.origins import Images, content
+from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import SUGGESTED, Columns
+from fewlabel.data.labels.columns import SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
-from fewlabel.data.labels.shapes import is_geojson
-from fewlabel.data.labels.sheets import NoHeader, read_rows
 from fewlabel.data.labels.values import as_known
 from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import empty_windows, tiling_of
@@ -46,7 +42,6 @@ def run(options: AuditOptions) -> AuditResult:
     )
     labelled = Labelled({}, {})
     if options.labels is not None:
-        _refuse_predictions(options.labels)
         labelled = read_labels(options.labels, images, source, options.columns)
         _require_sample_of(labelled, set(images), classifier)
     store = FeatureStore(select_hardware(options.device, options.precision))
@@ -80,23 +75,6 @@ def _answers(
     if tiling_of(images):
         return answer_images(store, bundle, classifier, images)
     return from_features(classifier, store.read(bundle, images))
-
-
-def _refuse_predictions(labels: object) -> None:
-    if isinstance(labels, Path) and labels.is_file() and _has_predictions(labels):
-        raise InputError(
-            f"{labels} has a model's predictions, which cannot check it. Label a sample: "
-            f"{_DRAW_A_SAMPLE}"
-        )
-
-
-def _has_predictions(file: Path) -> bool:
-    if is_geojson(file):
-        return b'"unfamiliar":' in content(file, 4096)
-    with suppress(NoHeader):
-        is_table = file.suffix.lower() in (".csv", ".xlsx")
-        return is_table and any(read_rows(file, Columns(label="unfamiliar")))
-    return False
 
 
 def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifier) -> None:

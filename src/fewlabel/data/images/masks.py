@@ -33,15 +33,17 @@ def without_masks(files: Mapping[str, Path]) -> dict[str, Path]:
             suspects[name[: folder.end()]].append(name)
         elif (ending := _ENDING.search(stem)) and stem[: ending.start()] in stems:
             suspects[ending[0]].append(name)
-    masks = set[str]()
-    for names in suspects.values():
-        sample = names[:: max(1, len(names) // _SAMPLE)]
-        if all(_looks_like_a_mask(files[name]) for name in sample):
-            masks.update(names)
-    if not masks or len(masks) == len(files):
+    masks = {name for names in suspects.values() if _are_masks(names, files) for name in names}
+    # Among drawings, which all look like masks, nothing tells one from an image.
+    if not masks or _are_masks([name for name in files if name not in masks], files):
         return dict(files)
     say(f"Leaving out {counted(len(masks), 'segmentation mask')}, such as {min(masks)!r}.")
     return {name: file for name, file in files.items() if name not in masks}
+
+
+def _are_masks(names: list[str], files: Mapping[str, Path]) -> bool:
+    sample = names[:: max(1, len(names) // _SAMPLE)]
+    return all(_looks_like_a_mask(files[name]) for name in sample)
 
 
 def _looks_like_a_mask(file: Path) -> bool:

@@ -13,10 +13,12 @@ PATH_NAMES = (
 )
 VAGUE_NAMES = ("imageid", "id", "name", "")  # may hold a row's number; pandas leaves that blank
 LABEL_NAMES = ("label", "labels", "classname", "class", "category", "target")
-UNLABELLED_NAMES = ("unlabelled", "unlabeled")  # of a folder or column that is no class
+# Of a column with each file's folder. Timelapse calls it RelativePath.
+FOLDER_NAMES = ("relativepath", "directory", "dir", "dirname", "folder", "foldername", "subfolder")
 PREVIOUS_LABEL = "previous_label"  # where `label` notes a class that was merged or removed
 UNSURE_FOLDER = "_unsure"  # where --sort-into puts the images that it gave no class
 UNFAMILIAR_FOLDER = "_unfamiliar"  # and those that rang the alarm
+SORTED_MANIFEST = ".fewlabel-sorted"  # the file in which it lists its links
 # How a row's image was picked, in the column `chosen`. Anything else there means unknown.
 SUGGESTED, RANDOM, AUDIT = WAYS_CHOSEN = ("suggested", "random", "audit")
 CONFIRMED_TOGETHER = "like "  # starts the group of images that got one answer on the page

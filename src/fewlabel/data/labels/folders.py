@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from fewlabel.data.images.kinds import is_hidden
-from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNLABELLED_NAMES, UNSURE_FOLDER, plain
+from fewlabel.data.labels.columns import SORTED_MANIFEST, plain
+from fewlabel.data.labels.values import means_unlabelled, restored
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
@@ -36,6 +37,7 @@ def classes_by_folder(
     here = source
     while True:
         folders = _top_folders(paths, here)
+        _refuse_sorted([here])
         classes = {name: own for name, own in folders.items() if not _is_no_class(name, folders)}
         inner = _split_to_read(classes, here, split) or _wrapper(classes)
         if inner is None:
@@ -46,9 +48,26 @@ def classes_by_folder(
     _mention_empty(here, folders)
     if others := sorted(folders.keys() - classes.keys()):
         say(f"The images in {some_of(others)} get no label: such a folder is no class.")
-    if doubtful := [name for name, own in classes.items() if _is_doubtful(name, own)]:
+    _refuse_sorted(here / name for name in classes)
+    if doubtful := [name for name in classes if plain(name) in _SELDOM_CLASSES]:
+        raise InputError(
+            f"The folder {here / doubtful[0]} may be a class, or another part of a data set. "
+            "Move it out or, if it is a class, rename it."
+        )
+    if doubtful := [name for name in classes if _split_of(name) and _subfolders(classes[name])]:
         say(f"Reading {some_of(doubtful)} as a class. If it is none, move it out of {here}.")
     return {image: name for name in classes for image in folders[name]}
+
+
+def _refuse_sorted(folders: Iterable[Path]) -> None:
+    """Nothing shows which of the links that stayed in place were checked."""
+    for folder in folders:
+        if os.path.exists(folder / SORTED_MANIFEST):  # noqa: PTH110 (never raises)
+            raise InputError(
+                f"{folder} was sorted by `predict`, so its folders are a model's predictions. Give "
+                f"labels of your own or, once you have checked every image, delete "
+                f"{SORTED_MANIFEST} from it."
+            )
 
 
 def _top_folders(paths: Mapping[str, str], here: Path) -> _Folders:
@@ -96,13 +115,9 @@ def _wrapper(folders: _Folders) -> str | None:
 
 def _is_no_class(name: str, folders: _Folders) -> bool:
     """Whether a folder holds unlabelled images, or is a split of the classes beside it."""
-    if name in (UNSURE_FOLDER, UNFAMILIAR_FOLDER) or plain(name) in UNLABELLED_NAMES:
+    if means_unlabelled(name) or (name == "-1" and name in restored(folders)):
         return True
     return bool(_split_of(name) and _subfolders(folders[name]) & (folders.keys() - {name}))
-
-
-def _is_doubtful(name: str, paths: Mapping[str, str]) -> bool:
-    return plain(name) in _SELDOM_CLASSES or bool(_split_of(name) and _subfolders(paths))
 
 
 def _split_of(name: str) -> str | None:

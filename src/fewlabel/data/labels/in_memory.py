@@ -15,9 +15,9 @@ from fewlabel.data.frames import (
     key_columns,
 )
 from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, Item
-from fewlabel.data.labels.columns import Columns
+from fewlabel.data.labels.columns import FOLDER_NAMES, Columns, plain
 from fewlabel.data.labels.matching import Matcher, composed
-from fewlabel.data.labels.sheets import NoHeader, Row, rows_of_table
+from fewlabel.data.labels.sheets import NoHeader, Row, require_few_rows, rows_of_table
 from fewlabel.errors import InputError, some_of
 
 _KEYS_TRIED = 200
@@ -116,6 +116,7 @@ def _are_names_of(images: Images, keys: list[Any]) -> bool:
 def _from_frame(
     source: InMemory, images: Images, columns: Columns, *, has_order: bool
 ) -> list[Row]:
+    require_few_rows(source, len(source.items))
     table = columns_of(source.items)
     given = list(table)
     path = find_path_column(table, columns.path)
@@ -125,12 +126,15 @@ def _from_frame(
     paths = table.pop(path) if path is not None else []
     if path is None or (has_order and not _have_paths(images)):
         paths = _names(images, len(source.items), has_order=has_order)
+    if has_order and all(str(path) in images for path in paths):  # so they need no folder
+        folders = set(FOLDER_NAMES) - {plain(columns.label or "")}
+        table = {name: own for name, own in table.items() if plain(name) not in folders}
     if len(source.items.columns) == 1 and table and not columns.label:
         columns = replace(columns, label=next(iter(table)))
     cells = zip(paths, *table.values(), strict=True)
     lines = [(-1, ["path", *table]), *((n, [*map(_cell, row)]) for n, row in enumerate(cells))]
     try:
-        return list(rows_of_table(lambda: [iter(lines)], source, replace(columns, path="path")))
+        return rows_of_table(lambda: [iter(lines)], source, replace(columns, path="path"))
     except NoHeader as error:
         raise InputError(
             f"The frame has no column {columns.label or 'label'!r}; it has "

@@ -3,24 +3,23 @@
 import csv
 import io
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewlabel.data.images.origins import Images, Window, stamp
 from fewlabel.data.labels.columns import PREVIOUS_LABEL, WAYS_CHOSEN, Columns, plain
-from fewlabel.data.labels.header import cell_at
-from fewlabel.data.labels.labelled import Labelled, read_labels, spelling
-from fewlabel.data.labels.matching import Matcher, composed
-from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, text_layout
+from fewlabel.data.labels.header import Header, cell_at
+from fewlabel.data.labels.labelled import Labelled, match_rows
+from fewlabel.data.labels.matching import Matcher
+from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, read_rows, text_layout
 from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.tables import protect, unprotect, write_table
-from fewlabel.data.labels.values import MISSING, restored
+from fewlabel.data.labels.values import is_blank, restored, spelling, visible
 from fewlabel.errors import InputError
 from fewlabel.runtime.files import atomic
 
 _BYTE_ORDER_MARK = "\ufeff"
 _LONGEST_CLASS = 200
-_PREDICTS_COLUMNS = {"confidence", "unfamiliar"}
 
 Cells = Mapping[str, str]  # of one row, by column; "label" stands for the file's own name for it
 
@@ -53,7 +52,8 @@ class CsvText:
     def write(self, records: Mapping[int, Record]) -> None:
         texts = (record.text for record in records.values())
         ended = (text if text.endswith(("\n", "\r")) else text + self._ending for text in texts)
-        with atomic(self._path, mode=self._path.stat().st_mode) as scratch:
+        # A symbolic link stays one, and the file that it leads to is changed.
+        with atomic(self._path.resolve(), mode=self._path.stat().st_mode) as scratch:
             scratch.write_bytes((self._mark + "".join(ended)).encode())
         self.records = dict(records)
 
@@ -90,6 +90,7 @@ class LabelFile:
     asked: list[str]  # the images whose row has a blank label, in the file's order
     is_predictions: bool
     _text: CsvText
+    _header: Header
     _at: dict[str, int]  # the places of the columns that may be written
     _places: dict[str, list[int]]  # each image's lines, a labelled one first
 
@@ -99,7 +100,7 @@ class LabelFile:
         if not path.exists() or (path.is_file() and not path.stat().st_size):
             delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
             names = (columns.path or "path", columns.label or "label")
-            write_table(path, names, [], delimiter=delimiter)
+            write_table(path.resolve(), names, [], delimiter=delimiter)
         self._read()
 
     @property
@@ -136,18 +137,19 @@ class LabelFile:
             raise InputError(f"{taken[0]!r} is already labelled {old.labels[taken[0]]!r}.")
         rows = {
             name: self._answer(label)
-            | {"group": self.cell(name, "group").strip() or group}
+            | {"group": group if is_blank(own := self.cell(name, "group")) else own.strip()}
             | {"chosen": self.cell(name, "chosen").strip() or chosen}
             for name in names
             if name not in old.labels
         }
         change = self._write(rows)
         # Reading a large file again would keep the next answer waiting.
+        header = replace(self._header, others=self._header.others | self._at)
+        lines = {name: self._text.records[self._places[name][0]] for name in rows}
         self.labelled = Labelled(
             old.images | {name: self._images[name] for name in rows},
             old.labels | dict.fromkeys(rows, label),
-            old.groups
-            | {n: composed(r["group"]).casefold() for n, r in rows.items() if r["group"]},
+            old.groups | {n: own for n in rows if (own := header.group_in(lines[n].cells))},
             old.chosen | {name: how for name in rows if (how := self.how_chosen(name))},
             syntax=self.syntax,
         )
@@ -232,7 +234,11 @@ class LabelFile:
                 end += 1
                 places[name] = [end]
             line, *repeats = places[name]
-            bare = padded([*[""] * self._path_at, protect(name)])
+            bare = padded([])
+            bare[self._path_at] = protect(name)
+            if self._header.folder is not None:
+                folder, _, file = name.rpartition("/")
+                bare[self._header.folder], bare[self._path_at] = protect(folder), protect(file)
             before = {c: self.cell(name, c) for c in row}
             if repeats and "label" in row and name in self.labelled.labels:
                 before["label"] = protect(self.labelled.labels[name])  # each row may have a part
@@ -257,7 +263,11 @@ class LabelFile:
 
     def _read(self) -> None:
         began = stamp(self.path)
-        every = read_labels(self.path, self._images, self._folder, self._columns)
+        every = read_rows(self.path, self._columns)
+        own, predicted = (
+            match_rows(part, self._images, self._folder, self.path, self.syntax)
+            for part in ([row for row in every if row.is_predicted is by] for by in (False, True))
+        )
         try:
             delimiter, line, header = text_layout(self.path, self._columns)
         except NoHeader as error:
@@ -265,17 +275,19 @@ class LabelFile:
                 f"{self.path} has a column for each class, and answers are written to one column. "
                 "Give a new file, or one with the columns path,label."
             ) from error
-        self._text, self._header_line = CsvText(self.path, delimiter), line
+        self._text, self._header, self._header_line = CsvText(self.path, delimiter), header, line
         rows = {number: record.cells for number, record in self._text.records.items()}
-        names = [plain(cell) for cell in rows.pop(line)]
+        del rows[line]
         # Under a vague header such as id, the paths may be in another column.
         self._path_at = header.path_column(
             next((r for n, r in rows.items() if n > line and any(r)), [])
         )
         self._at = {"label": header.label}
-        for column in ("group", "chosen", PREVIOUS_LABEL, *_PREDICTS_COLUMNS):
-            if plain(column) in names and names.index(plain(column)) != header.label:
-                self._at[column] = names.index(plain(column))
+        for column in ("group", "chosen", PREVIOUS_LABEL):
+            if plain(column) in header.others:
+                self._at[column] = header.others[plain(column)]
+        if header.confidence is not None:
+            self._at["confidence"] = header.confidence
         paths = {number: header.path_in(cells) for number, cells in rows.items()}
         matcher = Matcher(
             self._images, paths.values(), folder=self._folder, beside=self.path.parent
@@ -286,22 +298,15 @@ class LabelFile:
                 self._places.setdefault(found[0], []).append(number)
         for lines in self._places.values():
             lines.sort(key=lambda number: not cell_at(rows[number], header.label).strip())
-        self.is_predictions = self._at.keys() >= _PREDICTS_COLUMNS
-        self.predicted = {
-            name: every.labels[name]
-            for name in self._places
-            if self.is_predictions
-            and name in every.labels
-            and self.cell(name, "confidence").strip()
-        }
-        self.asked = [name for name in self._places if name not in every.labels]
-        self.labelled = every.only(name for name in every.images if name not in self.predicted)
+        self.labelled, self.is_predictions = own, header.is_from_predict or bool(predicted)
+        self.predicted = {n: label for n, label in predicted.labels.items() if n not in own.labels}
+        self.asked = [n for n in self._places if n not in own.labels and n not in self.predicted]
         self._stamp = began
 
 
 def class_name(typed: str, known: Sequence[str], syntax: LabelSyntax = ONE_CLASS) -> str:
     """The known class that was meant, or else a new one that the file will read back."""
-    name = composed(" ".join(typed.split()))
+    name = " ".join(visible(typed).split())
     if same := [each for each in known if spelling(each) == spelling(name)]:
         return same[0]
     if not 0 < len(name) <= _LONGEST_CLASS or name in EXCEL_ERRORS or not can_name(name):
@@ -310,6 +315,9 @@ def class_name(typed: str, known: Sequence[str], syntax: LabelSyntax = ONE_CLASS
             "spreadsheet's error. Type another."
         )
     read = syntax.classes_in(syntax.label_of(syntax.names_in(name, "This name")))
-    if name in MISSING or read != (name,):
+    meant = restored([*known, name]).get(name, name)
+    is_joined = len(syntax.joined([*known, name])) > len(syntax.joined(known))
+    # NA and -1 could turn into no label once other classes are added.
+    if not meant or name in ("NA", "-1") or read != (name,) or is_joined:
         raise InputError(f"{name!r} would be read as no class, or as a list of them. Type another.")
-    return restored([*known, name]).get(name, name)
+    return meant

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fewlabel.data.images.archives import Packed, labels_of
 from fewlabel.data.images.fingerprints import fingerprint
-from fewlabel.data.images.kinds import is_archive
+from fewlabel.data.images.kinds import is_archive, is_image, is_only_a_scene
 from fewlabel.data.images.origins import Collection, Images, InMemory, Origin, are_embeddings
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.columns import METADATA_FILES, USUAL_COLUMNS, Columns
@@ -29,9 +29,10 @@ from fewlabel.data.labels.matching import (
     with_scenes_spread,
 )
 from fewlabel.data.labels.shapes import geojson_files, rows_from_shapes
-from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit
+from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit, without_predictions
 from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
-from fewlabel.data.labels.values import as_known, restored
+from fewlabel.data.labels.values import MISSING, as_known, restored, visible
+from fewlabel.data.labels.values import spelling as spelling
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
@@ -162,21 +163,21 @@ def _own_labels(source: Path, images: Images, columns: Columns, split: Split | N
     is_flat = len({name.rpartition("/")[0] for name in images}) == 1
     for table in filter(Path.is_file, (source / name for name in METADATA_FILES)):
         try:
-            rows = list(read_rows(table, columns, one_hot=is_flat or not syntax.is_exclusive))
+            rows = read_rows(table, columns, one_hot=is_flat or not syntax.is_exclusive)
             return _from_rows(rows, images, source, table, syntax)
         except NoHeader:  # it holds captions, say
             if columns != USUAL_COLUMNS:
                 raise
     for table in (each for name in METADATA_FILES for each in sorted(source.glob(f"*/{name}"))):
         with suppress(NoHeader):
-            if next(read_rows(table, columns, one_hot=False), None):
+            if read_rows(table, columns, one_hot=False):
                 raise InputError(
                     f"{table} has labels, so its folder is no class. Give that file or its folder."
                 )
     packed = {name: origin for name, origin in images.items() if isinstance(origin, Packed)}
     if labels := labels_of(packed, columns.label):
         named = ((n, own) for n, cell in labels.items() for own in _names(cell, n, syntax))
-        rows = _restored([Row(0, name, own) for name, own in named], source)
+        rows = _restored([Row(0, name, own) for name, own in named], source, syntax)
         found = [(row.path, repr(row.path), row.label) for row in rows]
         return _labelled(images, found, source, syntax)
     if not syntax.is_exclusive:
@@ -269,20 +270,22 @@ def untested_class_notes(test: Labelled, train: Labelled) -> list[str]:
     return []
 
 
-def spelling(label: str) -> str:
-    """What two classes must not share, since a reader could not tell them apart."""
-    return "".join(label.split()).casefold()
-
-
 def _from_table(source: Path, images: Images, folder: Collection, columns: Columns) -> Labelled:
     files = geojson_files(source, images)
-    if files and any(each.is_dir() for each in source.glob("[!.]*")):
-        say(
-            f"Warning: the labels are the shapes in {some_of(each.name for each in files)}, and "
-            f"not the folders of {source}. To use those, move the shapes out of it."
-        )
-    rows = rows_from_shapes(files, images, columns) if files else list(read_rows(source, columns))
+    if files and (folders := [each for each in source.glob("[!.]*") if each.is_dir()]):
+        shapes = some_of(each.name for each in files)
+        if sum(map(_holds_images, folders)) > 1:
+            raise InputError(
+                f"The labels in {source} could be its folders, or the shapes in {shapes}. "
+                "Move the shapes into a folder of their own, and give the one that you mean."
+            )
+        say(f"The labels are the shapes in {shapes}, and not the folders of {source}.")
+    rows = rows_from_shapes(files, images, columns) if files else read_rows(source, columns)
     return _from_rows(rows, images, folder, source, columns.syntax)
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(is_image(file.name) or is_only_a_scene(file.name) for file in folder.rglob("*"))
 
 
 def _names(label: str, image: str, syntax: LabelSyntax) -> list[str]:
@@ -290,24 +293,26 @@ def _names(label: str, image: str, syntax: LabelSyntax) -> list[str]:
     return [label] if syntax.is_exclusive else syntax.names_in(label, repr(image))
 
 
-def _restored(rows: Sequence[Row], source: object) -> list[Row]:
-    """The rows that have a label, with what pandas and spreadsheets did to their cells undone."""
-    labels = restored(dict.fromkeys(row.label.strip() for row in rows))
-    groups = restored(dict.fromkeys(row.group for row in rows if row.group))
+def _restored(rows: Sequence[Row], source: object, syntax: LabelSyntax) -> list[Row]:
+    """The rows that have a class, with what other tools did to their labels undone."""
+    seen = {cell: visible(cell).strip() for cell in dict.fromkeys(row.label for row in rows)}
+    changes = restored(dict.fromkeys(filter(None, seen.values())))
+    joined = set(syntax.joined({changes.get(label, label) for label in seen.values()}))
     for row in rows:
-        label = row.label.strip()
-        if label in labels and label in tidy(row.path).split("/")[:-1]:
-            del labels[label]  # a folder is named so, so it is meant
-    if labels:
-        shown = [f"{old!r} as {repr(new) if new else 'no label'}" for old, new in labels.items()]
-        say(f"{source}: reading {', '.join(shown[:3])}{', and so on' if shown[3:] else ''}.")
-    if labels or groups:
-        rows = [
-            replace(
-                r, label=labels.get(r.label.strip(), r.label), group=groups.get(r.group, r.group)
+        label = seen[row.label]
+        if (label in changes or label in joined) and label in tidy(row.path).split("/")[:-1]:
+            if changes.get(label) or label in MISSING:  # a folder is named so, so it is meant
+                changes.pop(label, None)
+        elif label in joined:
+            raise InputError(
+                f"{source}, {row_unit(source)} {row.line}: {label!r} could be one class or "
+                f"several. {syntax.how_to_join} If it is one, join its words with a hyphen."
             )
-            for r in rows
-        ]
+    meant = {cell: changes.get(label, label) for cell, label in seen.items()}
+    if meant := {cell: new for cell, new in meant.items() if new != composed(cell.strip())}:
+        shown = [f"{old!r} as {repr(new) if new else 'no label'}" for old, new in meant.items()]
+        say(f"{source}: reading {', '.join(shown[:3])}{', and so on' if shown[3:] else ''}.")
+        rows = [replace(row, label=meant.get(row.label, row.label)) for row in rows]
     return [row for row in rows if row.label]
 
 
@@ -318,9 +323,19 @@ def _from_rows(
     source: Path | InMemory,
     syntax: LabelSyntax,
 ) -> Labelled:
+    return match_rows(without_predictions(rows, source), images, folder, source, syntax)
+
+
+def match_rows(
+    rows: Sequence[Row],
+    images: Images,
+    folder: Collection,
+    source: Path | InMemory,
+    syntax: LabelSyntax,
+) -> Labelled:
+    """The images that these rows label, whether a person or a model gave them."""
     table = source if isinstance(source, Path) else None
-    rows, unit = _restored(rows, source), row_unit(source)
-    syntax.warn_of_joined({row.label: f"{source}, {unit} {row.line}" for row in rows})
+    rows, unit = _restored(rows, source, syntax), row_unit(source)
     root, beside = folder if isinstance(folder, Path) else None, table.parent if table else Path()
     rows = with_scenes_spread(rows, images, folder=root, beside=beside)
     matcher = Matcher(images, [row.path for row in rows], folder=root, beside=beside)
@@ -353,10 +368,9 @@ def _from_rows(
             f"or write paths relative to that folder, like {next(iter(images))!r}."
         )
     labelled = _labelled(images, given, source, syntax)
-    groups = {name: composed(found[name].group).casefold() for name in labelled.images}
     return replace(
         labelled,
-        groups={name: group for name, group in groups.items() if group},
+        groups={name: found[name].group for name in labelled.images if found[name].group},
         chosen={name: found[name].chosen for name in labelled.images if found[name].chosen},
     )
 
@@ -367,7 +381,7 @@ def _labelled(
     """`found` has images, each with a place in the `source` and a class as it is written there."""
     places: dict[str, str] = {}
     for _, place, label in found:
-        places.setdefault(composed(label), place)
+        places.setdefault(visible(label), place)
     spellings: dict[str, str] = {}
     for label, place in places.items():
         other = spellings.setdefault(spelling(label), label)
@@ -384,6 +398,6 @@ def _labelled(
             )
     classes = defaultdict[str, list[str]](list)
     for name, _, label in found:
-        classes[name].append(composed(label.strip()))
+        classes[name].append(visible(label).strip())
     labels = {name: syntax.label_of(classes[name]) for name in sorted(classes)}
     return Labelled({name: images[name] for name in labels}, labels, syntax=syntax)

@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from urllib.parse import unquote
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.labels.sheets import Row
+from fewlabel.data.labels.values import composed as composed
 from fewlabel.data.scenes.grid import by_grid, tiling_of
 
 _ABSOLUTE = re.compile(r"/|~/|[A-Za-z]:/")
@@ -21,11 +21,6 @@ _WEB = re.compile(r"https?://[^/]*/([^?#]+)")
 _STORE = re.compile(r"(?!https?:)[a-z][a-z0-9+-]+://[^/]*/(.+)")  # s3, gs, azure-blob, file
 _UPLOAD = re.compile(r"(?:^|/)upload/(?:\d+/)?([0-9a-f]{8}-([^/]+))$")
 _WINDOW = re.compile(r"#x=\d+,y=\d+,size=(\d+)\s*$")
-
-
-def composed(text: str) -> str:
-    """One spelling for accented letters: macOS stores names with the accents separate."""
-    return unicodedata.normalize("NFC", text)
 
 
 def tidy(path: str) -> str:

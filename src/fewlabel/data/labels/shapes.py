@@ -16,10 +16,12 @@ from PIL import Image, ImageDraw
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.labels.columns import LABEL_NAMES, PATH_NAMES, Columns, plain
-from fewlabel.data.labels.exports import MOST_EXPORT_BYTES
+from fewlabel.data.labels.exports import MOST_EXPORT_BYTES, with_nested
 from fewlabel.data.labels.in_memory import label_text
+from fewlabel.data.labels.kin import group_columns, group_in
 from fewlabel.data.labels.matching import Matcher
-from fewlabel.data.labels.sheets import Row
+from fewlabel.data.labels.sheets import Row, without_predictions
+from fewlabel.data.labels.values import IGNORED, REGION
 from fewlabel.data.scenes.grid import Grid, by_grid
 from fewlabel.data.scenes.placement import LONGITUDE_LATITUDE, Placement, Points, placement_of
 from fewlabel.errors import InputError, counted, first_line, some_of
@@ -32,11 +34,9 @@ _SAMPLES = 16  # along a window's side, at which polygons are drawn
 
 @dataclass(frozen=True)
 class Shape:
-    number: int  # of its feature, from 1
-    label: str
-    group: str
-    scene: str  # the image that it says it is on, or a blank
+    row: Row  # with its feature's number from 1, and the image that it says it is on or a blank
     rings: list[Points]  # a polygon's outline and then its holes; or a single point
+    is_from_qupath: bool
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ def read_drawing(file: Path, columns: Columns) -> Drawing:
 
 
 def _shapes(features: list[Any], file: Path, columns: Columns) -> list[Shape]:
-    tables = [{plain(k): v for k, v in (f.get("properties") or {}).items()} for f in features]
+    properties = (with_nested(f.get("properties") or {}, columns.label) for f in features)
+    tables = [{plain(name): value for name, value in own.items()} for own in properties]
     label_names = (*LABEL_NAMES, "classification", "name")
     label_key = _key(tables, [plain(columns.label)] if columns.label else label_names)
     path_key = _key(tables, [plain(columns.path)] if columns.path else ("scene", *PATH_NAMES))
@@ -84,17 +85,32 @@ def _shapes(features: list[Any], file: Path, columns: Columns) -> list[Shape]:
             f"{some_of(names, limit=9) or 'none'}. Give each a class, or name its property with "
             "--label-column."
         )
-    shapes, left_out = [], 0
-    for number, (feature, table) in enumerate(zip(features, tables, strict=True), start=1):
-        label, parts = _text(table.get(label_key)), list(_parts(feature["geometry"]))
-        scene = _text(table.get(path_key)).partition("#x=")[0]
-        if label and parts:
-            shapes += [Shape(number, label, _text(table.get("group")), scene, p) for p in parts]
-        else:
-            left_out += 1
-    if left_out:
+    rows, parts = [], [list(_parts(feature["geometry"])) for feature in features]
+    for number, table in enumerate(tables, start=1):
+        label, scene = _text(table.get(label_key)), _text(table.get(path_key)).partition("#x=")[0]
+        if label and label != REGION and parts[number - 1]:
+            # QuPath ignores every class that ends in an asterisk.
+            label = IGNORED if label_key == "classification" and label.endswith("*") else label
+            group = group_in({name: _text(table[name]) for name in group_columns(table)})
+            rows.append(Row(number, scene, label, group, "", _is_predicted(table, label_key)))
+    if left_out := len(features) - len(rows):
         say(f"{file}: leaving out {counted(left_out, 'shape')} with no class, or no point or area.")
-    return shapes
+    return [
+        Shape(row, rings, bool(tables[row.line - 1].keys() & {"objecttype", "classification"}))
+        for row in without_predictions(rows, file)
+        for rings in parts[row.line - 1]
+    ]
+
+
+def _is_predicted(table: dict[str, Any], label_key: str) -> bool:
+    """Whether this is a window of a map that `predict` wrote, or what QuPath itself detected."""
+    if label_key not in ("label", "classification") and table.keys() & {"label", "classification"}:
+        return False  # a person's answer, beside the model's
+    confidence = table.get("confidence")
+    if "unfamiliar" in table:
+        return confidence is not None
+    is_fraction = isinstance(confidence, float) and 0 <= confidence <= 1
+    return is_fraction or table.get("objecttype") in ("detection", "cell", "tile")
 
 
 def _key(tables: list[dict[str, Any]], names: Any) -> str:
@@ -157,17 +173,20 @@ def rows_from_shapes(files: Sequence[Path], images: Images, columns: Columns) ->
         drawing, used = read_drawing(file, columns), set[int]()
         for grid, shapes in _by_scene(drawing, file, placements, are_named=are_named).items():
             placements[grid].require_transform(grid.name)
-            in_pixels = _in_pixels(shapes, drawing.crs, placements[grid])
+            in_pixels = [
+                _from_bounds(shape, grid) if shape.is_from_qupath else shape
+                for shape in _in_pixels(shapes, drawing.crs, placements[grid])
+            ]
             for name, shape in _claims(in_pixels, grid):
                 if name in images:
                     claims[name].append(shape)
-                    used.add(shape.number)
-        if unused := {shape.number for shape in drawing.shapes} - used:
+                    used.add(shape.row.line)
+        if unused := {shape.row.line for shape in drawing.shapes} - used:
             say(
                 f"{file}: no window comes of {counted(len(unused), 'shape')}, such as number "
                 f"{min(unused)}: outside the images, on an empty part, or under other shapes."
             )
-    agreed = {n: own[0] for n, own in claims.items() if len({s.label for s in own}) == 1}
+    agreed = {n: own[0] for n, own in claims.items() if len({s.row.label for s in own}) == 1}
     if mixed := [name for name in claims if name not in agreed]:
         say(f"Shapes of several classes fall in {some_of(mixed, limit=2)}, which get no label.")
     if not agreed:
@@ -175,7 +194,7 @@ def rows_from_shapes(files: Sequence[Path], images: Images, columns: Columns) ->
             f"No shape of {files[0]} labels a window of {some_of(g.name for g in grids)}. Check "
             "that it was drawn on these images, and saved with its coordinate system."
         )
-    return [Row(shape.number, name, shape.label, shape.group) for name, shape in agreed.items()]
+    return [replace(shape.row, path=name) for name, shape in agreed.items()]
 
 
 def _by_scene(
@@ -192,13 +211,15 @@ def _by_scene(
     namesakes = _namesakes(file, placements)
     on_earth = [grid for grid, placement in placements.items() if placement.is_on_earth]
     usual = namesakes if len(namesakes) == 1 else on_earth
-    has_others = any(shape.scene and not matcher.find(shape.scene) for shape in drawing.shapes)
+    has_others = any(
+        shape.row.path and not matcher.find(shape.row.path) for shape in drawing.shapes
+    )
     # Pixels fit any image, so they go to the only one unless they seem meant for another.
     if not usual and len(grids) == 1 and not (are_named or has_others):
         usual = [*grids.values()]
     found = defaultdict[Grid, list[Shape]](list)
     for shape in drawing.shapes:
-        named = matcher.find(shape.scene) if shape.scene else []
+        named = matcher.find(shape.row.path) if shape.row.path else []
         if len(named) != 1 and not usual:
             raise InputError(
                 f"{file} does not say that it was drawn on one of {some_of(grids, limit=3)}. Name "
@@ -233,6 +254,11 @@ def _in_pixels(shapes: list[Shape], crs: str | None, placement: Placement) -> li
     return [replace(shape, rings=[next(moved) for _ in shape.rings]) for shape in shapes]
 
 
+def _from_bounds(shape: Shape, grid: Grid) -> Shape:
+    """QuPath counts its pixels from the corner of the part of a slide that was scanned."""
+    return replace(shape, rings=[ring + grid.scene.bounds_origin for ring in shape.rings])
+
+
 def _claims(shapes: list[Shape], grid: Grid) -> Iterator[tuple[str, Shape]]:
     """Each window that is mostly under one class, and the one under each point or small polygon."""
     shapes = [shape for shape in shapes if np.isfinite(np.concatenate(shape.rings)).all()]
@@ -242,7 +268,7 @@ def _claims(shapes: list[Shape], grid: Grid) -> Iterator[tuple[str, Shape]]:
     with_windows = set(map(id, covered.values()))
     for shape in shapes:
         outline = shape.rings[0]
-        is_small = _area(outline) < grid.across.size**2
+        is_small = _area(outline) < grid.across.size**2 and shape.row.label != IGNORED
         if is_small and id(shape) not in with_windows and (inside := _inside(shape.rings)):
             x, y = grid.across.start_for(inside[0]), grid.down.start_for(inside[1])
             if x is not None and y is not None:
@@ -271,9 +297,9 @@ def _covered(polygons: list[Shape], grid: Grid) -> Iterator[tuple[str, Shape]]:
         numbers, counts = np.unique(under[under > 0], return_counts=True)
         shares = defaultdict[str, int](int)
         for number, count in zip(numbers, counts, strict=True):
-            shares[polygons[number - 1].label] += count
+            shares[polygons[number - 1].row.label] += count
         for number in numbers[np.argsort(-counts, kind="stable")]:
-            if 2 * shares[polygons[number - 1].label] > under.size:
+            if 2 * shares[polygons[number - 1].row.label] > under.size:
                 yield grid.name_of(x, y), polygons[number - 1]
                 break
 

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import zipfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.data.images.kinds import EXTENSIONS, is_image
-from fewlabel.data.labels.columns import Columns
-from fewlabel.data.labels.exports import MOST_EXPORT_BYTES, Record, cvat_records, json_records
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, SUGGESTED, Columns
+from fewlabel.data.labels.exports import (
+    MOST_EXPORT_BYTES,
+    Record,
+    cvat_records,
+    json_records,
+    with_nested,
+)
 from fewlabel.data.labels.header import Header, Line, cell_at, find_columns, with_label_column
-from fewlabel.data.labels.syntax import LabelSyntax
+from fewlabel.data.labels.kin import group_in, guess_group_column
 from fewlabel.data.labels.tables import unprotect
-from fewlabel.errors import InputError, first_line, some_of
+from fewlabel.data.labels.values import is_blank
+from fewlabel.errors import InputError, counted, first_line, some_of
+from fewlabel.runtime.progress import say
 
 MOST_BYTES = 500_000_000  # of the file, unzipped
 MOST_ROWS = 5_000_000
@@ -27,10 +35,13 @@ _LONGEST_LINE = 1_000_000
 _HEADER_ROWS = 100_000  # a sheet that was sorted with its header may have it far down
 _MOST_EXCEL_COLUMNS = 256
 _TITLE_ROWS = 20  # above a header that names classes
+_WORKBOOKS = (".xlsx", ".xlsm")
 _EXPORTS = {".json": json_records, ".xml": cvat_records}
 
 EXCEL_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!")
 _SWALLOWED_ROW = re.compile(rf"\n.*({'|'.join(map(re.escape, EXTENSIONS))})[,;\t]", re.IGNORECASE)
+_FRACTION = re.compile(r"0?[.,]\d+|1[.,]0+")
+_MERGED_CELLS = re.compile(rb'mergeCell\s+ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 _Readings = Callable[[], Iterable[Iterator[Line]]]  # gives each way to see a source as a table
 
@@ -44,6 +55,7 @@ class Row:
     label: str
     group: str = ""
     chosen: str = ""
+    is_predicted: bool = False  # by a model
 
 
 class NoHeader(InputError):
@@ -58,28 +70,53 @@ class _Table:
     rows: Iterator[Line]
 
 
-def read_rows(source: Path, columns: Columns, *, one_hot: bool = True) -> Iterator[Row]:
+def read_rows(source: Path, columns: Columns, *, one_hot: bool = True) -> list[Row]:
     """The rows that have a label. With `one_hot`, a column for each class will do."""
     try:
-        yield from rows_of_table(partial(_readings, source), source, columns, one_hot=one_hot)
+        rows = rows_of_table(partial(_readings, source, columns), source, columns, one_hot=one_hot)
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(
             f"{source} is not a UTF-8 CSV file ({first_line(error)}). Save it as 'CSV UTF-8'."
         ) from error
+    is_csv = source.suffix.lower() not in (*_WORKBOOKS, *_EXPORTS, ".jsonl")
+    return _without_blanks_of_r(rows, source) if is_csv else rows
 
 
 def rows_of_table(
     readings: _Readings, source: object, columns: Columns, *, one_hot: bool = True
-) -> Iterator[Row]:
+) -> list[Row]:
     """The rows that have a label, in the first of the `readings` that has the columns."""
     with closing(_tables(readings, source, columns, one_hot=one_hot)) as tables:
         table = next(tables)
-        yield from _labelled(source, table.rows, table.header, columns.syntax)
+        return _rows(source, table.rows, table.header, columns)
+
+
+def without_predictions(rows: Sequence[Row], source: object) -> Sequence[Row]:
+    """The rows that a person gave. Among a model's they are its doubts and errors, so no sample."""
+    own = [row for row in rows if not row.is_predicted]
+    if len(own) == len(rows):
+        return rows
+    rule = (
+        "A label with a `confidence` is the model's: clear that of each one that you have checked."
+    )
+    if not own:
+        raise InputError(
+            f"{source} has only a model's predictions, which can neither teach nor check one. "
+            f"Give labels of your own. {rule}"
+        )
+    predicted = counted(len({row.line for row in rows if row.is_predicted}), "prediction")
+    say(f"{source}: leaving out {predicted} of a model. {rule}")
+    return [replace(row, chosen=row.chosen or SUGGESTED) for row in own]
+
+
+def require_few_rows(source: object, count: int) -> None:
+    if count > MOST_ROWS:
+        raise InputError(f"{source} has over {MOST_ROWS:,} rows. Keep the labelled ones.")
 
 
 def text_layout(source: Path, columns: Columns) -> tuple[str, int, Header]:
     """The delimiter of a text file that `read_rows` accepts, its header's line, and that header."""
-    table = next(_tables(partial(_readings, source), source, columns, one_hot=False))
+    table = next(_tables(partial(_readings, source, columns), source, columns, one_hot=False))
     return _DELIMITERS[table.reading], table.line, table.header
 
 
@@ -125,59 +162,130 @@ def _one_hot_tables(readings: _Readings, source: object, columns: Columns) -> It
             named = ["label", *(name or "id" for name in names[:1]), *names[1:]]
             header = find_columns(named, replace(columns, label="label"), str(source))
             if header and sum(map(bool, names)) > 1 + bool(names[0]):
-                rows = list(islice(lines, MOST_ROWS + 1))
+                rows = list(lines)
                 place = f"{source}, {row_unit(source)}"
                 if labelled := with_label_column(names, rows, header, place, columns.syntax):
                     yield _Table(reading, line, header, iter(labelled))
 
 
-def _readings(source: Path) -> Iterator[Iterator[Line]]:
+def _readings(source: Path, columns: Columns) -> Iterator[Iterator[Line]]:
     """Each way to see the file as a table: its sheets, or the usual delimiters."""
     if not source.is_file():
         raise InputError(f"{source} is a stream, and labels are read twice. Save them to a file.")
     suffix = source.suffix.lower()
     most = min(MOST_BYTES, MOST_EXPORT_BYTES) if suffix in _EXPORTS else MOST_BYTES
     _require_small(source, source.stat().st_size, most)
-    if suffix in (".xlsx", ".xlsm"):
+    if suffix in _WORKBOOKS:
         yield from _sheets(source)
-    elif suffix == ".jsonl":
-        yield _record_lines(partial(_json_lines, source))
-    elif suffix in _EXPORTS:
-        yield _record_lines(_EXPORTS[suffix](source).copy)
-    else:
-        for delimiter in _DELIMITERS:
-            reader = csv.reader(_text_lines(source), delimiter=delimiter, skipinitialspace=True)
-            yield ((reader.line_num, cells) for cells in reader)
+        return
+    if suffix in _EXPORTS:
+        yield _record_lines(_EXPORTS[suffix](source, columns).copy)
+        return
+    require_few_rows(source, _line_count(source))
+    if suffix == ".jsonl":
+        yield _record_lines(partial(_json_lines, source, columns))
+        return
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(_text_lines(source), delimiter=delimiter, skipinitialspace=True)
+        yield ((reader.line_num, cells) for cells in reader)
 
 
-def _labelled(
-    source: object, lines: Iterable[Line], header: Header, syntax: LabelSyntax
-) -> Iterator[Row]:
-    start = f"{source}, {row_unit(source)}"
+def _rows(source: object, lines: Iterable[Line], header: Header, columns: Columns) -> list[Row]:
+    start, rows, is_from_model = f"{source}, {row_unit(source)}", [], header.is_from_predict
+    notes, note_columns = dict[str, list[str]](), header.notes  # each path's label, and its notes
     for line, cells in lines:
-        if line > MOST_ROWS:
-            raise InputError(f"{source} has over {MOST_ROWS:,} rows. Keep the labelled ones.")
-        place, path = f"{start} {line}", header.path_in(cells)
-        names = syntax.names_in(unprotect(cell_at(cells, header.label)), place)
-        if errors := [name for name in names if name in EXCEL_ERRORS]:
+        if cells == header.titles:  # as where two files were joined
+            continue
+        path, confidence = header.path_in(cells), cell_at(cells, header.confidence)
+        if not (names := _names_in(cells, path, header, columns, f"{start} {line}")):
+            continue
+        is_from_model = is_from_model or bool(_FRACTION.fullmatch(confidence.strip()))
+        about = header.group_in(cells), header.chosen_in(cells), not is_blank(confidence)
+        rows += [Row(line, path, name, *about) for name in names]
+        if note_columns and header.groups in ([], ["group"]):
+            notes[path] = [str(names), *(cell_at(cells, at) for at in note_columns)]
+    if header.confidence is not None and not is_from_model:  # a person's, such as high or 3
+        rows = [replace(row, is_predicted=False) for row in rows]
+    return _with_guessed_groups(rows, [header.titles[at] for at in note_columns], notes)
+
+
+def _names_in(
+    cells: list[str], path: str, header: Header, columns: Columns, place: str
+) -> list[str]:
+    """What a row's label names. A row that cannot have been meant so is refused."""
+    label = unprotect(cell_at(cells, header.label))
+    if "annotationid" in header.others:  # in Label Studio's tables
+        if not is_blank(header.cell(cells, "annotationid")):
+            label = label or "[]"  # nothing was ticked
+        elif label.strip() and not columns.label:
             raise InputError(
-                f"{place}: the label is a spreadsheet's error, {errors[0]}. "
-                "Correct it, or leave it blank."
+                f"{place}: nobody annotated this task, so its {header.titles[header.label]!r} was "
+                "imported with it. Export as JSON, which keeps people's answers apart, or name "
+                "that field with --label-column."
             )
-        if any(cells[header.width :]):
-            raise InputError(
-                f"{place} has more cells than the header. Name every column, and "
-                "put quotes around a path or label that holds the delimiter."
-            )
-        is_broken = any("\n" in text.strip() for text in (path, *names))
-        if is_broken or _SWALLOWED_ROW.search("\0".join(cells)):
-            raise InputError(
-                f"{place}: a cell in the row for {path[:60]!r} runs over several "
-                "lines. Close the quote, or remove the line break."
-            )
-        for name in filter(str.strip, names):
-            group = "" if header.group is None else cell_at(cells, header.group).strip()
-            yield Row(line, path, name, group, header.chosen_in(cells))
+    names = columns.syntax.names_in(label, place)
+    if errors := [name for name in names if name in EXCEL_ERRORS]:
+        raise InputError(
+            f"{place}: the label is a spreadsheet's error, {errors[0]}. "
+            "Correct it, or leave it blank."
+        )
+    if any(cells[len(header.titles) :]):
+        raise InputError(
+            f"{place} has more cells than the header. Name every column, and "
+            "put quotes around a path or label that holds the delimiter."
+        )
+    is_broken = any("\n" in text.strip() for text in (path, *names))
+    if is_broken or _SWALLOWED_ROW.search("\0".join(cells)):
+        raise InputError(
+            f"{place}: a cell in the row for {path[:60]!r} runs over several "
+            "lines. Close the quote, or remove the line break."
+        )
+    return [name for name in names if name.strip()]
+
+
+def _with_guessed_groups(
+    rows: list[Row], titles: list[str], notes: dict[str, list[str]]
+) -> list[Row]:
+    """`notes` has each path's label, and then its cells in the columns `titles`."""
+    own = {row.path: notes[row.path] for row in rows if row.path in notes and not row.is_predicted}
+    if not own or all(row.group and not row.group.startswith(CONFIRMED_TOGETHER) for row in rows):
+        return rows
+    labels, *cells = zip(*own.values(), strict=True)
+    if not (title := guess_group_column(dict(zip(titles, cells, strict=True)), labels)):
+        return rows
+    at = 1 + titles.index(title)
+    return [
+        replace(row, group=group_in({"group": row.group, title: notes[row.path][at]}))
+        for row in rows
+    ]
+
+
+def _without_blanks_of_r(rows: list[Row], source: Path) -> list[Row]:
+    """R writes a blank as NA. It puts quotes around the text NA, and write.csv around all text."""
+    if not (doubtful := {row.line for row in rows if row.label.strip() == "NA"}):
+        return rows
+    lines = enumerate(_text_lines(source), start=1)
+    bare = {line for line, text in lines if line in doubtful and '"NA"' not in text}
+    others = {row.label.strip() for row in rows} - {"NA"}
+    are_numbers = len(others) > 1 and all(re.fullmatch(r"-?[\d.]+", other) for other in others)
+    if bare and (are_numbers or next(_text_lines(source)).startswith('"')):
+        say(f"{source}: reading NA as no label.")
+        return [row for row in rows if row.line not in bare]
+    if bare and len(others) > 1 and not all(other.isupper() for other in others):  # as in EU, NA
+        raise InputError(
+            f"{source}, line {min(bare)}: NA may be a class, or R's word for no label. Leave such "
+            'cells blank (in R, with na = ""), or put quotes around a class: "NA".'
+        )
+    return rows
+
+
+def _line_count(source: Path) -> int:
+    """Far quicker than parsing the lines. Old Macs end them with a carriage return alone."""
+    feeds = returns = 0
+    with source.open("rb") as file:
+        while part := file.read(1 << 20):
+            feeds, returns = feeds + part.count(b"\n"), returns + part.count(b"\r")
+    return max(feeds, returns)
 
 
 def _text_lines(source: Path) -> Iterator[str]:
@@ -191,11 +299,12 @@ def _text_lines(source: Path) -> Iterator[str]:
             yield line
 
 
-def _json_lines(source: Path) -> Iterator[Record]:
-    for line, text in enumerate(islice(_text_lines(source), MOST_ROWS + 1), start=1):
+def _json_lines(source: Path, columns: Columns) -> Iterator[Record]:
+    for line, text in enumerate(_text_lines(source), start=1):
         try:
             if text.strip():
-                yield line, {**json.loads(text, parse_int=str, parse_float=str)}
+                fields = {**json.loads(text, parse_int=str, parse_float=str)}
+                yield line, with_nested(fields, columns.label)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(
                 f"{source}, line {line} is not a JSON object. Write each line as "
@@ -221,20 +330,6 @@ def _record_lines(records: Callable[[], Iterable[Record]]) -> Iterator[Line]:
 def _sheets(source: Path) -> Iterator[Iterator[Line]]:
     from openpyxl import load_workbook
 
-    def lines(values: Any, formulas: Any) -> Iterator[Line]:
-        def rows(sheet: Any) -> Any:
-            sheet.reset_dimensions()  # some programs state them wrongly
-            return islice(sheet.iter_rows(), MOST_ROWS + 1)
-
-        try:
-            for line, (row, written) in enumerate(
-                zip(rows(values), rows(formulas), strict=True), 1
-            ):
-                cells = [*map(_shown, row[:_MOST_EXCEL_COLUMNS], written)]
-                yield line, cells + [""] * (_MOST_EXCEL_COLUMNS - len(cells))
-        except Exception as error:
-            raise _damaged(source, error) from error
-
     try:
         with zipfile.ZipFile(source) as archive:
             _require_small(source, sum(entry.file_size for entry in archive.infolist()), MOST_BYTES)
@@ -246,7 +341,41 @@ def _sheets(source: Path) -> Iterator[Iterator[Line]]:
     with closing(books[0]), closing(books[1]):
         for values, formulas in zip(books[0].worksheets, books[1].worksheets, strict=True):
             if values.sheet_state == "visible":
-                yield lines(values, formulas)
+                yield _sheet_lines(values, formulas, source)
+
+
+def _sheet_lines(values: Any, formulas: Any, source: Path) -> Iterator[Line]:
+    """A cell that is merged down over several rows is in each of them."""
+    try:
+        for sheet in (values, formulas):
+            sheet.reset_dimensions()  # some programs state them wrongly
+        starting, merged = _merged_ranges(values), dict[int, tuple[int, str]]()
+        rows = zip(values.iter_rows(), formulas.iter_rows(), strict=True)
+        for line, (row, written) in enumerate(rows, start=1):
+            require_few_rows(source, line)
+            cells = [*map(_shown, row[:_MOST_EXCEL_COLUMNS], written)]
+            cells += [""] * (_MOST_EXCEL_COLUMNS - len(cells))
+            merged |= {at: (last, cells[at]) for at, last in starting.get(line, ())}
+            for at, (last, text) in merged.items():
+                cells[at] = text if line <= last else cells[at]
+            yield line, cells
+    except InputError:
+        raise
+    except Exception as error:
+        raise _damaged(source, error) from error
+
+
+def _merged_ranges(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """The column and last line of each merged range, by its first line."""
+    from openpyxl.utils import range_boundaries
+
+    found: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as xml:  # openpyxl lists them only if it loads every cell at once
+        for reference in _MERGED_CELLS.findall(xml.read()):
+            left, top, _, bottom = range_boundaries(reference.decode())
+            if left and top and bottom and left <= _MOST_EXCEL_COLUMNS:
+                found.setdefault(top, []).append((left - 1, bottom))
+    return found
 
 
 def _shown(cell: Any, written: Any) -> str:

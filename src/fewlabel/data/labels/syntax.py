@@ -3,24 +3,30 @@
 A label is always text, as a cell holds it. A blank one means that the image is unlabelled.
 """
 
+import ast
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from fewlabel.data.labels.values import listed_names
 from fewlabel.errors import InputError, some_of
-from fewlabel.runtime.progress import say
 
 NO_CLASS = "none"  # the label of an image that has none of the classes
 _SEPARATOR = re.compile("[;|]")
+_COMMA = r"(?<!\d),|,(?!\d)"  # not the decimal comma of 1,5
 _LIST_OF_NUMBERS = re.compile(r"\[[-\d.,\s]+\]")
+_STRUCTURE = re.compile(r"""\[\s*[]{"']|\{\s*["']""")  # how a list of names or an object starts
+_LONGEST_LITERAL = 10_000
 _MARKS = {"0", "1", "0.0", "1.0", "True", "False"}
 _THE_FLAG = "If an image can have several classes, `fit` and `label` take --multi-label."
 
 
 class LabelSyntax(ABC):
     is_exclusive: bool  # whether an image's class rules out the others
+    how_to_join: str  # advice for a name that is meant as several classes
 
     @abstractmethod
     def names_in(self, cell: str, place: str) -> list[str]:
@@ -31,8 +37,8 @@ class LabelSyntax(ABC):
         """Why two different names cannot be given to one image, or a blank if they can."""
 
     @abstractmethod
-    def warn_of_joined(self, places: Mapping[str, str]) -> None:
-        """Warn of the first name that may be several classes. `places` says where each is."""
+    def joined(self, names: Collection[str]) -> list[str]:
+        """Those of a collection's names that could each be one class or several."""
 
     @abstractmethod
     def label_of(self, classes: Iterable[str]) -> str:
@@ -48,10 +54,10 @@ class LabelSyntax(ABC):
 
 @dataclass(frozen=True)
 class OneClass(LabelSyntax):
-    is_exclusive = True
+    is_exclusive, how_to_join = True, _THE_FLAG
 
     def names_in(self, cell: str, place: str) -> list[str]:
-        names = listed_names(cell, place)
+        names = _listed_names(cell, place)
         if names is None:
             return [cell]
         if len(names := list(dict.fromkeys(names))) > 1:
@@ -63,14 +69,8 @@ class OneClass(LabelSyntax):
     def conflict(self, name: str, other: str) -> str:
         return f"An image cannot have several labels: keep one of the two. {_THE_FLAG}"
 
-    def warn_of_joined(self, places: Mapping[str, str]) -> None:
-        for name, place in places.items():
-            if len(_parts(name)) > 1 or _is_made_of(name, places):
-                say(
-                    f"Warning: {place}: {name!r} is read as one class, not as several labels. "
-                    f"{_THE_FLAG}"
-                )
-                return
+    def joined(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if len(_parts(name)) > 1 or _is_made_of(name, names)]
 
     def label_of(self, classes: Iterable[str]) -> str:
         return next(iter(classes), "")
@@ -86,12 +86,12 @@ class OneClass(LabelSyntax):
 class SeveralClasses(LabelSyntax):
     """The classes in sorted order, joined by semicolons; or `NO_CLASS`."""
 
-    is_exclusive = False
+    is_exclusive, how_to_join = False, "If it is several, put a ; between them."
 
     def names_in(self, cell: str, place: str) -> list[str]:
         if not (cell := cell.strip()):
             return []
-        listed = listed_names(cell, place)
+        listed = _listed_names(cell, place)
         if _LIST_OF_NUMBERS.fullmatch(cell):
             listed = re.findall(r"[-\d.]+", cell)
         if listed and len(listed) > len({*listed}) and {*listed} <= _MARKS:
@@ -112,11 +112,8 @@ class SeveralClasses(LabelSyntax):
             return ""
         return f"{NO_CLASS!r} means that the image has no class, so it cannot stand beside one."
 
-    def warn_of_joined(self, places: Mapping[str, str]) -> None:
-        for name, place in places.items():
-            if re.search(r"(?<!\d),|,(?!\d)", name) or _is_made_of(name, places):
-                say(f"Warning: {place}: {name!r} is read as one class. Join several with a ;")
-                return
+    def joined(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if re.search(_COMMA, name) or _is_made_of(name, names)]
 
     def label_of(self, classes: Iterable[str]) -> str:
         return ";".join(sorted(set(classes) - {NO_CLASS})) or NO_CLASS
@@ -138,5 +135,48 @@ def _parts(text: str, separator: str | re.Pattern[str] = _SEPARATOR) -> list[str
 
 def _is_made_of(name: str, others: Container[str]) -> bool:
     """Whether it is several words, of which each is a class."""
-    words = _parts(name, r"\s|(?<!\d),|,(?!\d)")  # not the decimal comma of 1,5
+    words = _parts(name, rf"\s|{_COMMA}")
     return len(words) > 1 and all(word in others for word in words)
+
+
+def _listed_names(cell: str, place: str) -> list[str] | None:
+    """The names in a cell that is a list or Label Studio's answer. None if it is plain text."""
+    if not _STRUCTURE.match(cell):
+        return None
+    names = _names_in(_parsed(cell))
+    if names is None:
+        raise InputError(
+            f"{place}: the label {cell[:50]!r} is not a class; it may be a box or a mask. "
+            "Export one class for each whole image, or name another column with --label-column."
+        )
+    return names
+
+
+def _parsed(cell: str) -> Any:
+    """The value of JSON, or of a list as Python prints it; or else the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    if len(cell) < _LONGEST_LITERAL:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell.replace("' '", "', '"))  # NumPy prints no commas
+    return cell
+
+
+def _names_in(value: Any) -> list[str] | None:
+    """None if the value is anything but class names."""
+    names = []
+    for item in value if isinstance(value, list) else [value]:
+        match item:
+            case str():
+                names.append(item)
+            case {"choices": [*choices]} if "x" not in item:
+                names += map(str, choices)
+            case {"taxonomy": [*branches]} if all(isinstance(b, list) for b in branches):
+                names += ["/".join(map(str, branch)) for branch in branches]
+            case {"text": [*texts]} if "x" not in item:
+                names += map(str, texts)
+            case {"rating": number} | {"number": number} if "x" not in item:
+                names.append(str(number))
+            case _:
+                return None
+    return names
