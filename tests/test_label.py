@@ -1,8 +1,13 @@
 """The labelling page's server and its file, without a browser."""
 
 import io
+import queue
 import socket
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import numpy as np
 import pytest
@@ -16,6 +21,7 @@ from fewlabel.data.labels.columns import USUAL_COLUMNS
 from fewlabel.data.labels.label_file import LabelFile, class_name
 from fewlabel.data.labels.labelled import read_labels
 from fewlabel.errors import InputError
+from fewlabel.labelling import server
 from fewlabel.labelling.app import make_app
 from fewlabel.labelling.session import open_session
 from fewlabel.options.labelling import LabelOptions
@@ -90,10 +96,10 @@ def test_a_spreadsheets_file_keeps_its_form(data, tmp_path):
     path.chmod(0o640)
     file = opened(path, data)
     assert file.asked == [B]
-    changes = [file.assign([B], "b;c"), file.assign([C], "=1+1")]
-    expected = original.replace(b"01.png;", b'01.png;"b;c"') + f";{C};'=1+1\r\n".encode()
+    changes = [file.assign([B], "b;"), file.assign([C], "=1+1")]
+    expected = original.replace(b"01.png;", b'01.png;"b;"') + f";{C};'=1+1\r\n".encode()
     assert path.read_bytes() == expected and path.stat().st_mode & 0o777 == 0o640
-    assert as_fit_reads(path, data).labels == file.labelled.labels == {A: "a", B: "b;c", C: "=1+1"}
+    assert as_fit_reads(path, data).labels == file.labelled.labels == {A: "a", B: "b;", C: "=1+1"}
     with pytest.raises(InputError, match="already labelled"):
         file.assign([A], "other")
     changes += [file.relabel([A, B], "d"), file.replace_class("d", "e", note_old=False)]
@@ -147,7 +153,7 @@ def test_images_confirmed_together_are_one_group(serving, data, tmp_path):
     assert len(labelled) == 7 and len(set(labelled.related(labelled.images))) == 4
 
 
-@given(st.lists(st.text(" aA\n\t\"',;=#é", min_size=1, max_size=4), min_size=1, max_size=3))
+@given(st.lists(st.text(" aA\n\t\"',=#é", min_size=1, max_size=4), min_size=1, max_size=3))
 def test_whatever_is_typed_reads_back(data, tmp_path_factory, typed):
     file = opened(path := tmp_path_factory.mktemp("typed") / "labels.csv", data)
     for name, text in zip((A, B, C), filter(str.strip, typed), strict=False):
@@ -161,3 +167,52 @@ def test_what_cannot_be_served_is_refused_at_once(cli, data, dinov2, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         outcome = cli(*words, tmp_path / "labels.csv", "--port", taken.getsockname()[1])
     assert outcome.status == 2 and "--port" in outcome.err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("text", [None, "", "path,label\n"])
+def test_a_link_to_the_file_stays_a_link(text, data, tmp_path):
+    (link := tmp_path / "labels.csv").symlink_to(real := tmp_path / "shared.csv")
+    if text is not None:
+        real.write_text(text)
+    opened(link, data).assign([A], "a")
+    assert link.is_symlink() and real.read_text() == f"path,label\n{A},a\n"
+
+
+def test_the_browser_is_given_a_private_file_and_not_the_token(monkeypatch, capsys):
+    given, seen = queue.Queue(), {}
+
+    def look():
+        seen["argument"] = given.get(timeout=10)
+        page = seen["page"] = Path(url2pathname(urlparse(seen["argument"]).path))
+        seen.update(text=page.read_text(), mode=page.parent.stat().st_mode)
+
+    monkeypatch.setattr(server.webbrowser, "open", given.put)
+    monkeypatch.setattr(server, "make_app", lambda *_, **__: None)
+    monkeypatch.setattr(server, "make_server", lambda *_, **__: SimpleNamespace(serve_forever=look))
+    with server.listen(0) as listener:
+        server.serve(SimpleNamespace(file=SimpleNamespace(path="a.csv")), listener, browser=True)
+    address = capsys.readouterr().err.split()[2]
+    assert f"url={address}" in seen["text"] and address.split("/")[3] not in seen["argument"]
+    assert not seen["mode"] & 0o077 and not seen["page"].exists()
+
+
+def test_the_page_answers_in_another_tools_file_as_that_tool_would(data, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(
+        "File,RelativePath,label,animal_id\ndown00.png,down,-1,7\ndown01.png,down,a,7\n"
+    )
+    file = opened(path, data)
+    assert file.asked == [A]
+    for name in (A, C):
+        file.assign([name], "b")
+    assert path.read_text().endswith(
+        "down00.png,down,b,7\ndown01.png,down,a,7\ndown02.png,down,b,\n"
+    )
+    assert (
+        file.labelled.groups == as_fit_reads(path, data).groups == dict.fromkeys((A, B), "animal=7")
+    )
+
+
+def test_a_file_of_several_classes_an_image_is_not_reopened_as_one_of_single_ones(data, tmp_path):
+    (path := tmp_path / "labels.csv").write_text(f"path,label\n{A},rust;scab\n")
+    with pytest.raises(InputError, match="--multi-label"):
+        opened(path, data)

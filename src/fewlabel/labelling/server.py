@@ -4,7 +4,10 @@ import secrets
 import socket
 import threading
 import webbrowser
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from werkzeug.serving import WSGIRequestHandler, make_server
 
@@ -38,9 +41,22 @@ def serve(session: LabellingSession, listener: socket.socket, *, browser: bool) 
         _LOOPBACK, port, app, threaded=True, request_handler=_Quiet, fd=listener.fileno()
     )
     address = f"http://{_LOOPBACK}:{port}/{token}/"
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), _opened_in_browser(address) if browser else nullcontext():
         say(f"Label at {address}")
         say(f"Each answer is saved to {session.file.path} at once. Press Ctrl-C to finish.")
-        if browser:  # which, in a terminal, may not return until it is closed
-            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
         server.serve_forever()
+
+
+@contextmanager
+def _opened_in_browser(address: str) -> Iterator[None]:
+    """Other users can read a browser's command line, so it gets a private file that leads on."""
+    parent = Path.home() if Path("/snap/bin").is_dir() else None  # a snap has a /tmp of its own
+    with TemporaryDirectory(prefix="fewlabel-page-", dir=parent) as folder:
+        page = Path(folder, "open.html").resolve()
+        page.write_text(
+            f'<!doctype html><meta http-equiv="refresh" content="0; url={address}">'
+            f'<a href="{address}">Open the labelling page</a>'
+        )
+        # A browser in a terminal may not return until it is closed.
+        threading.Thread(target=webbrowser.open, args=[page.as_uri()], daemon=True).start()
+        yield
