@@ -74,7 +74,7 @@ def test_each_use_takes_its_own_split(train, test, tmp_path):
 @pytest.mark.parametrize(
     ("folders", "classes"),
     [
-        ("bus train/steam train/diesel", "bus train train"),
+        ("bus train", "bus train"),
         ("valid invalid", "valid invalid"),
         ("blood_test freight_train cat", "blood_test freight_train cat"),
         ("data/set/a data/set/b/day1", "a b"),
@@ -107,9 +107,9 @@ def test_a_class_without_test_images_is_named(tmp_path):
     assert unknown_class_notes(train, train, Path("one")) == []
 
 
-@pytest.mark.parametrize("other", ["thumbnails", "test", "annotations"])
+@pytest.mark.parametrize("other", ["thumbnails", "test", "train/cat"])
 def test_a_folder_that_is_seldom_a_class_is_refused(other, tmp_path):
-    with pytest.raises(InputError, match=f"{other} may be a class"):
+    with pytest.raises(InputError, match=f"{other.partition('/')[0]} may be a class"):
         labels(touch(tmp_path, "a/1.png", "b/1.png", f"{other}/1.png"))
 
 

@@ -161,6 +161,14 @@ def test_nothing_ticked_is_none_of_the_classes(read):
     assert read([task(A, kind=ticked("x")), task(B)]).labels == {A: "x"}
 
 
+def test_two_peoples_answers_are_not_added_up(read):
+    both = [each for own in "xy" for each in task(A, kind=ticked(own))["annotations"]]
+    text = f"image,annotation_id,kind\n{A},1,x\n{A},2,y"
+    for content in ([task(A) | {"annotations": both}], text):
+        with pytest.raises(InputError, match="disagree about 'x', 'y'"):
+            read(content, syntax=SEVERAL_CLASSES)
+
+
 @pytest.mark.parametrize(
     ("content", "suffix"),
     [

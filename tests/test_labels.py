@@ -71,7 +71,7 @@ def test_accents_match_however_they_are_stored(labels_from):
 
 def test_spaces_around_a_class_are_dropped_and_mentioned(labels_from, capsys):
     assert set(labels_from("path,label\na.png,cat\nb c.png,cat \n").values()) == {"cat"}
-    assert "line 3: 'cat '" in capsys.readouterr().err
+    assert "reading 'cat ' as 'cat'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

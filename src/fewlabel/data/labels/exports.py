@@ -61,6 +61,15 @@ def with_nested(fields: dict[str, Any], asked: str | None) -> dict[str, Any]:
     return fields
 
 
+def require_agreement(one: set[str], other: set[str], place: str) -> None:
+    """Each annotation lists all of an image's classes, so two of them cannot be added up."""
+    if one != other:
+        raise InputError(
+            f"{place}: the image's annotations disagree about {some_of(sorted(one ^ other))}. "
+            "Keep one of them."
+        )
+
+
 def _task_records(tasks: list[dict[str, Any]], source: Path, columns: Columns) -> list[Record]:
     """A record for each annotation. A task's imported field is the label only if it is named."""
     annotations = [
@@ -78,10 +87,15 @@ def _task_records(tasks: list[dict[str, Any]], source: Path, columns: Columns) -
     if names:
         found = usual_labels([*map(plain, names)]) or range(len(names))
         question = names[only_label(found, names, source)]
+        first_answers: dict[int, set[str]] = {}
         for number, data, annotation, answers in annotations:
             # An annotation can be made from a prediction without anybody looking at it.
             is_unseen = annotation.get("parent_prediction") and not annotation.get("lead_time")
             path, answer = _image_in(data, columns), answers.get(question, [])
+            if not (is_unseen or columns.syntax.is_exclusive):
+                place = f"{source}, item {number}"
+                own = {*columns.syntax.names_in(json.dumps(answer), place)}
+                require_agreement(first_answers.setdefault(number, own), own, place)
             records.append((number, _record(path, answer, data, columns, by_model=is_unseen)))
     elif columns.label:
         for number, task in enumerate(tasks, start=1):

@@ -49,13 +49,12 @@ def classes_by_folder(
     if others := sorted(folders.keys() - classes.keys()):
         say(f"The images in {some_of(others)} get no label: such a folder is no class.")
     _refuse_sorted(here / name for name in classes)
-    if doubtful := [name for name in classes if plain(name) in _SELDOM_CLASSES]:
-        raise InputError(
-            f"The folder {here / doubtful[0]} may be a class, or another part of a data set. "
-            "Move it out or, if it is a class, rename it."
-        )
-    if doubtful := [name for name in classes if _split_of(name) and _subfolders(classes[name])]:
-        say(f"Reading {some_of(doubtful)} as a class. If it is none, move it out of {here}.")
+    for name, own in classes.items():
+        if plain(name) in _SELDOM_CLASSES or (_split_of(name) and _subfolders(own)):
+            raise InputError(
+                f"The folder {here / name} may be a class, or another part of a data set. Give "
+                "the folder that holds only classes or, if this is one, rename it."
+            )
     return {image: name for name in classes for image in folders[name]}
 
 

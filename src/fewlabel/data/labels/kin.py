@@ -23,11 +23,9 @@ _SUBJECTS = (
     *("group", "specimen", "slide", "lesion", "exam", "series", "field", "plot", "plant", "tree"),
     *("observation", "video", "sequence", "seq", "event", "burst", "scene"),
 )
-# The columns that name one. Without such an ending, `plant` or `lesion` may as well be a class.
-_SUBJECT_IN = {
-    subject + ending: subject
-    for subject in _SUBJECTS
-    for ending in ("id", "uid", "no", "number", *[""] * (subject == "patient"))
+# The columns that name one. Without the ending id, `plant` or `lesion` may as well be a class.
+_SUBJECT_IN = dict.fromkeys(("patient", "patientno", "patientnumber"), "patient") | {
+    f"{subject}id": subject for subject in _SUBJECTS
 }
 _FEWEST_SUBJECTS = 8  # in a column of another name; fewer values are likelier grades or kinds
 _LEAST_AGREEMENT = 0.5  # of the labels that share a value, from chance (0) to always (1)

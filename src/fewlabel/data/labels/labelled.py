@@ -22,7 +22,6 @@ from fewlabel.data.labels.in_memory import rows_in_memory
 from fewlabel.data.labels.kin import related_pairs
 from fewlabel.data.labels.matching import (
     Matcher,
-    composed,
     scene_groups,
     tidy,
     window_advice,
@@ -164,7 +163,7 @@ def _own_labels(source: Path, images: Images, columns: Columns, split: Split | N
     for table in filter(Path.is_file, (source / name for name in METADATA_FILES)):
         try:
             rows = read_rows(table, columns, one_hot=is_flat or not syntax.is_exclusive)
-            return _from_rows(rows, images, source, table, syntax)
+            return match_rows(without_predictions(rows, table), images, source, table, syntax)
         except NoHeader:  # it holds captions, say
             if columns != USUAL_COLUMNS:
                 raise
@@ -178,8 +177,7 @@ def _own_labels(source: Path, images: Images, columns: Columns, split: Split | N
     if labels := labels_of(packed, columns.label):
         named = ((n, own) for n, cell in labels.items() for own in _names(cell, n, syntax))
         rows = _restored([Row(0, name, own) for name, own in named], source, syntax)
-        found = [(row.path, repr(row.path), row.label) for row in rows]
-        return _labelled(images, found, source, syntax)
+        return _labelled(images, [(row.path, row) for row in rows], source, syntax)
     if not syntax.is_exclusive:
         raise InputError(
             f"{source} is a folder, and class folders do not say which other classes an image "
@@ -191,7 +189,8 @@ def _own_labels(source: Path, images: Images, columns: Columns, split: Split | N
         for name, origin in packed.items()
     } or {name: name for name in images}
     classes = classes_by_folder(inner, source, split)
-    return _labelled(images, [(n, "its folder", own) for n, own in classes.items()], source, syntax)
+    found = [(name, Row(0, name, visible(own).strip())) for name, own in classes.items()]
+    return _labelled(images, found, source, syntax)
 
 
 def read_labels(
@@ -199,8 +198,8 @@ def read_labels(
 ) -> Labelled:
     """Read `source`, for the `images` found in `folder`. Images there keep their names."""
     if isinstance(source, InMemory):
-        rows = rows_in_memory(source, images, folder, columns)
-        return _from_rows(rows, images, folder, source, columns.syntax)
+        rows = without_predictions(rows_in_memory(source, images, folder, columns), source)
+        return match_rows(rows, images, folder, source, columns.syntax)
     if not source.exists():
         raise InputError(
             f"{source} does not exist. Give --labels a CSV file with the columns path,label, "
@@ -216,7 +215,7 @@ def read_labels(
         rows = [
             Row(n, name, own) for n, (name, c) in cells for own in _names(c, name, found.syntax)
         ]
-        return _from_rows(rows, images, folder, source, columns.syntax)
+        return match_rows(rows, images, folder, source, columns.syntax)
     outside = f"({source.resolve().name})"  # the same however the folder's path was spelt
     known = {path: name for name, path in images.items()}
     paths, labels, groups = {}, dict[str, str](), {}
@@ -281,7 +280,7 @@ def _from_table(source: Path, images: Images, folder: Collection, columns: Colum
             )
         say(f"The labels are the shapes in {shapes}, and not the folders of {source}.")
     rows = rows_from_shapes(files, images, columns) if files else read_rows(source, columns)
-    return _from_rows(rows, images, folder, source, columns.syntax)
+    return match_rows(without_predictions(rows, source), images, folder, source, columns.syntax)
 
 
 def _holds_images(folder: Path) -> bool:
@@ -309,21 +308,11 @@ def _restored(rows: Sequence[Row], source: object, syntax: LabelSyntax) -> list[
                 f"several. {syntax.how_to_join} If it is one, join its words with a hyphen."
             )
     meant = {cell: changes.get(label, label) for cell, label in seen.items()}
-    if meant := {cell: new for cell, new in meant.items() if new != composed(cell.strip())}:
+    if meant := {cell: new for cell, new in meant.items() if new != cell}:
         shown = [f"{old!r} as {repr(new) if new else 'no label'}" for old, new in meant.items()]
         say(f"{source}: reading {', '.join(shown[:3])}{', and so on' if shown[3:] else ''}.")
         rows = [replace(row, label=meant.get(row.label, row.label)) for row in rows]
     return [row for row in rows if row.label]
-
-
-def _from_rows(
-    rows: Sequence[Row],
-    images: Images,
-    folder: Collection,
-    source: Path | InMemory,
-    syntax: LabelSyntax,
-) -> Labelled:
-    return match_rows(without_predictions(rows, source), images, folder, source, syntax)
 
 
 def match_rows(
@@ -353,51 +342,43 @@ def match_rows(
             missing += [place] if place not in missing[-1:] else []
             continue
         earlier = found.setdefault(names[0], row)
-        name, other = composed(row.label.strip()), composed(earlier.label.strip())
-        if name != other and (conflict := syntax.conflict(name, other)):
+        if row.label != earlier.label and (conflict := syntax.conflict(row.label, earlier.label)):
             raise InputError(
                 f"{place} is labelled {row.label!r} here and {earlier.label!r} above, in {unit} "
                 f"{earlier.line}. {conflict}"
             )
-        if row is earlier or name != other:
-            given.append((names[0], f"{unit} {row.line}", row.label))
+        given.append((names[0], row))
     if missing:
         more = f", nor are {len(missing) - 1:,} others" if missing[1:] else ""
         raise InputError(
             f"{missing[0]} is not an image in {folder}{more}. Remove such rows, "
             f"or write paths relative to that folder, like {next(iter(images))!r}."
         )
-    labelled = _labelled(images, given, source, syntax)
-    return replace(
-        labelled,
-        groups={name: found[name].group for name in labelled.images if found[name].group},
-        chosen={name: found[name].chosen for name in labelled.images if found[name].chosen},
-    )
+    return _labelled(images, given, source, syntax)
 
 
 def _labelled(
-    images: Images, found: Sequence[tuple[str, str, str]], source: object, syntax: LabelSyntax
+    images: Images, found: Sequence[tuple[str, Row]], source: object, syntax: LabelSyntax
 ) -> Labelled:
-    """`found` has images, each with a place in the `source` and a class as it is written there."""
-    places: dict[str, str] = {}
-    for _, place, label in found:
-        places.setdefault(visible(label), place)
-    spellings: dict[str, str] = {}
-    for label, place in places.items():
-        other = spellings.setdefault(spelling(label), label)
-        if other.strip() != label.strip():
+    """`found` has the images' names, each with one of its rows."""
+
+    def place(row: Row) -> str:
+        return f"{row_unit(source)} {row.line}" if row.line else repr(row.path)
+
+    rows, spellings = defaultdict[str, list[Row]](list), dict[str, Row]()
+    for name, row in found:
+        rows[name].append(row)
+        if (other := spellings.setdefault(spelling(row.label), row)).label != row.label:
             raise InputError(
-                f"{source}, {place}: the class {label!r} differs from {other!r} "
-                f"({places[other]}) only in case or spaces. Spell them alike or, if they are two "
+                f"{source}, {place(row)}: the class {row.label!r} differs from {other.label!r} "
+                f"({place(other)}) only in case or spaces. Spell them alike or, if they are two "
                 "classes, rename one."
             )
-        if other != label:
-            say(
-                f"{source}, {place}: {label!r} and {other!r} ({places[other]}) differ only in "
-                "the spaces around them, and are read as one class."
-            )
-    classes = defaultdict[str, list[str]](list)
-    for name, _, label in found:
-        classes[name].append(visible(label).strip())
-    labels = {name: syntax.label_of(classes[name]) for name in sorted(classes)}
-    return Labelled({name: images[name] for name in labels}, labels, syntax=syntax)
+    names = sorted(rows)
+    return Labelled(
+        {name: images[name] for name in names},
+        {name: syntax.label_of(row.label for row in rows[name]) for name in names},
+        {name: rows[name][0].group for name in names if rows[name][0].group},
+        {name: rows[name][0].chosen for name in names if rows[name][0].chosen},
+        syntax=syntax,
+    )

@@ -19,6 +19,7 @@ from fewlabel.data.labels.exports import (
     Record,
     cvat_records,
     json_records,
+    require_agreement,
     with_nested,
 )
 from fewlabel.data.labels.header import Header, Line, cell_at, find_columns, with_label_column
@@ -193,12 +194,15 @@ def _readings(source: Path, columns: Columns) -> Iterator[Iterator[Line]]:
 def _rows(source: object, lines: Iterable[Line], header: Header, columns: Columns) -> list[Row]:
     start, rows, is_from_model = f"{source}, {row_unit(source)}", [], header.is_from_predict
     notes, note_columns = dict[str, list[str]](), header.notes  # each path's label, and its notes
+    first_answers: dict[str, set[str]] = {}
     for line, cells in lines:
         if cells == header.titles:  # as where two files were joined
             continue
         path, confidence = header.path_in(cells), cell_at(cells, header.confidence)
         if not (names := _names_in(cells, path, header, columns, f"{start} {line}")):
             continue
+        if "annotationid" in header.others:
+            require_agreement(first_answers.setdefault(path, {*names}), {*names}, f"{start} {line}")
         is_from_model = is_from_model or bool(_FRACTION.fullmatch(confidence.strip()))
         about = header.group_in(cells), header.chosen_in(cells), not is_blank(confidence)
         rows += [Row(line, path, name, *about) for name in names]
