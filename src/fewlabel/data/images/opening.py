@@ -9,7 +9,6 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image
 
-from fewlabel.data.images.array_files import array_raster, npy_raster, tiff_raster
 from fewlabel.data.images.dicom import dicom_raster
 from fewlabel.data.images.kinds import (
     CUT_IT,
@@ -19,7 +18,8 @@ from fewlabel.data.images.kinds import (
     require_within_limits,
 )
 from fewlabel.data.images.origins import Item, Member, Origin, Window, open_file
-from fewlabel.data.images.raster import Raster, Values, projected_frames
+from fewlabel.data.images.raster import Raster, Values, array_raster, npy_raster, projected_frames
+from fewlabel.data.images.tiff import tiff_raster
 from fewlabel.errors import require_extra
 
 Opened = Image.Image | Values | Raster  # an 8-bit picture; a small one's RGB pixels; anything else

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,6 +130,37 @@ class Raster:
                 "floats in 0..1, or fit on images like this one"
             )
         return Range(low=(0,) * bands.channels, high=(top,) * bands.channels)
+
+
+def array_raster(
+    shape: tuple[int, ...], value_type: np.dtype[Any], read: Callable[[], Values]
+) -> Raster:
+    """An array of [H, W], [H, W, C] or [C, H, W], with no label on its axes."""
+    while len(shape) > 3 and shape[0] == 1:
+        shape = shape[1:]
+    if len(shape) not in (2, 3):
+        raise ValueError(f"its shape is {shape}, and an image has two or three axes")
+    sides = (*shape, 1)[:3]
+    first, middle, last = sides
+    # A square image's bands are on the odd axis out. Otherwise they are on the shorter end.
+    planar = len(shape) == 3 and first != middle and (middle == last or first < last)
+    planar &= last not in (1, 3) or first in (1, 3)
+
+    def values() -> Values:
+        return np.moveaxis(read().reshape(sides), 0 if planar else 2, 2)
+
+    sizes = (middle, last, first) if planar else (first, middle, last)
+    may_be_alpha = sizes[2] == 4 and value_type == np.uint8
+    return Raster(sizes, value_type, values, "alpha or band" if may_be_alpha else "band")
+
+
+def npy_raster(file: IO[bytes]) -> Raster:
+    npy = np.lib.format
+    first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+    shape, _, value_type = read_header(file)
+    file.seek(0)
+    return array_raster(shape, value_type, lambda: np.load(file, allow_pickle=False))
 
 
 def other_bands(count: int, bands: Bands) -> ValueError:

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from fewlabel.data.images.array_files import extra_band
 from fewlabel.data.images.kinds import Stack, is_slide, require_within_limits
 from fewlabel.data.images.opening import is_tiff, opened
 from fewlabel.data.images.origins import Origin, Scene, Window, open_file, stamp
 from fewlabel.data.images.raster import Extra, Raster, Values, on_white
+from fewlabel.data.images.tiff import extra_band
 from fewlabel.data.scenes.placement import JPEG_2000, has_sidecar, open_dataset
 from fewlabel.errors import InputError
 
