@@ -185,8 +185,8 @@ def test_a_fourth_band_is_data_unless_it_looks_like_transparency(tmp_path):
     assert (quarters(tmp_path / "a.tif") == expected).all()
 
 
-@pytest.mark.parametrize("suffix", ["tif", "gif", "webp"])
-def test_only_the_first_page_is_read(suffix, tmp_path):
+@pytest.mark.parametrize("suffix", ["gif", "webp"])
+def test_an_animation_is_read_as_its_first_frame(suffix, tmp_path):
     first, second = Image.fromarray(SCENE), Image.fromarray(255 - SCENE)
     first.save(tmp_path / f"a.{suffix}", save_all=True, append_images=[second], lossless=True)
     assert (quarters(tmp_path / f"a.{suffix}") == QUARTERS).all()
@@ -277,8 +277,8 @@ def test_classes_that_differ_only_above_255_stay_separable(tmp_path, dinov2, cap
         assert fewlabel.predict(tmp_path / "run", test / label / "0.tif").labels == [label]
     assert "Warning" not in capsys.readouterr().err
     for other_scale in (make(True) * 2, make(True) / 65535):
-        fewlabel.predict(tmp_path / "run", other_scale)
-        assert "learnt from other values" in capsys.readouterr().err
+        with pytest.raises(fewlabel.InputError, match="learnt from other values"):
+            fewlabel.predict(tmp_path / "run", other_scale)
 
 
 @pytest.mark.parametrize("start", ["public", "none"])

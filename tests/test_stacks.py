@@ -1,5 +1,7 @@
 """Images with several slices or frames."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tifffile
@@ -8,9 +10,11 @@ from PIL import Image
 import fewlabel
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.decode import decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import scan
+from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.models.bundle import load_bundle, save_bundle
 
 SLICES = np.random.default_rng(0).integers(0, 256, (5, 2, 8, 8)).astype(np.uint16)  # [Z, C, H, W]
@@ -43,15 +47,21 @@ WRITERS = {
     "a.gif": (frames, GREY),
     "a.png": (frames, GREY),
 }
+Z_STACKS = ("z.tif", "channels.tif", "a.ome.tif", "volume.tif")
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_stacks_are_mentioned_once_and_projected(name, tmp_path, capsys):
+def test_a_z_stack_is_projected_and_other_stacks_need_a_choice(name, tmp_path, capsys):
     write, slices = WRITERS[name]
     write(tmp_path / name)
-    write(tmp_path / f"another {name}")
-    measure_bands(scan(tmp_path))
-    assert capsys.readouterr().err.count("--stack max") == 1
+    for images in (scan(tmp_path), scan(tmp_path, tiling=Tiling(4, 4))):
+        bands = measure_bands(images)
+        read = decoded_or_reason(
+            partial(decode_whole, side=4, bands=bands), next(iter(images.values()))
+        )
+        assert (bands.stack == "max") == (name in Z_STACKS)
+        assert ("--stack first, max" in str(read)) == (name in ("bytes.tif", "pages.tif"))
+        assert capsys.readouterr().err.count("maximum of its slices") == (name in Z_STACKS)
     for stack, expected in (("max", slices.max(axis=0)), ("mean", slices.mean(axis=0).round())):
         with opened(tmp_path / name, stack=stack) as raster:
             assert (raster.upright() == np.moveaxis(expected, 0, 2)).all()
@@ -80,7 +90,7 @@ def test_a_model_keeps_its_projection(dinov2, tmp_path):
     frames(tmp_path / "a.tif")
     images = scan(tmp_path)
     first, projected = measure_bands(images), measure_bands(images, stack="max")
-    assert "stack" not in first.model_dump_json() and not first.suit(projected)
+    assert not first.suit(projected)
     assert Bands(**projected.model_dump()) == projected
     model = load_bundle(dinov2).for_bands(projected, images).at_size(32)
     bands = model.for_bands(first, images).bands
@@ -90,7 +100,7 @@ def test_a_model_keeps_its_projection(dinov2, tmp_path):
 
 def test_inspect_reads_stacks_as_asked_and_not_as_its_model_does(dinov2, tmp_path, capsys):
     (images := tmp_path / "images").mkdir()
-    frames(images / "a.tif")
+    frames(images / "a.gif")
     found = scan(images)
     model = load_bundle(dinov2).for_bands(measure_bands(found, stack="max"), found)
     save_bundle(model.at_size(32), tmp_path / "model")

@@ -11,13 +11,14 @@ from pydantic import Field, ValidationError
 from torch import Tensor
 
 from fewlabel import migrations
-from fewlabel.data.images.band_statistics import measure_bands
+from fewlabel.data.images.band_statistics import measure_bands, require_same_measure
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Images, first_embedding
 from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.syntax import SEVERAL_CLASSES
 from fewlabel.data.scenes.cutting import large_image_notes
+from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
 from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_channels
@@ -103,7 +104,8 @@ class Bundle:
     def as_picked(self, found: Bands, images: Images, stack: Stack | None = None) -> Bands:
         """`found` for the bands and projection that this model has, unless others were picked."""
         own = self.bands
-        if not stack and own.stack != "first" and found.stack == "first":
+        was_chosen = own.stack in ("max", "mean") or (own.stack == "first" and own.calibrated)
+        if not stack and was_chosen and found.stack != own.stack:
             say(f"Keeping to the model's --stack {own.stack}.")
             found = measure_bands(images, found.picked or (), stack=own.stack, quiet=True)
         if own.picked and not found.picked and (found.count or 3) == own.count:
@@ -209,20 +211,18 @@ def for_embeddings(embeddings: Images) -> Bundle:
 def ready_for(
     bundle: Bundle, images: Images, picked: Sequence[int] = (), stack: Stack | None = None
 ) -> Bundle:
-    """The model set up for these images' bands. A run's model keeps its own scale."""
+    """The model set up for these images' bands. A run's model refuses images on another scale."""
     bundle.require_compatible(images)
     if bundle.encoder.takes_embeddings:
         return bundle
     for note in large_image_notes(images, bundle.image_size):
         say(note)
-    found = measure_bands(images, picked, stack=stack or bundle.bands.stack)
     if picked or stack or not bundle.size_is_settled:
+        found = measure_bands(images, picked, stack=stack or bundle.bands.stack)
         return bundle.for_bands(found, images, stack)
-    if not bundle.bands.can_scale(found := bundle.as_picked(found, images)):
-        say(
-            f"Warning: the model learnt from other values ({bundle.bands}) than these images have "
-            f"({found}), so they may look too dark or too bright to it."
-        )
+    own, used = bundle.tiling, tiling_of(images)
+    is_overruled = own and used and (own.tile, own.pixel_metres) != (used.tile, used.pixel_metres)
+    require_same_measure(images, bundle.bands, of_size=not is_overruled)
     return bundle
 
 

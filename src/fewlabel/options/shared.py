@@ -1,13 +1,13 @@
 """The groups of options that several commands have."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.syntax import SEVERAL_CLASSES
-from fewlabel.data.scenes.tiling import Tiling
+from fewlabel.data.scenes.tiling import NewTiling, Tiling
 from fewlabel.errors import InputError
 from fewlabel.options import values
 from fewlabel.options.declaration import Options, flag, option
@@ -103,10 +103,15 @@ class TileOptions(Options, kw_only=True):
                 raise InputError("--stride and --magnification are for windows. Add --tile PX.")
             return None
         asked = {n: value for n, value in self.values_of(TileOptions).items() if value}
-        kept = asdict(own) if own else {}
-        if own and not self.tile:
+        if self.tile:
+            asked.setdefault("stride", self.tile)
+        if not own:
+            return NewTiling(**asked)
+        if not self.tile:
             say(f"Keeping to the model's --tile {own.tile}.")
-        return Tiling(**kept | ({"stride": self.tile} if self.tile else {}) | asked)
+        if self.magnification and own.magnification and own.pixel_metres:
+            asked["pixel_metres"] = own.pixel_metres * (own.magnification / self.magnification)
+        return replace(own, **asked)
 
     @property
     def tile_flags(self) -> list[str]:

@@ -1,13 +1,14 @@
 """How a collection's stored values become an encoder's channels. It is saved with the model."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
+from pydantic import PositiveInt
 
-from fewlabel.data.images.kinds import Stack
+from fewlabel.data.images.kinds import Reading, StackRule
 from fewlabel.runtime.config import Settings
 
 Depth = Literal["integer", "float"]  # of values that are not bytes, which always span 0..255
+_MOST_ZOOM = 1.4
 
 
 class Range(Settings):
@@ -27,7 +28,7 @@ class Range(Settings):
 
 
 class Bands(Settings):
-    """The default is for ordinary pictures: grey or colour, read as 8-bit RGB."""
+    """A field that a saved model leaves out has its default, so no default may change."""
 
     count: PositiveInt | None = None  # in each file; None for pictures
     picked: tuple[PositiveInt, ...] | None = None  # numbered from 1; None takes all
@@ -36,15 +37,17 @@ class Bands(Settings):
     # Of each channel in 0..1. None where the encoder's own statistics apply.
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    stack: Stack = "first"
+    stack: StackRule = "first"
+    calibrated: bool = False  # whether values are taken in the files' units, or else as stored
+    # What the files say, if most of them agree:
+    names: tuple[str, ...] | None = None  # of each channel
+    units: tuple[str, ...] | None = None  # likewise; a blank where they do not say
+    colours: tuple[int, ...] | None = None  # the stored bands for red, green and blue, from 0
+    image_metres: float | None = None  # the side of a square that is as large as an image
 
-    @model_serializer(mode="wrap")
-    def _without_default_stack(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Saved models and cache keys mention the stack only if it is projected."""
-        fields = dump(self)
-        if self.stack == "first":
-            fields.pop("stack", None)
-        return fields
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.stack, self.calibrated)
 
     @property
     def channels(self) -> int:
@@ -61,32 +64,29 @@ class Bands(Settings):
     def decoded_bytes(self, side: int) -> int:
         return side * side * self.channels * (1 + self.wide)
 
+    def range_for(self, depth: Depth | None) -> Range | None:
+        """In the files' own units, it does not matter how a value is stored."""
+        if depth and depth not in self.ranges and self.calibrated and self.wide:
+            return next(iter(self.ranges.values()), None)
+        return self.ranges.get(depth) if depth else None
+
+    def covers_as_much(self, image_metres: float | None) -> bool:
+        """Whether images of that size show things about as large as the model saw them."""
+        if not (self.image_metres and image_metres):
+            return True
+        return 1 / _MOST_ZOOM < image_metres / self.image_metres < _MOST_ZOOM
+
     def suit(self, found: "Bands") -> bool:
         """Whether a model with these bands can read the collection that has `found` as it is."""
         if (self.count, self.picked, self.wide) != (found.count, found.picked, found.wide):
             return False
-        if self.stack != found.stack:
+        if self.stack != found.stack and (self.stack, found.stack) != ("first", "auto"):
             return False
-        return not self.wide or all(
-            depth in self.ranges and self.ranges[depth].overlaps(span)
-            for depth, span in found.ranges.items()
-        )
-
-    def can_scale(self, found: "Bands") -> bool:
-        """Whether images that have `found`, which may be only a few, are on this model's scale."""
-
-        def mostly_inside(span: Range, own: Range) -> bool:
-            return all(
-                min(high, top) - max(low, bottom) >= (high - low) / 4
-                for low, high, bottom, top in zip(
-                    span.low, span.high, own.low, own.high, strict=False
-                )
-            )
-
-        if not (self.wide and found.wide):
-            return self.wide == found.wide
-        return all(
-            depth in self.ranges and mostly_inside(span, self.ranges[depth])
+        said = ((self.names, found.names), (self.units, found.units))
+        if any(own and other and own != other for own, other in said):
+            return False
+        return self.covers_as_much(found.image_metres) and all(
+            not self.wide or (depth in self.ranges and self.ranges[depth].overlaps(span))
             for depth, span in found.ranges.items()
         )
 
@@ -99,8 +99,8 @@ class Bands(Settings):
             f"{depth} values from {min(span.low):g} to {max(span.high):g}"
             for depth, span in self.ranges.items()
         ]
-        projection = [] if self.stack == "first" else [f"the {self.stack} of each stack"]
+        projection = [f"the {self.stack} of each stack"] if self.stack in ("max", "mean") else []
         return ", ".join([which, *([] if self.wide else ["8-bit"]), *spans, *projection])
 
 
-PICTURES = Bands()
+PICTURES = Bands(stack="auto", calibrated=True)  # grey or colour, read as 8-bit RGB

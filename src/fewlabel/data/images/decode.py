@@ -1,7 +1,6 @@
 """From a stored image to upright, square pixels with the model's channels."""
 
 import math
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,10 +19,11 @@ from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import Images, Origin
 from fewlabel.data.images.raster import Raster, on_white, other_bands
 from fewlabel.errors import InputError, first_line
+from fewlabel.runtime.system import usable_cores
 
 Pixels = NDArray[Any]  # [H, W, C] of uint8 or uint16, over the type's whole range
 Outcome = TypeVar("Outcome")
-THREADS = min(os.cpu_count() or 1, 16)
+THREADS = min(usable_cores(), 16)
 
 _CHUNK = 16  # images that a thread takes at once
 _LARGE_VALUES = 1 << 26
@@ -115,7 +115,7 @@ def _decode(
         box = (left, top, left + edge, top + edge)
         return image.resize((side, side), Image.Resampling.BICUBIC, box)
 
-    with opened(origin, stack=bands.stack) as image:
+    with opened(origin, stack=bands.stack, calibrated=bands.calibrated) as image:
         if isinstance(image, Raster):
             with _room_for(math.prod(image.shape)):
                 return _from_raster(image, resized, bands)
@@ -159,6 +159,10 @@ def _from_raster(
     sources = raster.sources(bands)
     values = raster.upright()
     if raster.depth is None and raster.no_data is None and raster.shape[2] in (1, 3):
+        places = [number - 1 for number in bands.picked or (1, 2, 3)]
+        if raster.shape[2] == 3 and sources != places:  # its bands are stored in another order
+            stored, values = values, values.copy()
+            values[..., places] = stored[..., sources]
         picture = Image.fromarray(values[..., 0] if raster.shape[2] == 1 else values)
         return Decoded(_from_picture(picture, resized, bands), values.shape[:2])
     planes = [

@@ -1,21 +1,25 @@
-"""DICOM images as a viewer shows them, through pydicom. No header's text leaves this module."""
+"""DICOM images and their units, through pydicom. No header's text leaves this module."""
 
 import hashlib
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from fewlabel.data.images.kinds import Stack, is_dicom_start
+from fewlabel.data.images.kinds import Reading, is_dicom_start
 from fewlabel.data.images.origins import Member, open_file, stamp
-from fewlabel.data.images.raster import Raster, Values, projected
+from fewlabel.data.images.raster import Raster, Values, projected, projection_for
 from fewlabel.errors import require_extra
 from fewlabel.runtime.progress import say_once
 
 _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+# These give values with no fixed meaning, which each file's own window makes comparable.
+_UNCALIBRATED = ("MR", "CR", "DX", "MG", "IO", "PX", "RG", "RF", "XA", "US")
+_BELOW_AIR = -1100  # in Hounsfield units; a CT scanner pads with such values, and may not say so
 _IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID")  # the first that a file has counts
 _NOBODY = ("", "0", "anon", "anonymous", "anonymized", "anonymised", "none", "unknown")
 # The transfer syntaxes that Pillow cannot always decode: lossless or 12-bit JPEG, and later kinds.
@@ -25,8 +29,8 @@ _JPEG, _JPEG_LS, _JPEG_2000 = (
 )
 
 
-def dicom_raster(file: IO[bytes], *, stack: Stack = "first") -> Raster:
-    """A window or a colour image gives 8 bits. Other grey values keep their depth and units."""
+def dicom_raster(file: IO[bytes], reading: Reading) -> Raster:
+    """Grey values in their units, or else 8 bits as a viewer shows them."""
     header = _read(file)
     if not any(name in header for name in _PIXELS):
         raise ValueError("it is a DICOM file with no image, such as a report or a plan")
@@ -37,16 +41,32 @@ def dicom_raster(file: IO[bytes], *, stack: Stack = "first") -> Raster:
     if not all(header.get(name) for name in ("Rows", "Columns", "PhotometricInterpretation")):
         raise ValueError("its DICOM header does not say the image's size and colours")
     is_grey = header.PhotometricInterpretation.startswith("MONOCHROME")
-    is_shown = not is_grey or _is_for_display(header)
+    has_units = reading.calibrated and header.get("Modality") not in _UNCALIBRATED
+    is_shown = not is_grey or _is_bytes(header) or (_is_for_display(header) and not has_units)
 
     def frame(number: int) -> Values:
         stored = _stored(header, number)
-        return _grey(stored, header, number, is_shown) if is_grey else _colour(stored, header)
+        if not is_grey:
+            return _colour(stored, header)
+        values = _grey(stored, header, number, is_shown)
+        if reading.calibrated:
+            values[_is_padding(stored, header, number)] = 0 if is_shown else np.nan
+        return values
 
-    shape = (header.Rows, header.Columns, 1 if is_grey else 3)
+    shape, count = (header.Rows, header.Columns, 1 if is_grey else 3), _frame_count(header)
     kind = np.dtype(np.uint8 if is_shown else np.float32)
-    first = Raster(shape, kind, lambda: frame(0), may_stretch=True)
-    return projected(first, frame, _frame_count(header), stack)
+    first = Raster(shape, kind, lambda: frame(0), is_dicom=True)
+    if has_units and not is_shown:
+        first = replace(first, window=_window_bounds(header), units=_units(header))
+    return projected(first, frame, count, projection_for("?" * (count > 1), reading))
+
+
+def dicom_pixel_metres(file: IO[bytes]) -> float | None:
+    file.seek(0)
+    header = _read(file, stop_before_pixels=True)
+    measures = _of_frame(header, 0, "PixelMeasuresSequence")
+    millimetres = measures.get("PixelSpacing") or header.get("ImagerPixelSpacing") or 0
+    return float(np.abs(np.ravel(millimetres)).mean()) / 1000 or None
 
 
 def patient_of(origin: Path | Member) -> bytes | None:
@@ -134,12 +154,49 @@ def _colour(stored: Values, header: Any) -> Values:
     return _as_bytes(stored / (2**bits - 1)) if bits != 8 else stored.astype(np.uint8)
 
 
+def _is_bytes(header: Any) -> bool:
+    """Whether its grey values are stored as an 8-bit picture's are."""
+    is_plain = _rescaled(np.arange(2), _rescale(header, 0)).tolist() == [0, 1]
+    return header.get("BitsStored", 32) <= 8 and not header.get("PixelRepresentation") and is_plain
+
+
 def _is_for_display(header: Any) -> bool:
     """Whether the file says which grey values are black and white."""
-    rescale, window = _rescale(header, 0), _window(header, 0)
-    is_plain = _rescaled(np.arange(2), rescale).tolist() == [0, 1]
-    is_bytes = header.get("BitsStored", 32) <= 8 and not header.get("PixelRepresentation")
-    return bool(window.get("VOILUTSequence")) or _has_window(window) or (is_bytes and is_plain)
+    window = _window(header, 0)
+    return bool(window.get("VOILUTSequence")) or _has_window(window)
+
+
+def _window_bounds(header: Any) -> tuple[float, float] | None:
+    """The ends of its first window, among the values that `_grey` gives."""
+    if not _has_window(window := _window(header, 0)):
+        return None
+    centre, half = _first(window.WindowCenter), _first(window.WindowWidth) / 2
+    centre = float(_positive(np.array(centre), header, _rescale(header, 0)))
+    return centre - half, centre + half
+
+
+def _units(header: Any) -> tuple[str] | None:
+    known = {"BQML": "Bq/ml", "CNTS": "counts", "GML": "g/ml"}  # those that PET scanners use
+    unit = "HU" if header.get("Modality") == "CT" else known.get(str(header.get("Units")))
+    return (unit,) if unit else None
+
+
+def _is_padding(stored: Values, header: Any, number: int) -> Values:
+    """The pixels that only fill the rectangle, by the standard's part 3, C.7.5.1.1.2."""
+    names = ("PixelPaddingValue", "PixelPaddingRangeLimit")
+    # Some scanners write a negative value as if it had no sign.
+    ends = np.array([header.get(n) for n in names if isinstance(header.get(n), int)], np.int64)
+    ends = ends.astype(stored.dtype)
+    padding = (stored >= ends.min()) & (stored <= ends.max()) if ends.size else np.False_
+    if header.get("Modality") == "CT":
+        padding = padding | (_rescaled(stored, _rescale(header, number)) < _BELOW_AIR)
+    return np.broadcast_to(padding, stored.shape)
+
+
+def _positive(values: Values, header: Any, rescale: Any) -> Values:
+    if header.PhotometricInterpretation != "MONOCHROME1":
+        return values
+    return _rescaled(_extremes(header), rescale).sum(dtype=np.float64) - values
 
 
 def _grey(stored: Values, header: Any, number: int, is_shown: bool) -> Values:
@@ -147,9 +204,7 @@ def _grey(stored: Values, header: Any, number: int, is_shown: bool) -> Values:
     values = _rescaled(stored, rescale)
     is_negative = header.PhotometricInterpretation == "MONOCHROME1"
     if not is_shown:
-        if is_negative:
-            values = _rescaled(_extremes(header), rescale).sum(dtype=np.float64) - values
-        return values.astype(np.float32)[..., None]
+        return _positive(values, header, rescale).astype(np.float32)[..., None]
     if window.get("VOILUTSequence"):
         unit = _through_table(values, window.VOILUTSequence[0], header)
     elif _has_window(window):

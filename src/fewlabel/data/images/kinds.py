@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -9,6 +10,7 @@ from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say
 
 Stack = Literal["first", "max", "mean"]  # what is read of an image that has several slices
+StackRule = Stack | Literal["auto"]  # which goes by what the file says that its slices are
 
 _DICOM_EXTENSIONS = (".dcm", ".dicom", ".ima")
 EXTENSIONS = (
@@ -34,6 +36,14 @@ MOST_SIDE = 1_000_000  # decoding and resizing take memory for each row and colu
 MOST_BANDS = 1024
 MOST_FILE_BYTES = 2 << 30  # of one image's values, and of one file in an archive
 CUT_IT = "cut it into tiles, which --tile does for a TIFF file of any size"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a file becomes one image. The default gives its first slice, as it is stored."""
+
+    stack: StackRule = "first"
+    calibrated: bool = False  # whether the bands' names, scale, units and padding are applied
 
 
 def is_image(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Opening an image by what it holds, whatever it is called. A large one is not yet decoded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -9,23 +9,32 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image
 
-from fewlabel.data.images.dicom import dicom_raster
+from fewlabel.data.images.dicom import dicom_pixel_metres, dicom_raster
+from fewlabel.data.images.ground import ground_pixel_metres
 from fewlabel.data.images.kinds import (
     CUT_IT,
     MOST_PIXELS,
-    Stack,
+    Reading,
+    StackRule,
     is_dicom_start,
     require_within_limits,
 )
-from fewlabel.data.images.origins import Item, Member, Origin, Window, open_file
-from fewlabel.data.images.raster import Raster, Values, array_raster, npy_raster, projected_frames
-from fewlabel.data.images.tiff import tiff_raster
+from fewlabel.data.images.origins import Item, Member, Origin, Series, Window, open_file
+from fewlabel.data.images.raster import (
+    MOST_SLICES,
+    Raster,
+    Values,
+    array_raster,
+    npy_raster,
+    projected_frames,
+    projection_for,
+)
+from fewlabel.data.images.tiff import is_tiff, tiff_image
 from fewlabel.errors import require_extra
 
 Opened = Image.Image | Values | Raster  # an 8-bit picture; a small one's RGB pixels; anything else
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1")
 _TILE_BYTES, _TILE_SIDE = 1 << 15, 128
 _PLAIN_SEGMENTS = (b"\xff\xe0", b"\xff\xdb", b"\xff\xc4")  # JFIF's mark, and the two tables
@@ -37,16 +46,19 @@ Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, 
 
 
 @contextmanager
-def opened(origin: Origin, *, stack: Stack = "first") -> Iterator[Opened]:
+def opened(
+    origin: Origin, *, stack: StackRule = "first", calibrated: bool = False
+) -> Iterator[Opened]:
+    reading = Reading(stack, calibrated)
     if isinstance(origin, Window):
-        yield origin.scene.read(origin, stack)
+        yield origin.scene.read(origin, reading)
         return
     image = origin.image() if isinstance(origin, Item) else origin
     if isinstance(image, str):  # a path, in a list of other kinds of image too
         image = Path(image)
-    if isinstance(image, Path | Member):
+    if isinstance(image, Path | Member | Series):
         with open_file(image) as file:
-            yield _from_file(file, stack)
+            yield _from_file(file, series_number(image), reading)
     elif isinstance(image, Image.Image):
         yield _from_pillow(image.copy())  # the caller's own must stay as it is
     else:
@@ -54,12 +66,25 @@ def opened(origin: Origin, *, stack: Stack = "first") -> Iterator[Opened]:
         yield array_raster(array.shape, array.dtype, lambda: array)
 
 
-def is_tiff(start: bytes) -> bool:
-    """By a file's first 132 bytes. Some DICOM files begin as a TIFF file does."""
-    return start.startswith(_TIFF_STARTS) and not is_dicom_start(start)
+def series_number(origin: Origin) -> int | None:
+    return origin.number if isinstance(origin, Series) else None
 
 
-def _from_file(file: IO[bytes], stack: Stack) -> Opened:
+def pixel_metres_of(origin: Origin) -> float | None:
+    """The side of a pixel, if the image's file gives it in a way that can be understood."""
+    if isinstance(origin, Window):
+        return origin.scene.pixel_metres
+    if isinstance(origin, Item):
+        return None
+    with suppress(Exception), open_file(origin) as file:  # a map of Mars still has its pixels
+        if is_dicom_start(start := file.read(132)):
+            return dicom_pixel_metres(file)
+        own = tiff_image(file, series_number(origin)).pixel_metres if is_tiff(start) else None
+        return own or ground_pixel_metres(origin)
+    return None
+
+
+def _from_file(file: IO[bytes], series: int | None, reading: Reading) -> Opened:
     start = file.read(_TILE_BYTES)
     if _is_plain_tile(start):
         from imagecodecs import jpeg8_decode
@@ -69,22 +94,41 @@ def _from_file(file: IO[bytes], stack: Stack) -> Opened:
     if start.startswith(b"\x93NUMPY"):
         return npy_raster(file)
     if is_dicom_start(start):
-        return dicom_raster(file, stack=stack)
-    if is_tiff(start) and (raster := tiff_raster(file, stack=stack)):
-        return raster
+        return dicom_raster(file, reading)
+    if is_tiff(start):
+        return _from_tiff(file, series, reading)
     is_heic = start[4:8] == b"ftyp" and start[8:12] in _HEIC_BRANDS and b"avif" not in start[:40]
+    image = _open_picture(file, _heic_format() if is_heic else _FORMATS)
+    if image.format == "PNG" and start[24] == 16:
+        return _deep_png(image, file, colour_type=start[25])
+    found = _from_pillow(image)
+    # The other images in a phone's JPEG or HEIC file are previews, depth maps and the like.
+    if not isinstance(found, Image.Image) or image.format in ("MPO", "HEIF"):
+        return found
+    if reading.stack == "auto" or reading.stack == "first":  # which stands for an animation
+        return found
+    frames = range(min(getattr(image, "n_frames", 1), MOST_SLICES + 1))
+    return projected_frames(found, frames, reading.stack)
+
+
+def _from_tiff(file: IO[bytes], series: int | None, reading: Reading) -> Opened:
+    image = tiff_image(file, series, all_slices=reading.stack in ("max", "mean"))
+    if raster := image.raster(reading):
+        return raster
+    numbers, axes = image.planes()
+    stack = projection_for(axes, reading)
+    frames = [image.pages[n].index for n in numbers[: 1 if stack == "first" else None, 0]]
+    found = projected_frames(_open_picture(file, ("TIFF",)), frames, stack)
+    return _from_pillow(found) if isinstance(found, Image.Image) else found
+
+
+def _open_picture(file: IO[bytes], formats: tuple[str, ...]) -> Image.Image:
     try:
-        image = Image.open(file, formats=_heic_format() if is_heic else _FORMATS)
+        return Image.open(file, formats=formats)
     except Image.DecompressionBombError as error:
         raise ValueError(
             f"it is over the limit of {MOST_PIXELS // 10**6} megapixels: {CUT_IT}"
         ) from error
-    if image.format == "PNG" and start[24] == 16:
-        return _deep_png(image, file, colour_type=start[25])
-    found = _from_pillow(image)
-    if stack != "first" and isinstance(found, Image.Image):
-        return projected_frames(found, stack)
-    return found
 
 
 def _is_plain_tile(content: bytes) -> bool:

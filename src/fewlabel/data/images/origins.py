@@ -12,10 +12,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import IO, TYPE_CHECKING, Any, Protocol
 from uuid import uuid4
 
-from fewlabel.data.images.kinds import MOST_FILE_BYTES, Stack
+from fewlabel.data.images.kinds import MOST_FILE_BYTES, Reading
 
 if TYPE_CHECKING:  # NumPy is slow to import, and the command line needs none to parse its options
     import numpy as np
@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # NumPy is slow to import, and the command line needs none to
 
     from fewlabel.data.images.raster import Raster, Values
 
-_PIECES, _PIECE_BYTES = 64, 1 << 16  # of a scene's file, that its digest covers
+_PIECES, _PIECE_BYTES = 64, 1 << 16  # of a large file, that its digest covers
 _ONE_READER = threading.Lock()  # a caller's Dataset need not be safe among threads
 
 
@@ -48,6 +48,14 @@ class Member(ABC):
 
     @abstractmethod
     def read(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Series:
+    """One image of a TIFF file that holds several, such as the positions on a plate."""
+
+    file: Path
+    number: int
 
 
 @dataclass(frozen=True)
@@ -79,26 +87,31 @@ class Scene(ABC):
     stamp: str  # so that no open file or decoded picture outlives a change to the source
     width: int
     height: int
-    # Of a slide, if its file says:
+    is_placed: bool = field(default=False, kw_only=True)  # whether its file may say where it lies
+    pixel_metres: float | None = field(default=None, kw_only=True)  # a pixel's side, if it says
+    is_slide: bool = field(default=False, kw_only=True)  # whether it shows tissue on glass
     magnification: float | None = field(default=None, kw_only=True)
-    pixel_metres: float | None = field(default=None, kw_only=True)
-    # The corner of the part that was scanned, from which QuPath counts its coordinates.
+    # The corner of the part of a slide that was scanned, from which QuPath counts its coordinates.
     bounds_origin: tuple[int, int] = field(default=(0, 0), kw_only=True)
 
-    least_content: ClassVar[float] = 0.5  # the share of a window; one with less is skipped
-    emptiness: ClassVar[str] = "no data"
+    @property
+    def emptiness(self) -> str:
+        return "empty glass" if self.is_slide else "no data"
 
     @abstractmethod
-    def read(self, window: Window, stack: Stack) -> Raster | Values:
-        """The window in its `shape`: a raster, or 8-bit RGB pixels [H, W, 3]."""
+    def read(self, window: Window, reading: Reading) -> Raster | Values:
+        """A raster, or 8-bit RGB pixels [H, W, 3], in the window's `shape`.
 
-    @abstractmethod
+        One that a grid cut may come at another size, since decoding resizes it anyway.
+        """
+
     def may_have_gaps(self) -> bool:
-        """Whether `content` is worth asking for."""
+        """Whether the file can mark pixels as holding no data."""
+        return False
 
-    @abstractmethod
-    def content(self, window: Window) -> NDArray[np.bool_]:
-        """Which pixels [H, W] of the window show something."""
+    def data_mask(self, window: Window) -> NDArray[np.bool_] | bool:
+        """The pixels [H, W] that have data, if the file keeps a mask apart from its bands."""
+        return True
 
     def whole(self, longest: int) -> Window:
         """All of it, shrunk if an edge is longer than `longest`."""
@@ -108,15 +121,9 @@ class Scene(ABC):
     @cached_property
     def digest(self) -> bytes:
         """Of the source's bytes, or of pieces from all through a large file."""
-        if not isinstance(self.source, Path):
-            return hashlib.sha256(content(self.source, MOST_FILE_BYTES)).digest()
-        size = self.source.stat().st_size
-        digest = hashlib.sha256(b"%d" % size)
-        with self.source.open("rb") as file:
-            for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
-                file.seek(start)
-                digest.update(file.read(_PIECE_BYTES))
-        return digest.digest()
+        if isinstance(self.source, Path):
+            return _sampled_digest(self.source)
+        return hashlib.sha256(content(self.source, MOST_FILE_BYTES)).digest()
 
 
 class NamedGrid(Protocol):
@@ -151,7 +158,7 @@ class Window:
         return f"{self.scene.source}{self.place}"
 
 
-Origin = Path | Member | Item | Window
+Origin = Path | Member | Series | Item | Window
 # The name that we show and write (relative, with forward slashes), and the image it stands for.
 Images = Mapping[str, Origin]
 
@@ -166,7 +173,9 @@ def are_embeddings(images: Images) -> bool:
     return first_embedding(images) is not None
 
 
-def open_file(origin: Path | Member) -> IO[bytes]:
+def open_file(origin: Path | Member | Series) -> IO[bytes]:
+    if isinstance(origin, Series):
+        return open_file(origin.file)
     if isinstance(origin, Member):
         return io.BytesIO(origin.read())
     if not stat.S_ISREG(origin.stat().st_mode):  # opening a pipe would wait for ever
@@ -176,6 +185,8 @@ def open_file(origin: Path | Member) -> IO[bytes]:
 
 def size_of(origin: Origin) -> int | None:
     """Bytes in its file; 0 for an item or a window, and None if it cannot be read."""
+    if isinstance(origin, Series):
+        return size_of(origin.file)
     if isinstance(origin, Path):
         return origin.stat().st_size if os.access(origin, os.R_OK) else None
     return origin.size if isinstance(origin, Member) else 0
@@ -186,6 +197,8 @@ def content(origin: Origin, limit: int) -> bytes:
     try:
         if isinstance(origin, Window):
             return origin.scene.digest + origin.place.encode()
+        if isinstance(origin, Series):
+            return b"%d" % origin.number + _sampled_digest(origin.file)
         if isinstance(origin, Item):
             import numpy as np
 
@@ -203,6 +216,8 @@ def file_of(origin: Origin) -> Path | None:
         return file_of(origin.scene.source)
     if isinstance(origin, Item):
         return None
+    if isinstance(origin, Series):
+        return origin.file
     return origin.archive if isinstance(origin, Member) else origin
 
 
@@ -216,6 +231,19 @@ def stamp(origin: Origin) -> str:
         status = file.stat()
     except OSError:  # a file that is gone is reported when it is decoded
         return str(origin)
+    beside = Path(f"{file}.aux.xml")  # in which GDAL may keep the bands' names and scale
+    notes = stamp(beside) if file.suffix.lower() in (".tif", ".tiff") and beside.exists() else ""
     # Copying and renaming may keep the size and mtime. They change the ctime or, on Windows,
     # the file's number.
-    return f"{origin}\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    numbers = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+    return f"{origin}\0{numbers}{notes}"
+
+
+def _sampled_digest(path: Path) -> bytes:
+    size = path.stat().st_size
+    digest = hashlib.sha256(b"%d" % size)
+    with path.open("rb") as file:
+        for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+            file.seek(start)
+            digest.update(file.read(_PIECE_BYTES))
+    return digest.digest()

@@ -79,7 +79,7 @@ class Viewer:
                 f"The pictures are in false colour: red is {red}, green is {green} and blue is "
                 f"{blue}."
             )
-        if self.bands.stack != "first":
+        if self.bands.stack in ("max", "mean"):
             sentences.append(f"Each picture is the {self.bands.stack} of a stack.")
         if self.bands.wide:
             sentences.append("Brightness is stretched, by one rule for all the images.")

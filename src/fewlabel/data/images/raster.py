@@ -1,17 +1,18 @@
 """An image's values as they were stored, for what is more than an 8-bit picture."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import lru_cache
 from typing import IO, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps
 
 from fewlabel.data.images.bands import Bands, Depth, Range
-from fewlabel.data.images.kinds import Stack, require_within_limits
+from fewlabel.data.images.kinds import Reading, Stack, require_within_limits
 
 Values = NDArray[Any]
 # What the band after a grey one or three colours is. Programs mark a near-infrared band as alpha
@@ -22,8 +23,25 @@ _USUAL_NO_DATA = (-9999, -32768)
 _HUGE = 1e30  # GIS programs mark no-data with the most negative float
 MOST_SLICES = 10_000
 _MOST_VALUES = 1 << 32  # in all slices together
-_SUBFILE_TYPE = 254  # a TIFF tag
-THUMBNAIL_OR_MASK = 0b101  # among that tag's bits
+COLOURS = ("red", "green", "blue")
+_UNIT_SPELLINGS = {
+    "m": r"met(er|re)s?",
+    "ft": r"f(oo|ee)t",
+    "k": r"kelvins?",
+    "c": r"(deg(rees?)?)?(c|celsius)",
+    "": r"1|none|unknown|unitless|dimensionless",
+}
+
+
+@dataclass(frozen=True)
+class BandNote:
+    """What a file says of one of its bands."""
+
+    name: str | None = None
+    colour: str | None = None
+    unit: str | None = None
+    scale: float = 1  # a stored value times this, plus the offset, is in that unit
+    offset: float = 0
 
 
 @dataclass(frozen=True)
@@ -35,8 +53,11 @@ class Raster:
     no_data: float | None = None
     orientation: int = 1  # as EXIF numbers it
     slices: int = 1  # that `read` projects into one
-    colours: tuple[int, ...] = (0, 1, 2)  # the bands for red, green and blue, if it has more
-    may_stretch: bool = False  # over its own values, for a model that has no scale for them
+    colours: tuple[int, ...] | None = None  # the bands for red, green and blue, if its file says
+    names: tuple[str, ...] | None = None  # of its bands, likewise
+    units: tuple[str, ...] | None = None
+    is_dicom: bool = False
+    window: tuple[float, float] | None = None  # the values that a viewer shows as black and white
 
     def __post_init__(self) -> None:
         if self.value_type.kind not in "buif":
@@ -49,6 +70,11 @@ class Raster:
         if self.value_type in (np.uint8, np.bool_):
             return None
         return "float" if self.value_type.kind == "f" else "integer"
+
+    @property
+    def is_described(self) -> bool:
+        """Whether more is known of it than an 8-bit picture's pixels would tell."""
+        return bool(self.depth or self.names) or self.colours not in (None, (0, 1, 2))
 
     def upright(self) -> Values:
         values = self.read()
@@ -71,17 +97,36 @@ class Raster:
         return count
 
     def sources(self, bands: Bands) -> list[int]:
-        """The stored band behind each channel."""
-        count = self.shape[2]
-        if not self.can_give(bands):
-            raise other_bands(count, bands)
-        colours = (0, 1, 2) if bands.picked else self.colours
-        every = range(count) if count == bands.count else colours if count > 2 else (0, 0, 0)
-        return [every[number - 1] for number in bands.picked] if bands.picked else list(every)
+        """The stored band behind each channel. Raises ValueError if it lacks one."""
+        if bands.names and self.names:
+            if not set(bands.names) <= set(self.names):
+                raise _unlike("bands are named", self.names, bands.names)
+            found = [self.names.index(name) for name in bands.names]
+        else:
+            every = self._in_order(bands)
+            found = [every[number - 1] for number in bands.picked] if bands.picked else every
+        if bands.units and self.units:
+            units = [self.units[band] for band in found]
+            if any(
+                own and own != (unit or own) for own, unit in zip(units, bands.units, strict=True)
+            ):
+                raise _unlike("values are in", units, bands.units)
+        return found
 
-    def can_give(self, bands: Bands) -> bool:
-        is_picture = self.shape[2] in (1, 3) or self.extra != "band"
-        return self.shape[2] == bands.count or (is_picture and bands.count in (None, 3))
+    def _in_order(self, bands: Bands) -> list[int]:
+        """Its bands, in the order of the files that the model learnt from."""
+        count = self.shape[2]
+        if count == bands.count:
+            if not (self.colours and bands.colours):
+                return list(range(count))
+            colours = dict(zip(bands.colours, self.colours, strict=True))
+            others = (band for band in range(count) if band not in self.colours)
+            return [colours[n] if n in colours else next(others) for n in range(count)]
+        if (count not in (1, 3) and self.extra == "band") or bands.count not in (None, 3):
+            raise other_bands(count, bands)
+        if count < 3:
+            return [0, 0, 0]
+        return list(self.colours) if self.colours and not bands.picked else [0, 1, 2]
 
     def is_data(self, band: Values) -> NDArray[np.bool_]:
         valid = np.abs(band) < np.float64(_HUGE) if band.dtype.kind == "f" else np.True_
@@ -94,12 +139,14 @@ class Raster:
     def scaled(self, values: Values, bands: Bands, channel: int) -> NDArray[np.float32]:
         """One channel [H, W] in 0..1. No-data takes the mean, which an encoder sees as zero."""
         band = values[..., self.sources(bands)[channel]]
-        valid, span = self.is_data(band), self._range(band, bands)
+        valid, span = self.is_data(band), self.range_for(band, bands)
         low, high = span.low[channel], span.high[channel]
         with np.errstate(all="ignore"):  # no-data may overflow
             exact = np.subtract(band, low, dtype=np.result_type(band, np.float32)) / (high - low)
             plane: NDArray[np.float32] = exact.clip(0, 1).astype(np.float32, copy=False)
         plane[~valid] = bands.mean[channel] if bands.mean else 0.5
+        if self.is_dicom and bands.calibrated:  # padding is black, like the air around a patient
+            plane[~valid] = 0
         if self._has_transparency(values, bands):  # laid on white
             alpha = values[..., -1] / np.float32(np.iinfo(values.dtype).max)
             plane *= 1 if self.extra == "premultiplied" else alpha
@@ -113,11 +160,12 @@ class Raster:
             return not bands.picked and self.bands_of_data(values) is None
         return self.extra in ("alpha", "premultiplied")
 
-    def _range(self, band: Values, bands: Bands) -> Range:
-        if self.depth in bands.ranges:
-            return bands.ranges[self.depth]
-        if self.may_stretch and self.depth and (data := band[self.is_data(band)]).size:
-            low, high = float(data.min()), float(data.max())
+    def range_for(self, band: Values, bands: Bands) -> Range:
+        """The model's range for these values or, if it has none, the one that they imply."""
+        if span := bands.range_for(self.depth):
+            return span
+        if self.is_dicom and self.depth and (data := band[self.is_data(band)]).size:
+            low, high = self.window or (float(data.min()), float(data.max()))
             return Range(low=(low,) * bands.channels, high=(high + (high == low),) * bands.channels)
         if self.depth == "float":
             data = band[self.is_data(band)]
@@ -163,6 +211,58 @@ def npy_raster(file: IO[bytes]) -> Raster:
     return array_raster(shape, value_type, lambda: np.load(file, allow_pickle=False))
 
 
+def with_notes(raster: Raster, notes: Sequence[BandNote]) -> Raster:
+    """The raster with its bands' names, and its values in their units."""
+    if set(notes) == {BandNote()}:
+        return raster
+    names = [_plain(note.name) for note in notes]
+    counted = [re.fullmatch(r"(?:band|layer|channel0?|ch|c)?(\d+)", name) for name in names]
+    numbers = [int(found[1]) for found in counted if found]
+    is_numbered = len(numbers) == len(names) and set(np.diff(numbers)) <= {1} and numbers[0] < 2
+    if all(names) and len(set(names)) == len(names) and not is_numbered:
+        raster = replace(raster, names=tuple(names))
+    for roles in ([_plain(note.colour) for note in notes], names):  # a name overrules a role
+        if set(COLOURS) <= set(roles):
+            extra = "band after colours" if raster.extra == "band" else raster.extra
+            raster = replace(raster, colours=tuple(map(roles.index, COLOURS)), extra=extra)
+    if any(units := tuple(_unit(note.unit) for note in notes)):
+        raster = replace(raster, units=units)
+    if all((note.scale, note.offset) == (1, 0) for note in notes):
+        return raster
+
+    def read() -> Values:
+        stored = raster.read()
+        values = stored.astype(np.float32)
+        values[~raster.is_data(stored)] = np.nan
+        values *= [note.scale for note in notes]
+        values += [note.offset for note in notes]
+        return values
+
+    last: Extra = "band after colours" if raster.colours else "band"  # transparency has no units
+    return replace(raster, value_type=np.dtype(np.float32), read=read, no_data=None, extra=last)
+
+
+@lru_cache
+def _plain(name: str | None) -> str:
+    """One spelling for B02, b2 and B_2."""
+    words = re.findall(r"\d+|[^\W\d_]+", (name or "").casefold())
+    return "".join(word.lstrip("0") or "0" for word in words)
+
+
+@lru_cache
+def _unit(text: str | None) -> str:
+    spelt = _plain(text)
+    return next((u for u, words in _UNIT_SPELLINGS.items() if re.fullmatch(words, spelt)), spelt)
+
+
+def _unlike(what: str, own: Sequence[str], wanted: Sequence[str]) -> ValueError:
+    these, those = (", ".join(filter(None, dict.fromkeys(each))) for each in (own, wanted))
+    return ValueError(
+        f"its {what} {these}, and the model's {those}: correct the file if they are the same "
+        "(`rio edit-info` does for a GeoTIFF), or else fit on images like it"
+    )
+
+
 def other_bands(count: int, bands: Bands) -> ValueError:
     wanted = f"{bands.count} bands" if bands.count else "grey or colour"
     return ValueError(
@@ -174,6 +274,20 @@ def other_bands(count: int, bands: Bands) -> ValueError:
 def on_white(image: Image.Image) -> Image.Image:
     """The picture with any transparency laid on white."""
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def projection_for(axes: str, reading: Reading) -> Stack:
+    """What is read of slices along these axes: Z for depth, T for time, or any other letter."""
+    if reading.stack != "auto":
+        return reading.stack
+    if axes == "Z":
+        return "max"
+    if axes:
+        raise ValueError(
+            "it has several frames or pages, and does not say that they are a z-stack: choose "
+            "with --stack first, max or mean, which a model keeps"
+        )
+    return "first"
 
 
 def projected(
@@ -214,22 +328,13 @@ def projected(
     return replace(first, read=read, slices=count)
 
 
-def projected_frames(image: Image.Image, stack: Stack) -> Image.Image | Raster:
-    """The projection of an 8-bit picture's frames, or the picture itself if it has only one."""
-    # The other images in a phone's JPEG or HEIC file are previews, depth maps and the like.
-    if image.format in ("MPO", "HEIF") or not getattr(image, "is_animated", False):
-        return image
-    if image.format == "TIFF":
-        size = image.size
-        frames = [
-            page.tell()
-            for page in islice(ImageSequence.Iterator(image), MOST_SLICES + 1)
-            if page.size == size and not page.getexif().get(_SUBFILE_TYPE, 0) & THUMBNAIL_OR_MASK
-        ]
-        image.seek(0)
-    else:
-        frames = list(range(min(getattr(image, "n_frames", 1), MOST_SLICES + 1)))
-    if len(frames) < 2:
+def projected_frames(
+    image: Image.Image, frames: Sequence[int], stack: Stack
+) -> Image.Image | Raster:
+    """The projection of these frames of an 8-bit picture, or else the first of them."""
+    if frames[0]:
+        image.seek(frames[0])
+    if stack == "first" or len(frames) < 2:
         return image
 
     def read_frame(number: int) -> Values:

@@ -3,6 +3,7 @@
 import os
 import random
 from collections import deque
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -19,14 +20,18 @@ from fewlabel.data.images.kinds import (
     mention_unsupported,
     require_images,
 )
+from fewlabel.data.images.masks import without_masks
 from fewlabel.data.images.origins import (
     Collection,
     Images,
     InMemory,
     Item,
     Origin,
+    Series,
     are_embeddings,
+    open_file,
 )
+from fewlabel.data.images.tiff import has_several_pages, tiff_images
 from fewlabel.data.scenes.cutting import cut
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of
@@ -84,7 +89,18 @@ def find_images(
             f"Found no images in {source} or below it. Give a folder of JPEG, PNG, TIFF, WebP, "
             "BMP, GIF, AVIF, HEIC, DICOM or .npy files, or of .tar or .parquet shards."
         )
-    return {name: found[name] for name in sorted(found)}
+    return {
+        own: image for name in sorted(found) for own, image in _in_file(name, found[name]).items()
+    }
+
+
+def _in_file(name: str, origin: Origin) -> dict[str, Origin]:
+    """The image itself, unless it is a TIFF file with several."""
+    if isinstance(origin, Path) and name.lower().endswith((".tif", ".tiff")):
+        with suppress(Exception), open_file(origin) as file:  # decoding will say what is wrong
+            if has_several_pages(file) and (count := len(tiff_images(file))) > 1:
+                return {f"{name}#series={n}": Series(origin, n) for n in range(count)}
+    return {name: origin}
 
 
 def _without_scenes(images: dict[str, Origin]) -> dict[str, Origin]:
@@ -101,12 +117,13 @@ def _from_folder(folder: Path) -> dict[str, Origin]:
     files = _files_below(folder)
     mention_unsupported(files)
     slides = tuple(f"{name[:-5]}/" for name in files if name.lower().endswith(".mrxs"))
-    found: dict[str, Origin] = {
+    images = {
         name: path
         for name, path in files.items()
         if is_image(name) or is_only_a_scene(name) or is_dicom_file(name, path)
         if not name.startswith(slides)  # such a slide's parts lie in a folder of its name
     }
+    found: dict[str, Origin] = {**without_masks(images)}
     archives = {name: path for name, path in files.items() if is_archive(name)}
     if found and archives:  # often the very archive that the images came from
         say(

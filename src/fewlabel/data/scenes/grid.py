@@ -1,5 +1,6 @@
 """The windows of one scene: where they lie, and the part of it that each speaks for."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
@@ -71,10 +72,20 @@ class Grid:
         return left, top, right, bottom
 
 
-def grid_for(name: str, scene: Scene, tiling: Tiling) -> Grid:
-    scale = 1.0
+def scale_for(scene: Scene, tiling: Tiling) -> float:
+    """The pixels that are read for each of the scene's own."""
+    if tiling.pixel_metres and scene.pixel_metres:
+        scale = scene.pixel_metres / tiling.pixel_metres
+        whole = round(scale) if scale > 1 else 1 / round(1 / scale)
+        # Two scanners, or two places on a map, never quite agree. That is not worth resampling.
+        return float(whole) if math.isclose(scale, whole, rel_tol=0.05) else scale
     if tiling.magnification and scene.magnification:
-        scale = tiling.magnification / scene.magnification
+        return tiling.magnification / scene.magnification
+    return 1.0
+
+
+def grid_for(name: str, scene: Scene, tiling: Tiling) -> Grid:
+    scale = scale_for(scene, tiling)
     size, stride = (max(1, round(pixels / scale)) for pixels in (tiling.tile, tiling.stride))
     if (shortest := min(scene.width, scene.height)) < size:
         size, stride = shortest, max(1, stride * shortest // size)

@@ -1,25 +1,18 @@
 """Where a scene lies: its coordinate system, and its transform from pixels."""
 
-import os
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fewlabel.data.images.opening import is_tiff
+from fewlabel.data.images.ground import Points as Points
+from fewlabel.data.images.ground import is_earths, open_dataset, transformed
 from fewlabel.data.images.origins import Scene
-from fewlabel.errors import InputError, require_extra
+from fewlabel.errors import InputError
 
-Points = NDArray[np.float64]  # [n, 2] of x and y
 LONGITUDE_LATITUDE = "OGC:CRS84"  # GeoJSON's own system
-_EQUAL_AREA = "EPSG:6933"
-JPEG_2000 = b"\0\0\0\x0cjP  "
-# GDAL has drivers that follow a file's links to other files and to servers. These do not.
-_DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP", "BMP", "GIF"]
-_BLOCK_CACHE_BYTES = 256 << 20  # GDAL's own default is a twentieth of the machine's memory
+_WEB_MERCATOR, _EQUATOR_METRES = "EPSG:3857", 40_075_016.685578
 
 
 @dataclass(frozen=True)
@@ -29,24 +22,23 @@ class Placement:
     crs: Any = None
     transform: Any = None
     control: dict[str, Any] = field(default_factory=dict)  # `gcps` or `rpcs`, in place of that
+    sides: tuple[float, float] = (0, 0)  # the x of its left and right edges
 
     @property
     def is_on_earth(self) -> bool:
-        return bool(
-            self.transform and self.crs and (self.crs.is_projected or self.crs.is_geographic)
-        )
+        return bool(self.transform) and is_earths(self.crs)
 
     def from_pixels(self, points: Points, crs: Any = None) -> Points:
         """In `crs`, or else in the scene's own coordinates."""
         if self.transform:
-            points = _applied(self.transform, points)
+            points = transformed(points, self.transform)
         return _reprojected(points, self.crs, crs) if crs and self.is_on_earth else points
 
     def to_pixels(self, points: Points, crs: Any = None) -> Points:
         """From `crs`, or else from the scene's own coordinates."""
-        if crs and self.is_on_earth:
-            points = _reprojected(points, crs, self.crs)
-        return _applied(~self.transform, points) if self.transform else points
+        if self.is_on_earth:
+            points = self._on_own_side(_reprojected(points, crs, self.crs) if crs else points)
+        return transformed(points, ~self.transform) if self.transform else points
 
     def require_transform(self, name: str) -> None:
         if self.control:
@@ -55,65 +47,27 @@ class Placement:
                 "pixels. Give it a transform first, with gdalwarp or `rio warp`."
             )
 
-
-def open_dataset(file: Path) -> Any:
-    require_extra("rasterio", extra="geo", purpose="Reading scenes")
-    import rasterio
-
-    if "GDAL_CACHEMAX" not in os.environ:
-        rasterio.env.set_gdal_config("GDAL_CACHEMAX", _BLOCK_CACHE_BYTES)
-    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
-    with rasterio.Env():
-        return rasterio.io.DatasetReader(file, driver=_DRIVERS, sharing=False)
+    def _on_own_side(self, points: Points) -> Points:
+        """Beyond the antimeridian a place has two x's, such as -179 and 181. Take the nearer."""
+        if not (self.crs.is_geographic or self.crs == _WEB_MERCATOR):
+            return points
+        turn = 360 if self.crs.is_geographic else _EQUATOR_METRES
+        if np.abs([*self.sides, *points[:, 0]]).max() <= turn / 2:
+            return points
+        return points + np.outer(((np.mean(self.sides) - points[:, 0]) / turn).round(), (turn, 0))
 
 
 def placement_of(scene: Scene) -> Placement:
-    if not is_placed(scene):
+    if not scene.is_placed:
         return Placement()
     assert isinstance(scene.source, Path)
     with open_dataset(scene.source) as dataset:
         if not dataset.transform.is_identity:
-            return Placement(dataset.crs, dataset.transform)
+            sides = dataset.bounds.left, dataset.bounds.right
+            return Placement(dataset.crs, dataset.transform, sides=sides)
         points, crs = dataset.gcps
         control = {"gcps": points, "rpcs": dataset.rpcs}
         return Placement(crs, None, {name: own for name, own in control.items() if own})
-
-
-def is_placed(scene: Scene) -> bool:
-    """Whether its file may say where it lies. This needs no rasterio."""
-    import tifffile
-
-    if not isinstance(source := scene.source, Path):
-        return False
-    with source.open("rb") as file:
-        if not is_tiff(start := file.read(132)):
-            return start.startswith(JPEG_2000) or has_sidecar(source)
-    with tifffile.TiffFile(source) as tiff:
-        tags = ("ModelTiepointTag", "ModelTransformationTag", "RPCCoefficientTag")
-        return any(tag in tiff.pages.first.tags for tag in tags) or has_sidecar(source)
-
-
-def has_sidecar(file: Path) -> bool:
-    """Whether a world file, or GDAL's own, lies beside it."""
-    suffix = file.suffix.lower()
-    endings = (f"{suffix[:2]}{suffix[-1:]}w", f"{suffix}w", ".wld", f"{file.suffix}.aux.xml")
-    return any(file.with_name(file.stem + ending).exists() for ending in endings)
-
-
-def pixel_area(scene: Scene) -> float | None:
-    """In square metres, at the scene's centre; None if that is unknown."""
-    if scene.pixel_metres:
-        return scene.pixel_metres**2
-    if not (placement := placement_of(scene)).is_on_earth:
-        return None
-    corners = np.array([[0.0, 0], [1, 0], [0, 1]]) + np.array([scene.width, scene.height]) / 2
-    first, *others = placement.from_pixels(corners, _EQUAL_AREA)
-    return abs(float(np.linalg.det(np.array(others) - first)))
-
-
-def _applied(transform: Any, points: Points) -> Points:
-    matrix = np.array(transform[:6]).reshape(2, 3)
-    return points @ matrix[:, :2].T + matrix[:, 2]
 
 
 def _reprojected(points: Points, source: Any, target: Any) -> Points:
