@@ -44,7 +44,7 @@ def labels_at(map_file: Path, places: list[tuple[float, float]]) -> list[str | N
     """What rasterio finds at these coordinates of the map's own system."""
     with rasterio.open(map_file) as dataset:
         classes = json.loads(dataset.tags()["classes"])
-        return [classes.get(str(value)) for (value,) in dataset.sample(places)]
+        return [classes.get(str(value)) for (value,) in dataset.sample(places, indexes=1)]
 
 
 def files(run: Path, scenes: Path, work: Path) -> None:

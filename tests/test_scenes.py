@@ -275,7 +275,7 @@ def test_windows_score_as_their_tiles_and_each_map_puts_them_in_place(folder, tm
         assert (dataset.crs, dataset.transform) == (CRS, ROTATED)
         classes, values = json.loads(dataset.tags()["classes"]), dataset.read(1)
         for window in windows(scene).values():
-            ((value,),) = dataset.sample([ROTATED * (window.x + 12, window.y + 12)])
+            ((value, _),) = dataset.sample([ROTATED * (window.x + 12, window.y + 12)])
             assert classes[str(value)] == rows[f"x={window.x},y={window.y},size=24"]["label"]
     assert not values[:, :24].any() and values[:, 24:].all()
     polygons = read_labels(tmp_path / "m.geojson", windows(scene), scene).labels

@@ -1,7 +1,6 @@
 """`predict`: a label for every image."""
 
 import math
-import shlex
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -32,6 +31,7 @@ from fewlabel.runtime.files import require_writable
 from fewlabel.runtime.hardware import Hardware, select_hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.runtime.system import shell_command
 
 _QUEUE_COLUMNS = ("path", "label", "chosen")
 
@@ -70,7 +70,7 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
         answer_images(store, bundle, classifier, images),
         store.skipped,
         least,
-        familiar_only=bool(options.max_error),
+        familiar_only=bool(options.max_error or options.min_confidence),
         probabilities=options.probabilities,
     )
     if classifier.alarm and classifier.alarm.has_drifted(torch.tensor(predictions.unfamiliar)):
@@ -140,7 +140,7 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
             f"under {100 * options.max_error:g}%."
         )
     elif result.queue:
-        yield f"{len(result.queue):,} are below --min-confidence, and have no label."
+        yield f"{len(result.queue):,} are unfamiliar or below --min-confidence, and have no label."
     if strange := sum(result.unfamiliar):
         where = "no class's folder has them" if options.sort_into else "--out would list them"
         where = "see the column unfamiliar" if options.out else where
@@ -150,7 +150,7 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
         if not holds_embeddings(options.images):
             label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
             label += options.tile_flags
-            yield f"  {shlex.join(map(str, label))}"
+            yield f"  {shell_command(label)}"
 
 
 def _answered(result: Predictions) -> float:

@@ -31,21 +31,22 @@ class SceneAnswers:
     legend: dict[str, Colour]  # by label; a map's values count them from 1, and 0 is no window
 
     def values_at(self, xs: NDArray[np.int64], ys: NDArray[np.int64]) -> NDArray[np.integer]:
-        """The map [len(ys), len(xs)] at these pixels of the scene."""
+        """The map [2, len(ys), len(xs)] at these pixels: the labels, and 1 where unfamiliar."""
         rows, repeats = np.unique(_places(self.grid.down, ys), return_inverse=True)
-        return self._table[rows].take(_places(self.grid.across, xs), axis=1)[repeats]
+        return self._table[:, rows].take(_places(self.grid.across, xs), axis=2)[:, repeats]
 
     @cached_property
     def _table(self) -> NDArray[np.integer]:
-        """[rows + 1, columns + 1], where the last of each stands for the gaps between windows."""
+        """[2, rows + 1, columns + 1], where the last row and column stand for the gaps."""
         numbers = {label: number for number, label in enumerate(self.legend, start=1)}
         rows, columns = (
             {start: at for at, start in enumerate(axis.starts)}
             for axis in (self.grid.down, self.grid.across)
         )
-        table = np.zeros((len(rows) + 1, len(columns) + 1), np.min_scalar_type(len(numbers)))
+        table = np.zeros((2, len(rows) + 1, len(columns) + 1), np.min_scalar_type(len(numbers)))
         for cell in self.cells:
-            table[rows[cell.window.y], columns[cell.window.x]] = numbers[cell.label]
+            row, column = rows[cell.window.y], columns[cell.window.x]
+            table[:, row, column] = numbers[cell.label], cell.unfamiliar
         return table
 
 

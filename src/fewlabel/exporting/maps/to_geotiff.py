@@ -1,4 +1,4 @@
-"""A map for a GIS: one band of classes, on the scene's own pixels."""
+"""A map for a GIS: a band of classes and one of unfamiliar windows, on the scene's own pixels."""
 
 import json
 import warnings
@@ -24,7 +24,8 @@ def write_geotiff(file: Path, answers: SceneAnswers) -> None:
         "driver": "GTiff",
         "width": scene.width,
         "height": scene.height,
-        "count": 1,
+        "count": 2,
+        "photometric": "palette",
         "dtype": np.min_scalar_type(len(names)),
         "nodata": 0,
         "crs": placement.crs,
@@ -44,10 +45,11 @@ def write_geotiff(file: Path, answers: SceneAnswers) -> None:
             dataset.write_colormap(1, dict(enumerate([(0, 0, 0, 0), *answers.legend.values()])))
             dataset.update_tags(classes=json.dumps(dict(enumerate(names, start=1))))
             dataset.set_band_description(1, "class")
+            dataset.set_band_description(2, "unfamiliar")
             for top in range(0, scene.height, _BLOCK):
                 bottom = min(top + _BLOCK, scene.height)
                 values = answers.values_at(np.arange(scene.width), np.arange(top, bottom))
-                dataset.write(values, 1, window=((top, bottom), (0, scene.width)))
+                dataset.write(values, window=((top, bottom), (0, scene.width)))
                 update(bottom, scene.height)
     _write_names(file.with_name(f"{file.name}.aux.xml"), names)
 

@@ -15,7 +15,6 @@ from fewlabel.exporting.maps.to_picture import write_picture
 from fewlabel.results import Predictions
 from fewlabel.runtime.files import is_among, require_writable
 from fewlabel.runtime.process_group import on_first
-from fewlabel.runtime.progress import say
 
 
 @on_first
@@ -35,7 +34,10 @@ def require_mappable(file: Path, source: Collection, images: Images, *, overwrit
             placement_of(grid.scene).require_transform(grid.name)
     is_inside = isinstance(source, Path) and file.resolve().is_relative_to(source.resolve())
     if is_inside and not _is_geojson(file):
-        say(f"Warning: {file} will lie in {source}. Move it, or it will count as an image there.")
+        raise InputError(
+            f"{file} would lie in {source}, and count as one of its images from then on. Give "
+            "--map a file outside it."
+        )
 
 
 @on_first
