@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fewlabel.data.images.masks import without_masks
 from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import (
     read_class_folders,
@@ -132,4 +131,4 @@ def test_masks_are_known_by_their_names_and_pixels(photos, drawings, are_masks, 
     for name, file in files.items():
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(photo if name in photos.split() else drawing).save(file)
-    assert list(without_masks(files)) == (photos.split() if are_masks else list(files))
+    assert list(scan(tmp_path)) == sorted(photos.split() if are_masks else files)
