@@ -44,7 +44,7 @@ class BandOptions(Options, kw_only=True):
         recorded=True,
     )
     stack: values.Projection = option(
-        "first|max|mean", "What is read of a stack: first by default.", default=None, recorded=True
+        "first|max|mean", "What is read of a stack: max for z-stacks.", default=None, recorded=True
     )
 
 
