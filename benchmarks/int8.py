@@ -20,9 +20,9 @@ from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.images.scan import scan
 from fewlabel.features.extract import prepared_encoder
-from fewlabel.features.representation import learn_whitening
 from fewlabel.features.store import FeatureStore
 from fewlabel.features.views import ViewReader
+from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import load_bundle
 from fewlabel.options.learning import DEFAULT_START
 from fewlabel.runtime.hardware import select_hardware

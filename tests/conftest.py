@@ -54,7 +54,7 @@ def report_warning():
 @pytest.fixture(scope="session", autouse=True)
 def short_heads():
     with (
-        patch("fewlabel.pipeline.planner._BLOCK_STEPS", 20),
+        patch("fewlabel.index.planner._BLOCK_STEPS", 20),
         patch("fewlabel.pipeline.joining_planner._HEAD_STEPS", 10),
     ):
         yield

@@ -14,9 +14,9 @@ from fewlabel.data.cache.stream import StreamedImages
 from fewlabel.data.images.decode import decode_whole
 from fewlabel.data.images.scan import scan
 from fewlabel.errors import TrainingError
+from fewlabel.index.training_images import training_images
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.pipeline.inputs import read_inputs
-from fewlabel.pipeline.training_images import training_images
 from fewlabel.storage.plan import TuningPlan
 
 

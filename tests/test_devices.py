@@ -119,7 +119,7 @@ def test_a_failure_to_compile_is_said_and_training_goes_on(cli, data, tmp_path, 
     compiled = torch.compile(encoder_module._call, backend=refuse)
     monkeypatch.setattr(encoder_module, "_compiled_call", lambda: compiled)
     monkeypatch.setattr(Hardware, "can_compile", True)
-    monkeypatch.setattr("fewlabel.pipeline.planner._COMPILING_PAYS_STEPS", 1)
+    monkeypatch.setattr("fewlabel.index.planner._COMPILING_PAYS_STEPS", 1)
     words = ["pretrain", data / "test", "--steps", 1, "--set", "architecture=vit-mini/8"]
     for switch, tries in (("auto", True), ("off", False)):
         outcome = cli(*words, "--out", tmp_path / switch, "--compile", switch)

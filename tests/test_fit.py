@@ -178,7 +178,7 @@ def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
 
 @pytest.mark.usefixtures("empty_cache")
 def test_short_time_samples_labels_and_test_images_and_says_so(fit, data, monkeypatch):
-    monkeypatch.setattr("fewlabel.pipeline.planner._LABELS_BEFORE_SHRINKING", 2)
+    monkeypatch.setattr("fewlabel.index.planner._LABELS_BEFORE_SHRINKING", 2)
     monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
     result = fit(labels=data / "train", test=data / "test", steps=0, budget=1e-6)
     assert result.counts == dict.fromkeys(CLASSES, 2) and result.test.count == 4

@@ -13,12 +13,12 @@ from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.features import quantised
 from fewlabel.features.store import FeatureStore
+from fewlabel.index import augmentation
 from fewlabel.models import int8
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.int8 import Int8Block, error
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.pipeline import augmentation
 from fewlabel.runtime.hardware import select_hardware
 
 pytestmark = pytest.mark.skipif(

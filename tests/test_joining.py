@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import fewlabel
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.images.scan import scan
-from fewlabel.features.representation import learn_whitening
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import load_bundle, save_bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.remixed import remixed

@@ -12,10 +12,10 @@ from samples import CLASSES, write_classes
 import fewlabel
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.features.extract import embed_images
+from fewlabel.index.augmentation import choose_presets, measure_changes
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import PixelMaskedEncoder
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.pipeline.augmentation import choose_presets, measure_changes
 from fewlabel.runtime.hardware import select_hardware
 
 pytestmark = pytest.mark.xdist_group("labelling")  # so that `finished` is trained once

@@ -9,16 +9,16 @@ from hypothesis import strategies as st
 
 from fewlabel.data.images.survey import Survey
 from fewlabel.errors import InputError
-from fewlabel.models.bundle import load_bundle
-from fewlabel.models.encoder import Layer
-from fewlabel.pipeline import joining_planner
-from fewlabel.pipeline.planner import (
+from fewlabel.index.planner import (
     Timings,
     Workload,
     make_plan,
     sizes_to_try,
     with_longer_budget,
 )
+from fewlabel.models.bundle import load_bundle
+from fewlabel.models.encoder import Layer
+from fewlabel.pipeline import joining_planner
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.recipe import complete_recipe, recipe_from, stated_settings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder

@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from functools import cache
 
+from fewlabel.index.adapt import TuningSetup
+from fewlabel.index.backbones import load_start
+from fewlabel.index.planner import Timings, untimed_tuning
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import read_inputs, require_two_images
-from fewlabel.pipeline.planner import Timings, untimed_tuning
 from fewlabel.pipeline.planning import describe_work, plan_with_timed_steps
-from fewlabel.pipeline.start import load_start
-from fewlabel.pipeline.tuning import TuningSetup
 from fewlabel.recipes.settings import resolve_settings
 from fewlabel.results import DryRunResult
 from fewlabel.runtime.hardware import select_hardware

@@ -8,9 +8,9 @@ from fewlabel.commands.summaries import comparison, interval, skipped_summary
 from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.labels.values import as_known
 from fewlabel.errors import InputError, counted, first_line, some_of
+from fewlabel.index.planner import report_seconds
 from fewlabel.options.learning import FitOptions
 from fewlabel.pipeline.fit import fit
-from fewlabel.pipeline.planner import report_seconds
 from fewlabel.pipeline.run import Run, open_run, working_in
 from fewlabel.reporting.finding import RunImages
 from fewlabel.reporting.page import write_report

@@ -12,16 +12,16 @@ from fewlabel.errors import FewlabelError, InputError
 from fewlabel.evaluation.comparison import plot_curves, plot_scores, write_scores
 from fewlabel.evaluation.evaluator import Evaluator
 from fewlabel.evaluation.study import Study, Variant
+from fewlabel.index.adapt import TuningSetup
+from fewlabel.index.backbones import load_start
+from fewlabel.index.planner import untimed_tuning
 from fewlabel.options.comparing import AblateOptions
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import read_inputs
-from fewlabel.pipeline.planner import untimed_tuning
 from fewlabel.pipeline.planning import describe_work, plan_run
 from fewlabel.pipeline.pretrain import tune_or_keep_start
 from fewlabel.pipeline.run import Run, open_run
-from fewlabel.pipeline.start import load_start
-from fewlabel.pipeline.tuning import TuningSetup
 from fewlabel.results import AblateResult, VariantScore, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say

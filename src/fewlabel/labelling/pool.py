@@ -13,8 +13,8 @@ from torch import Tensor
 from fewlabel.data.images.origins import Images
 from fewlabel.errors import InputError
 from fewlabel.features.extract import inference_batch_size
-from fewlabel.features.representation import learn_whitening
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.representation import Representation
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewlabel.models.attention import attend
+from fewlabel.models.blocks import attend
 
 if TYPE_CHECKING:
     from fewlabel.models.vit import Block

@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError
-from fewlabel.models.attention import Attention
+from fewlabel.models.blocks import Attention
 from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel, spread_layers
 from fewlabel.models.int8 import quantised_blocks
 

@@ -10,6 +10,8 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed
 from fewlabel.features.digests import digests
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.adapt import tune_encoder
+from fewlabel.index.backbones import load_start
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.options.learning import FitOptions
 from fewlabel.pipeline.framing import choose_framing
@@ -26,8 +28,6 @@ from fewlabel.pipeline.scoring import (
     score_on_test,
     select_encoder,
 )
-from fewlabel.pipeline.start import load_start
-from fewlabel.pipeline.tuning import tune_encoder
 from fewlabel.results import FitResult
 from fewlabel.runtime.run_files import LEARNT_MODEL
 from fewlabel.storage.training_run import Learnt, TrainingRun

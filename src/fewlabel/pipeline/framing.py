@@ -7,8 +7,8 @@ from fewlabel.data.images.origins import are_embeddings
 from fewlabel.data.images.survey import elongation
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.backbones import Start
 from fewlabel.pipeline.planning import trial_sample
-from fewlabel.pipeline.start import Start
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.storage.record import RunFolder

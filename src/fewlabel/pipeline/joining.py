@@ -13,16 +13,16 @@ from fewlabel.data.images.scan import first
 from fewlabel.data.images.survey import cached_side
 from fewlabel.errors import Collapsed
 from fewlabel.features.extract import prepared_encoder
-from fewlabel.features.representation import learn_whitening
 from fewlabel.features.views import FEWEST_IMAGES, ViewReader
+from fewlabel.index.adapt import tune_encoder
+from fewlabel.index.backbones import Start
+from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.joined import Joined
 from fewlabel.models.last_block import LastBlock
 from fewlabel.models.representation import Head
 from fewlabel.pipeline.inputs import Inputs, require_two_images
 from fewlabel.pipeline.last_block import stated_steps, stored_views_trainer
-from fewlabel.pipeline.start import Start
-from fewlabel.pipeline.tuning import tune_encoder
 from fewlabel.recipes.recipe import Recipe, recipe_from
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say

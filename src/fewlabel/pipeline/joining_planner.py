@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fewlabel.features.views import FEWEST_IMAGES
-from fewlabel.pipeline import planner
-from fewlabel.pipeline.planner import Timings, Workload
+from fewlabel.index import planner
+from fewlabel.index.planner import Timings, Workload
 from fewlabel.recipes.recipe import Recipe
 from fewlabel.storage.plan import JoiningPlan, Plan, Quota, Slot
 

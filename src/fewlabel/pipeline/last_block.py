@@ -12,11 +12,11 @@ from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import StoredViews
 from fewlabel.data.images.survey import cached_side
 from fewlabel.features.views import ViewReader
+from fewlabel.index.backbones import Start
 from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.models.last_block import LastBlock, Whitener, with_last_block
 from fewlabel.pipeline.inputs import Inputs, require_two_images
-from fewlabel.pipeline.start import Start
 from fewlabel.recipes.recipe import Recipe
 from fewlabel.recipes.sizes import last_block_batch_size
 from fewlabel.runtime.budget import Length

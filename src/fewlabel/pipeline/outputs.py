@@ -15,11 +15,11 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
+from fewlabel.index.backbones import Start
+from fewlabel.index.planner import checking_seconds
 from fewlabel.pipeline.inputs import CONTENTS, Inputs
-from fewlabel.pipeline.planner import checking_seconds
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import Selection, Tested
-from fewlabel.pipeline.start import Start
 from fewlabel.results import Doubt, FitResult, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.run_files import LEARNT_MODEL, TEST_PREDICTIONS

@@ -13,20 +13,21 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
 from fewlabel.features.extract import seconds_per_image
 from fewlabel.features.store import FeatureStore
+from fewlabel.index import planner
+from fewlabel.index.adapt import TuningSetup
+from fewlabel.index.augmentation import chosen_augmentations, small_sample
+from fewlabel.index.backbones import Start
+from fewlabel.index.planner import Timings, Workload
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import Layer
 from fewlabel.models.last_block import last_block_layers
 from fewlabel.models.vit import ViT
-from fewlabel.pipeline import joining_planner, planner
-from fewlabel.pipeline.augmentation import chosen_augmentations, small_sample
+from fewlabel.pipeline import joining_planner
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.last_block import NEEDS_A_VIT
-from fewlabel.pipeline.planner import Timings, Workload
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import readable_labels
-from fewlabel.pipeline.start import Start
-from fewlabel.pipeline.tuning import TuningSetup
 from fewlabel.recipes.recipe import Recipe, recipe_from, with_keys
 from fewlabel.recipes.settings import RunSettings
 from fewlabel.recipes.sizes import SMALLEST_BATCH

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed
+from fewlabel.index.adapt import tune_encoder
+from fewlabel.index.backbones import Start, load_start
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.pipeline.outputs import label_count_notes, save_test_predictions
 from fewlabel.pipeline.planning import plan_run
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import fit_plain, score_on_test, select_encoder
-from fewlabel.pipeline.start import Start, load_start
-from fewlabel.pipeline.tuning import tune_encoder
 from fewlabel.results import PretrainResult, Scores, skipped_list
 from fewlabel.storage.evidence import Evidence
 from fewlabel.storage.plan import Plan

@@ -8,8 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewlabel.classify.estimate import Tally
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.planner import REPORT_SECONDS
 from fewlabel.models.bundle import load_bundle
-from fewlabel.pipeline.planner import REPORT_SECONDS
 from fewlabel.reporting import multi_label, wording
 from fewlabel.reporting.atlas import draw_atlas
 from fewlabel.reporting.classes import class_rows

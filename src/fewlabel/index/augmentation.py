@@ -10,9 +10,9 @@ from fewlabel.classify.retrieval import memberships, retrieval_map
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.extract import encoder_inputs, prepared_encoder
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.backbones import Start
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
-from fewlabel.pipeline.start import Start
 from fewlabel.recipes.presets import preset_keys
 from fewlabel.recipes.recipe import Flat
 from fewlabel.runtime.hardware import Hardware

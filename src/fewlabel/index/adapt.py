@@ -9,12 +9,12 @@ import torch
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side, decode_sample
+from fewlabel.index.backbones import Start
+from fewlabel.index.training_images import training_images
 from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.pipeline.inputs import Inputs, require_two_images
 from fewlabel.pipeline.monitor import knn_monitor
-from fewlabel.pipeline.start import Start
-from fewlabel.pipeline.training_images import training_images
 from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
 from fewlabel.recipes.recipe import Recipe

@@ -1,0 +1,1 @@
+"""The first step: from images alone, with no label, to an index of their features."""
