@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from collection import DEVELOPMENT, SHOTS, UNSEEN, open_collection
 from common import report
+from fewlabel.features.views import ViewReader
 
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.classify.alarm import with_alarm
@@ -21,7 +22,6 @@ from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.images.scan import scan
 from fewlabel.features.extract import prepared_encoder
 from fewlabel.features.store import FeatureStore
-from fewlabel.features.views import ViewReader
 from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import load_bundle
 from fewlabel.options.learning import DEFAULT_START

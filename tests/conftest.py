@@ -9,6 +9,7 @@ import json
 import signal
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -51,15 +52,6 @@ def report_warning():
         yield warn
 
 
-@pytest.fixture(scope="session", autouse=True)
-def short_heads():
-    with (
-        patch("fewlabel.index.planner._BLOCK_STEPS", 20),
-        patch("fewlabel.pipeline.joining_planner._HEAD_STEPS", 10),
-    ):
-        yield
-
-
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """train/ and test/ with three classes of stripes, and labels.csv with four labels of each."""
@@ -96,10 +88,20 @@ def narrow():
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_cached_index(private_cache):
+    """A test that finds another's index would take none of the steps that it is about."""
+    for file in Path(os.environ["FEWLABEL_CACHE"]).glob("*/*.index"):
+        file.unlink()
+
+
 @pytest.fixture
-def no_spare_time(monkeypatch):
-    """A default `fit` joins the frozen encoders alone, in tests of something other than tuning."""
-    monkeypatch.setattr("fewlabel.pipeline.joining_planner.spare_for_tuning", lambda *_: None)
+def no_spare_time():
+    """A default `fit` leaves its backbone frozen, in tests of something other than adapting."""
+    from narrow import frozen_by_default
+
+    with frozen_by_default():
+        yield
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
+from fewlabel.index import planner
 from fewlabel.models import convnet, vit
 from fewlabel.recipes import recipe
 
@@ -17,7 +18,7 @@ def narrow_networks():
 
     def read(name, **where):
         flat = plain(name, **where)
-        if name.endswith(("-scratch", "-adapt")):
+        if name.endswith(("-scratch", "-adapt", "last-blocks")):
             flat |= {k: _narrowed(v) for k, v in flat.items() if k.rpartition(".")[2] in _HEADS}
         return flat
 
@@ -28,6 +29,16 @@ def narrow_networks():
         patch.object(recipe, "_read", read),
     ):
         yield
+
+
+def frozen_by_default():
+    """The planner finds no time for adapting, unless the options ask for it."""
+
+    def plan_tuning(work, *rest):
+        return plain(work, *rest) if work.must_tune else None
+
+    plain = planner.plan_tuning
+    return patch.object(planner, "plan_tuning", plan_tuning)
 
 
 def _narrowed(widths):

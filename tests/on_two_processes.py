@@ -14,7 +14,6 @@ from variants import VARIANTS
 
 import fewlabel
 from fewlabel.data.images import decode
-from fewlabel.pipeline import joining_planner
 from fewlabel.runtime.distributed import run_together
 from fewlabel.runtime.launch import launch
 from fewlabel.runtime.process_group import SINGLE_PROCESS, current_group, using_group
@@ -86,9 +85,9 @@ def commands(data, eleven, model, out):
         data / "train", data / "labels.csv", out / "fit", test=eleven, budget=4, init=model
     )
     found["fit"] = [fitted.steps, len(fewlabel.predict(out / "fit", eleven).labels)]
-    for name, length in (("block", {"recipe": "nnclr-last-block"}), ("tuned", {})):
+    for name, length in (("frozen", {"steps": 0}), ("tuned", {"steps": 4})):
         labels = data / "labels.csv"
-        fewlabel.fit(data / "train", labels, out / name, init=model, steps=4, **length, **options)
+        fewlabel.fit(data / "train", labels, out / name, init=model, **length, **options)
     found["timed"] = fewlabel.pretrain(data / "train", out / "timed", budget=3, init=model).steps
     found["suggested"] = fewlabel.suggest(model, eleven, out / "next.csv", n=3, **options).paths
     found["similar"] = fewlabel.search(
@@ -127,7 +126,6 @@ def mishaps(eleven, model):
 
 if __name__ == "__main__":
     data, eleven, model, out = map(Path, sys.argv[1:])
-    joining_planner._HEAD_STEPS = 4
     gc.freeze()
     with narrow_networks():
         found = commands(data, eleven, model, out)

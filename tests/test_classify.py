@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from learners import cross_validate
 from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 
-from fewlabel.classify.estimate import cross_validate, measure, top5_accuracy, top_classes
+from fewlabel.classify.estimate import measure, top5_accuracy, top_classes
 from fewlabel.classify.neighbours import knn_votes
 from fewlabel.classify.probe import PENALTY, fit_probe
 from fewlabel.classify.retrieval import retrieval_map

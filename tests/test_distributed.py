@@ -64,19 +64,19 @@ def test_a_shared_evaluation_gives_the_same_score(protocol, two, dinov2, data):
     assert two[0][protocol] == two[1][protocol] == [18, alone.results[0].accuracy]
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("block", {"recipe": "nnclr-last-block"}), ("tuned", {})]
-)
+@pytest.mark.parametrize(("name", "steps"), [("frozen", 0), ("tuned", 4)])
 @pytest.mark.usefixtures("narrow")
-def test_a_shared_fit_learns_what_one_process_does(name, options, two, dinov2, data, tmp_path):
-    options = options | {"init": dinov2, "steps": 4, "report": False, **ON_CPU}
+def test_a_shared_fit_learns_what_one_process_does(name, steps, two, dinov2, data, tmp_path):
+    options = {"init": dinov2, "steps": steps, "report": False, **ON_CPU}
     fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)
     alone, shared = (
         json.loads((run / "run.json").read_text()) for run in (tmp_path, two[2] / name)
     )
-    assert shared["training"]["loss"] == pytest.approx(alone["training"]["loss"], rel=1e-3)
-    assert shared["result"]["estimate"] == alone["result"]["estimate"]
-    assert shared["result"]["kept"] == alone["result"]["kept"]
+    losses = (run.get("training", {}).get("loss") for run in (shared, alone))
+    assert next(losses) == pytest.approx(next(losses), rel=1e-3)
+    assert shared["reading"] == alone["reading"]
+    assert shared["result"]["estimate"] == pytest.approx(alone["result"]["estimate"])
+    assert shared["result"]["votes"] == pytest.approx(alone["result"]["votes"], abs=0.01)
 
 
 def test_both_processes_get_the_same_answers(two):

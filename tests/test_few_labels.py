@@ -2,16 +2,16 @@
 
 import pytest
 import torch
+from learners import cross_validate, self_training
 
 from fewlabel.classify import graph
+from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.calibration import calibration_error, inverse_temperature
-from fewlabel.classify.choice import Choice
-from fewlabel.classify.estimate import cross_validate, measure
+from fewlabel.classify.estimate import measure
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.folds import folds
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.retrieval import is_clearly_better, retrieval_map
-from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.losses.numerics import unit
 
@@ -52,7 +52,7 @@ def test_unlabelled_images_help_whatever_the_class_sizes(sizes):
     unlabelled, (test, truth), gains = blobs(sizes)[0], blobs(sizes), []
     for _ in range(6):
         features, labels = blobs([2, 2, 2])
-        plain, taught = (SelfTraining(features, labels, pool).fit() for pool in (None, unlabelled))
+        plain, taught = (self_training(features, labels, pool).fit() for pool in (None, unlabelled))
         scores = [measure(each.predict(test), truth).accuracy for each in (plain, taught)]
         gains.append(scores[1] - scores[0])
     assert sum(gains) / 6 > 0.02
@@ -63,7 +63,7 @@ def test_a_held_out_label_reaches_nothing():
     fold = folds(labels, None, seed=0)[0]
     wrong = ["0" if row in fold.held else label for row, label in enumerate(labels)]
     assert torch.equal(
-        *(SelfTraining(features, each, unlabelled).logits([fold])[0] for each in (labels, wrong))
+        *(self_training(features, each, unlabelled).logits([fold])[0] for each in (labels, wrong))
     )
 
 
@@ -86,35 +86,23 @@ def test_calibration_finds_the_true_temperature_and_never_certainty():
 
 
 def test_the_saved_classifier_is_calibrated_and_knows_a_stranger():
-    self_training, (test, truth) = (
-        SelfTraining(*blobs([60] * 4, noise=1.6)),
+    learner, (test, truth) = (
+        self_training(*blobs([60] * 4, noise=1.6)),
         blobs([500] * 4, noise=1.6),
     )
-    fitted = fit_and_estimate(self_training, seed=0)
+    fitted = fit_and_estimate(learner, seed=0)
 
     def error(classifier):
         right = torch.tensor([*map(str.__eq__, classifier.predict(test), truth)])
         return calibration_error(classifier.probabilities(test).amax(dim=1), right)
 
-    assert error(fitted.classifier) < 0.05 < error(self_training.fit())
+    assert error(fitted.classifier) < 0.05 < error(learner.fit())
     assert [point.labels for point in fitted.curve] == [48, 96, 192]
     assert fitted.curve[0].accuracy < fitted.curve[-1].accuracy
-    self_training = SelfTraining(*blobs([20] * 4, noise=0.4))
-    classifier = fit_and_estimate(self_training, seed=0).classifier
+    learner = self_training(*blobs([20] * 4, noise=0.4))
+    classifier = with_alarm(fit_and_estimate(learner, seed=0).classifier, learner.features)
     assert classifier.unfamiliar(blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
     assert classifier.unfamiliar(blobs([0] * 9 + [100], noise=0.4)[0]).all()
-
-
-def test_choosing_an_encoder_by_the_labels_does_not_flatter_the_estimate():
-    """Both encoders are noise, so the truth is chance."""
-    labels, honest, flattered = ["a", "b"] * 5, [], []
-    for _ in range(30):
-        start, learnt = (SelfTraining(torch.randn(10, 4), labels) for _ in range(2))
-        kept = learnt if is_clearly_better(learnt.features, start.features, labels) else start
-        fitted = fit_and_estimate(Choice(kept, start, learnt, None), seed=0, curve=False)
-        honest.append(fitted.estimate.accuracy)
-        flattered.append(cross_validate(kept.features, labels, seed=0).accuracy)
-    assert sum(honest) / 30 < min(0.54, sum(flattered) / 30 - 0.02)
 
 
 def test_a_learnt_encoder_must_win_by_more_than_luck():

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,7 +72,7 @@ def test_features_do_not_depend_on_the_other_images(dinov2, data):
 
 def test_a_finished_run_answers_again_and_refuses_changes(fit, data, tmp_path):
     result = fit()
-    assert result.steps == 10 and result.learnt and result.report
+    assert result.learnt and result.report
     written = (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns
     assert fit() == result
     assert (tmp_path / "run" / "model.safetensors").stat().st_mtime_ns == written
@@ -81,8 +81,6 @@ def test_a_finished_run_answers_again_and_refuses_changes(fit, data, tmp_path):
         fit("counted", steps=4)
     with pytest.raises(fewlabel.InputError, match=r"msn\.prototypes was not set and is now 9"):
         fit(set={"msn.prototypes": 9})
-    with pytest.raises(fewlabel.InputError, match="other data: the labels"):
-        fit(labels=data / "train")
     with pytest.raises(fewlabel.InputError, match="other data: the images"):
         fit(images=data / "test", labels=data / "test")
 
@@ -93,7 +91,7 @@ def test_a_run_is_recognised_however_its_paths_are_spelt(fit, data, dinov2, monk
     assert fit(images="train", labels="test", init=os.path.relpath(dinov2)) == result
 
 
-@pytest.mark.parametrize(("steps", "taken"), [(None, 10), (3, 3)])
+@pytest.mark.parametrize(("steps", "taken"), [(None, 0), (3, 3)])
 def test_a_run_stopped_while_scoring_does_not_train_again(steps, taken, fit, data, monkeypatch):
     def stop(*_, **__):
         raise KeyboardInterrupt
@@ -105,23 +103,39 @@ def test_a_run_stopped_while_scoring_does_not_train_again(steps, taken, fit, dat
     assert fit(test=data / "test", steps=steps).steps == taken
 
 
-def test_harmful_learning_leaves_the_frozen_start(fit, cli, data, tmp_path, monkeypatch):
+def test_the_labels_fall_back_on_the_frozen_output_if_adapting_harms(
+    fit, data, tmp_path, monkeypatch
+):
     def ruined(self):
         encoder = copy.deepcopy(self.encoder)
         encoder.blocks[0][0].weight.data.zero_()
         return encoder
 
     fewlabel.pretrain(data / "train", tmp_path / "start", steps=80, init=None)
-    frozen = fit("frozen", init=tmp_path / "start", steps=0)
     monkeypatch.setattr(MSN, "learnt_encoder", ruined)
-    words = ["fit", data / "train", "--labels", data / "labels.csv", "--out", tmp_path / "run"]
-    outcome = cli(*words, "--init", tmp_path / "start", "--steps", 2, "--image-size", 16, "--json")
-    assert outcome.json["kept"] == "start" and "model is the starting encoder" in outcome.err
-    assert outcome.json["estimate"] == asdict(frozen.estimate)
-    assert fewlabel.load(tmp_path / "run").image_size == frozen.start.image_size > 16
-    weights = [load_file(tmp_path / name / "model.safetensors") for name in ("frozen", "run")]
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    result = fit(init=tmp_path / "start", steps=2, image_size=16, test=data / "test")
+    assert result.test.accuracy >= result.start.test.accuracy > 0.5 and not result.votes[0]
     assert fewlabel.load(tmp_path / "run" / "learnt").classes is None
+
+
+def test_new_labels_replace_a_runs_model_and_the_old_one_is_kept(fit, data, tmp_path, monkeypatch):
+    before = fit(steps=2)
+    expected = fewlabel.predict(tmp_path / "run", data / "test")
+    fewlabel.cache(clear=True)  # the run holds all that it needs to come to the same index
+    monkeypatch.setattr(Trainer, "step", None)
+    after = fit(steps=2, labels=data / "train")
+    assert (before.labelled, after.labelled, after.steps) == (12, 48, 2)
+    assert Path(after.report).read_text() != (tmp_path / "run/previous/report.html").read_text()
+    assert fewlabel.predict(tmp_path / "run" / "previous", data / "test") == expected
+    assert fit(steps=2, labels=data / "train") == after
+    assert fewlabel.predict(tmp_path / "run" / "previous", data / "test") == expected
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_a_handful_of_images_will_do(count, fit, data):
+    paths = [data / "train" / CLASSES[n % 2] / f"{CLASSES[n % 2]}0{n}.png" for n in range(count)]
+    result = fit(images=paths, labels=[*CLASSES[:2], None, None][:count])
+    assert fewlabel.predict(result.model, paths[:2]).labels == list(CLASSES[:2])
 
 
 @pytest.mark.parametrize("options", [{}, {"init": None, "steps": 3}])
@@ -129,9 +143,9 @@ def test_test_labels_change_no_weight(options, fit, data, tmp_path):
     shuffled = tmp_path / "shuffled"
     for old, new in zip(CLASSES, np.roll(CLASSES, 1), strict=True):
         shutil.copytree(data / "test" / old, shuffled / new)
-    honest, wrong = (
-        fit(name, test=test, **options) for name, test in (("a", data / "test"), ("b", shuffled))
-    )
+    honest = fit("a", test=data / "test", **options)
+    fewlabel.cache(clear=True)
+    wrong = fit("b", test=shuffled, **options)
     assert honest.test.accuracy > wrong.test.accuracy
     weights = [load_file(tmp_path / name / "model.safetensors") for name in "ab"]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
@@ -172,17 +186,19 @@ def test_a_budget_becomes_a_saved_plan(fit, tmp_path, capsys):
     result = fit(budget="1h", method="nnclr", set={"max_epochs": 2})
     plan = json.loads((tmp_path / "run" / "run.json").read_text())["plan"]
     assert result.steps == plan["steps"] == 2 * 48 // plan["batch_size"]
-    printed = capsys.readouterr().err
-    assert "A longer budget" in printed and "queue of 16" in printed
+    assert "queue of 16" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("empty_cache")
 def test_short_time_samples_labels_and_test_images_and_says_so(fit, data, monkeypatch):
-    monkeypatch.setattr("fewlabel.index.planner._LABELS_BEFORE_SHRINKING", 2)
-    monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
-    result = fit(labels=data / "train", test=data / "test", steps=0, budget=1e-6)
+    monkeypatch.setattr("fewlabel.pipeline.fit._LEAST_LABELS", 2)
+    monkeypatch.setattr("fewlabel.pipeline.scoring.FEWEST_IMAGES", 4)
+    monkeypatch.setattr("fewlabel.features.pacing.chunk_size", lambda *_: 2)
+    images, labels = data / "test" / "down", data / "train"
+    result = fit(images=images, labels=labels, test=data / "test", steps=0, budget=1e-6)
     assert result.counts == dict.fromkeys(CLASSES, 2) and result.test.count == 4
-    assert "6 of the 48 labels" in result.notes[0] and "4 of the 18 test" in result.notes[1]
+    assert "6 of the 48 labels" in " ".join(result.notes)
+    assert "4 of the 18 test" in " ".join(result.notes)
 
 
 def test_pretraining_can_be_measured_and_then_given_labels(fit, data, dinov2, tmp_path):
@@ -195,7 +211,8 @@ def test_pretraining_can_be_measured_and_then_given_labels(fit, data, dinov2, tm
         init=dinov2,
     )
     assert (result.steps, result.images_seen, result.start.test.count) == (6, 96, 18)
-    assert fit(init=tmp_path / "encoder", steps=0, test=data / "test").start == result.learnt
+    fitted = fit(init=tmp_path / "encoder", steps=0, test=data / "test")
+    assert (fitted.unlabelled_used, len(fitted.votes), fitted.steps) == (36, 2, 0)
 
 
 def test_the_demo_learns(cli, tmp_path):
@@ -215,5 +232,5 @@ def test_the_demo_spares_a_users_own_digits(cli, tmp_path):
 @pytest.mark.usefixtures("empty_cache")
 def test_a_small_test_set_is_scored_whole_after_training_ends_late(fit, data, monkeypatch):
     monkeypatch.setattr("fewlabel.runtime.budget.Budget.at", lambda self, share: self.began)
-    monkeypatch.setattr("fewlabel.features.extract.inference_batch_size", lambda *_: 4)
+    monkeypatch.setattr("fewlabel.features.pacing.chunk_size", lambda *_: 4)
     assert fit(budget="1h", test=data / "test").test.count == 18

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from eigenvectors import same_signs_everywhere
 
 import fewlabel
+from fewlabel.labelling.keys import ClassKeys
 
 OPTIONS = {"init": "start.safetensors", "steps": 12, "recipe": "recipe.toml", "device": "cpu"}
 
@@ -51,50 +51,65 @@ def test_a_newer_or_damaged_model_is_refused():
         fewlabel.load("finished")
 
 
-def test_version_2_keeps_its_bands_and_its_stored_views(tmp_path, monkeypatch):
+def test_version_2_keeps_its_bands(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats" / "v2", tmp_path / "v2"))
     expected = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
-    for run in ("finished", "unfinished"):
-        options = {"init": "../v1/start.safetensors", "steps": 4, "recipe": "recipe.toml"}
-        fewlabel.fit(
-            "images",
-            "labels.csv",
-            run,
-            **options,
-            bands=[5, 1, 2],
-            precision="float32",
-            device="cpu",
-        )
-        predictions = fewlabel.predict(run, "images", precision="float32")
-        assert predictions.labels == [row["label"] for row in expected]
-        confidences = [float(row["confidence"]) for row in expected]
-        assert predictions.confidences == pytest.approx(confidences, abs=0.02)
-        assert fewlabel.predict(run, np.full((8, 8, 5), 9999, np.uint16)).unfamiliar == [True]
+    predictions = fewlabel.predict("finished", "images", precision="float32")
+    assert predictions.labels == [row["label"] for row in expected]
+    confidences = [float(row["confidence"]) for row in expected]
+    assert predictions.confidences == pytest.approx(confidences, abs=0.02)
+    assert fewlabel.predict("finished", np.full((8, 8, 5), 9999, np.uint16)).unfamiliar == [True]
+    assert fewlabel.report("finished", images="images").bytes
 
 
 @pytest.fixture
 def runs(tmp_path, monkeypatch):
     """Runs that were stopped in each stage. losses.json has the losses that they ended with."""
     sample = Path(__file__).parent / "formats" / "v2-runs"
+    shutil.copytree(sample.with_name("v4-runs"), tmp_path / "v4-runs")
     monkeypatch.chdir(shutil.copytree(sample, tmp_path / "v2-runs"))
-    with same_signs_everywhere():
-        yield {"init": "start.safetensors", "device": "cpu", "precision": "float32"}
+    return {"init": "start.safetensors", "device": "cpu", "precision": "float32"}
 
 
-@pytest.mark.parametrize(
-    ("run", "resumed_from"), [("tuning", 3), ("pretraining", 3), ("last-block", 3), ("reading", 0)]
-)
-def test_a_run_stopped_in_any_stage_ends_as_it_would_have(run, resumed_from, runs):
+@pytest.mark.parametrize("run", ["tuning", "pretraining", "../v4-runs/tuning"])
+def test_a_training_that_was_stopped_ends_as_it_would_have(run, runs):
     small = {"set": {"msn.head": [8, 4], "msn.prototypes": 4}}
     if run == "pretraining":
         fewlabel.pretrain("images.npy", run, epochs=1, **small, **runs)
     else:
-        options = small | {"steps": 6} if run == "tuning" else {}
-        assert fewlabel.fit("images.npy", "labels.csv", run, **options, **runs).report
+        assert fewlabel.fit("images.npy", "labels.csv", run, steps=6, **small, **runs).report
     training = json.loads(Path(run, "run.json").read_text())["training"]
-    assert (training["resumed_from_step"], training["steps"]) == (resumed_from, 6)
-    expected = json.loads(Path("losses.json").read_text())[run]
-    assert training["loss"] == pytest.approx(expected, rel=1e-3)
+    assert (training["resumed_from_step"], training["steps"]) == (3, 6)
+    losses = json.loads(Path(run, "..", "losses.json").read_text())
+    assert training["loss"] == pytest.approx(losses[Path(run).name], rel=1e-3)
+
+
+@pytest.mark.parametrize("run", ["last-block", "reading", "../v4-runs/heads"])
+def test_an_unfinished_run_on_frozen_features_ends_as_an_index(run, runs, no_spare_time):
+    result = fewlabel.fit("images.npy", "labels.csv", run, report=False, **runs)
+    assert result.unlabelled_used == 99 and not Path(run, "checkpoint.safetensors").exists()
+
+
+def test_a_finished_run_of_format_4_answers_reports_and_takes_new_labels(runs, no_spare_time):
+    run = Path("../v4-runs/finished")
+    saved = json.loads((run / "run.json").read_text())["result"]
+    result = fewlabel.fit("images.npy", "labels.csv", run, **runs)
+    assert (result.votes, vars(result.estimate)) == (saved["votes"], saved["estimate"])
+    assert Path(result.report).exists()
+
+    Path("fewer.csv").write_text("\n".join(Path("labels.csv").read_text().splitlines()[:-1]))
+    assert fewlabel.fit("images.npy", "fewer.csv", run, **runs).labelled == 8
+    expected = list(csv.DictReader(run.with_suffix(".csv").read_text().splitlines()))
+    found = fewlabel.predict(run / "previous", "images.npy", precision="float32")
+    confidences = dict(zip(found.paths, found.confidences, strict=True))
+    assert confidences == pytest.approx(
+        {r["path"]: float(r["confidence"]) for r in expected}, abs=5e-3
+    )
+
+
+def test_the_pages_keys_are_remembered(runs, monkeypatch):
+    monkeypatch.setattr(ClassKeys, "_file", Path("../v4-runs/page.keys"))
+    assert ClassKeys(Path("labels.csv")).of(["b"]) == {"b": "2"}
 
 
 def test_version_3_keeps_the_whole_image_and_a_classifier_of_embeddings(tmp_path, monkeypatch):

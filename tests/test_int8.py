@@ -1,7 +1,5 @@
 """Reading features in 8-bit integers."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -10,14 +8,13 @@ from trainers import scrambled
 
 import fewlabel
 from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.features import quantised
 from fewlabel.features.store import FeatureStore
-from fewlabel.index import augmentation
 from fewlabel.models import int8
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.int8 import Int8Block, error
+from fewlabel.models.joined import Ensemble
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.runtime.hardware import select_hardware
 
@@ -64,7 +61,8 @@ def test_it_is_close_to_float32_and_no_image_affects_another(vit, overflow, monk
     monkeypatch.setattr(int8, "_pairs_overflow", overflow)
     images, quick = images_for(vit), quantised.in_int8(vit)
     assert in_integers(quick) == [False, True, True, True] and not any(in_integers(vit.encoder))
-    assert 0 < error(quick.pooled(images), vit.encoder.pooled(images)) < 0.15
+    layers = (Ensemble([(vit.spec, each)])(images) for each in (quick, vit.encoder))
+    assert 0 < error(*layers) < 0.15
     assert 0 < error(quick(images), vit.encoder(images)) < 0.15
     alone = quick(torch.cat([images[:1], 50 * images[1:]]))[0]
     torch.testing.assert_close(alone, quick(images)[0])
@@ -99,7 +97,6 @@ def test_a_quick_store_keeps_its_features_apart_and_obeys_a_precision(data, dino
     bundle, images = load_bundle(dinov2).at_size(32), scan(data / "test")
     store = FeatureStore(select_hardware("cpu"), quick=True)
     quick = store.read(bundle, images).features
-    assert not store.exact().stored(bundle, images)
     exact = store.exact().read(bundle, images).features
     assert 0 < error(quick, exact) < 0.15
     named = FeatureStore(select_hardware("cpu", "float32"), quick=True)
@@ -137,20 +134,6 @@ def test_audit_knows_the_images_that_fit_read_in_integers(data, dinov2, tmp_path
     for folder in (data / "train", tmp_path / "copies"):
         assert fewlabel.audit(tmp_path / "run", folder, folder, device="cpu").sample == 0
     assert fewlabel.audit(tmp_path / "run", data / "test", data / "test", device="cpu").sample
-
-
-def test_augmentations_are_measured_alike_with_and_without_int8(
-    data, dinov2, any_size_pays, monkeypatch
-):
-    found, choose = [], augmentation.choose_presets
-    monkeypatch.setattr(
-        augmentation, "choose_presets", lambda own: found.append(own) or choose(own)
-    )
-    start = SimpleNamespace(ladder=[32], at=load_bundle(dinov2).at_size)
-    for quick in (False, True):
-        store = FeatureStore(select_hardware("cpu"), quick=quick)
-        augmentation.chosen_augmentations(start, read_class_folders(data / "train"), store)
-    assert found[0] == found[1]
 
 
 def test_int8_is_offered_for_vits_alone(data, dinov2, tmp_path):

@@ -33,7 +33,7 @@ def path(tmp_path):
 @pytest.fixture
 def sitting(dinov2, data, path, monkeypatch):
     """A session on a file with this text. The model works only when a test tells it to."""
-    monkeypatch.setattr("fewlabel.labelling.suggester.Suggester._work", lambda self: None)
+    monkeypatch.setattr("fewlabel.labelling.suggester.Suggester._guarded", lambda *_: None)
 
     @contextmanager
     def begin(text=None, *, model=dinov2, **options):
@@ -43,6 +43,12 @@ def sitting(dinov2, data, path, monkeypatch):
             yield session
 
     return begin
+
+
+def catch_up(session):
+    while session.suggester.grow():
+        pass
+    session.suggester.update()
 
 
 @pytest.fixture(scope="module")
@@ -183,17 +189,18 @@ def test_a_sample_for_a_finished_model_leads_to_audit(sitting, finished):
     assert result.next_command.startswith("fewlabel audit") and result.estimate is None
 
 
-def test_the_estimate_is_fits_and_learns_from_the_unlabelled_images(sitting):
+def test_the_estimate_is_fits_and_learns_from_the_unlabelled_images(sitting, data, dinov2, path):
     names = [f"{kind}/{kind}{n:02}.png" for kind in ("across", "down") for n in range(3)]
     with sitting("path,label\n" + "".join(f"{n},{n.split('/')[0]}\n" for n in names)) as session:
-        while session.suggester.step():
-            pass
+        catch_up(session)
         assert session.standing().estimate is None and state(session)["queue"][0]["guesses"]
         with patch("fewlabel.labelling.assessment._LEAST_ANSWERS", 6):
             session.answer(["down/down03.png"], "down")
-            session.suggester.step()
+            session.suggester.update()
             standing, judged = session.standing(), session.suggester.assessment.judged
     assert (standing.estimate, judged.unlabelled) == (judged.estimate, 41)
+    fewlabel.cache(clear=True)
+    assert fewlabel.fit(data / "train", path, init=dinov2, report=False).estimate == judged.estimate
     assert judged.advice.text in standing.advice and "not a random sample" in standing.basis
 
 
@@ -203,8 +210,7 @@ def test_further_labels_are_not_taken_for_all_of_a_models(sitting, data, dinov2,
     further = "".join(f"{kind}/{kind}09.png,{kind}\n" for kind in ("across", "checks", "down"))
     for text, is_addition in ((f"path,label\n{further}", True), (f"{first}\n{further}", False)):
         with sitting(text, model=run) as session:
-            while session.suggester.step():
-                pass
+            catch_up(session)
             assert ("add their rows" in session.standing().advice) == is_addition
             assert session.guesses_with_own() == is_addition
 

@@ -10,9 +10,9 @@ from PIL import Image
 from samples import CLASSES, write_classes
 
 import fewlabel
-from fewlabel.data.labels.labelled import read_class_folders
-from fewlabel.features.extract import embed_images
-from fewlabel.index.augmentation import choose_presets, measure_changes
+from fewlabel.data.images.scan import scan
+from fewlabel.features.store import FeatureStore
+from fewlabel.index.augmentation import choose_preset
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.encoder import PixelMaskedEncoder
 from fewlabel.models.preprocessing import Preprocessing
@@ -153,11 +153,9 @@ def ramp(axis):
 
 
 SCENES = {  # from a class, 0 or 1, and noise
-    "photo": lambda k, noise: ramp(0) + 40 * k + noise,
+    "unmirrored": lambda k, noise: ramp(0) + 40 * k + noise,
     "overhead": lambda k, noise: 40 * k + noise,
     "microscopy": lambda k, noise: 40 * k + noise * (abs(ramp(0)) + abs(ramp(1)) < 20),
-    "overhead colour": lambda k, noise: np.array([30, -30, 0]) * (2 * k - 1) + noise,
-    "unmirrored": lambda k, noise: ramp(1) * (2 * k - 1) + noise,
 }
 
 
@@ -169,10 +167,8 @@ def test_augmentations_are_chosen_by_the_evidence(expected, tmp_path):
         (tmp_path / str(number % 2)).mkdir(exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{number % 2}/{number}.png")
     start = Bundle(None, Pixels(), Preprocessing(image_size=16, crop_fraction=1))
-    labelled, hardware = read_class_folders(tmp_path), select_hardware("cpu", "float32")
-    plain = embed_images(start, labelled.images, hardware, {}).features
-    found = measure_changes(start, labelled, plain, hardware)
-    assert " ".join(choose_presets(found)) == expected
+    store = FeatureStore(select_hardware("cpu", "float32"))
+    assert choose_preset(start, 3 * 16 * 16, scan(tmp_path), store)[0] == expected
 
 
 @pytest.mark.usefixtures("five_folds")

@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 import torch
 from browsing import chromium, labelling, watched
+from learners import spaces_of
+from narrow import frozen_by_default
 from PIL import Image
 from playwright.sync_api import expect
 from sklearn import metrics
@@ -63,8 +65,7 @@ def run(images, dinov2, tmp_path_factory):
     rows = [f"{number:02}.png,{label_of(number)}" for number in range(96)]
     (root / "labels.csv").write_text("\n".join(["path,label", *rows[:24]]))
     (root / "test.csv").write_text("\n".join(["path,label", *rows[80:]]))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewlabel.pipeline.joining_planner.spare_for_tuning", lambda *_: None)
+    with frozen_by_default():
         options = {"init": dinov2, "image_size": 16, "test": root / "test.csv"}
         return fewlabel.fit(images, root / "labels.csv", root / "run", multi_label=True, **options)
 
@@ -132,10 +133,8 @@ def test_class_folders_are_refused(data):
         read_labels(data / "train", scan(data / "train"), data / "train", SEVERAL)
 
 
-def test_without_the_flag_such_a_file_names_it(read, capsys):
-    assert read(f"path,label\n{A},x;y", Columns()) == {A: "x;y"}
-    assert "--multi-label" in capsys.readouterr().err
-    for text in (f"path,label\n{A},x\n{A},y", f"path,x,y\n{A},1,1"):
+def test_without_the_flag_such_a_file_names_it(read):
+    for text in (f"path,label\n{A},x;y", f"path,label\n{A},x\n{A},y", f"path,x,y\n{A},1,1"):
         with pytest.raises(InputError, match="--multi-label"):
             read(text, Columns())
 
@@ -199,13 +198,13 @@ def test_unlabelled_images_help_and_labels_without_meaning_score_low():
     labels = [*map(label_of, numbers.tolist())]
 
     def wrong(unlabelled):
-        classifier = MULTI_LABEL.learner(features[:8], labels[:8], unlabelled).fit()
+        classifier = MULTI_LABEL.learner(spaces_of(features[:8], unlabelled), labels[:8]).fit()
         return np.mean(np.array(classifier.predict(features[400:])) != labels[400:])
 
     assert wrong(features[8:400]) < 0.7 * wrong(None)
     shuffled = [labels[row] for row in torch.randperm(40, generator=generator)]
-    learner = MULTI_LABEL.learner(features[:40], shuffled, features[40:])
-    fitted = MULTI_LABEL.fit_and_estimate(learner, None, None, seed=0, curve=False, alarm=False)
+    learner = MULTI_LABEL.learner(spaces_of(features), shuffled)
+    fitted = MULTI_LABEL.fit_and_estimate(learner, None, None, seed=0, curve=False)
     assert fitted.estimate.accuracy < 0.7
     assert MULTI_LABEL.advise(fitted).action == "label"
 

@@ -6,11 +6,9 @@ After a deliberate change to what is learnt, `python tests/test_pinned.py` write
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 import pytest
-from eigenvectors import same_signs_everywhere
 from safetensors.numpy import load_file
 
 import fewlabel
@@ -21,9 +19,8 @@ SAMPLE = Path(__file__).parent / "formats" / "v2-runs"
 IMAGES, LABELS, START = (SAMPLE / n for n in ("images.npy", "labels.csv", "start.safetensors"))
 OPTIONS = {"init": START, "device": "cpu", "precision": "float32"}
 FITS = {
-    "default fit": {},
+    "default fit": {},  # so small a collection gets all of its steps, images and views
     "fit that tunes the encoder": {"steps": 8},
-    "fit that learns a last block": {"steps": 8, "recipe": "nnclr-last-block"},
     "fit of the frozen start": {"steps": 0},
 }
 
@@ -40,9 +37,6 @@ def weight_changes(model):
     return (np.random.RandomState(0).randn(8, len(moves)) @ moves).tolist()
 
 
-@same_signs_everywhere()
-@patch("fewlabel.pipeline.joining_planner.spare_for_tuning", lambda *_: None)
-@patch("fewlabel.pipeline.joining_planner._HEAD_STEPS", 10)
 def outcome(case, out):
     if case in METHODS:
         result = fewlabel.pretrain(IMAGES, out, method=case, steps=4, **OPTIONS)
@@ -52,8 +46,9 @@ def outcome(case, out):
     predictions = fewlabel.predict(out, IMAGES, precision="float32", device="cpu")
     return {
         "loss": training.get("loss", 0),
-        "weights": weight_changes(out / "learnt" if (out / "learnt").exists() else out),
-        "kept": result.kept,
+        "weights": weight_changes(out / "learnt") if result.steps else [0.0],
+        "steps": result.steps,
+        "votes": result.votes,
         "unlabelled_used": result.unlabelled_used,
         "estimate": result.estimate.accuracy,
         "confidences": predictions.confidences[9:17],

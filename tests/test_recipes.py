@@ -63,15 +63,6 @@ def test_counted_flops_are_those_of_a_real_step(method):
     assert counted.flops_per_image == counter.get_total_flops() / 32
 
 
-@pytest.mark.parametrize("method", ["msn", "nnclr", "ibot", "mae"])
-def test_known_shapes_change_no_cost(method, narrow, monkeypatch):
-    recipe = resolved(f"{method}-scratch")
-    first, again = cost(recipe, 16, 6), cost(recipe, 16, 6)
-    monkeypatch.setattr("fewlabel.recipes.cost._Tracer._known", {})
-    monkeypatch.setattr("fewlabel.recipes.cost._remake", lambda *_: None)
-    assert first == again == cost(recipe, 16, 6)
-
-
 def test_masking_lowers_the_counted_cost():
     whole, masked = (
         cost(resolved("msn-vit-s16", **{"msn.mask_ratio": ratio, "msn.focal_views": 0}), 224, 8)

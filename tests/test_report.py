@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from learners import self_training
 
 import fewlabel
 from fewlabel.classify.estimate import tally
 from fewlabel.classify.final import fit_and_estimate
-from fewlabel.classify.self_training import SelfTraining
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.classifier import Classifier
 from fewlabel.reporting.atlas import grid_places
@@ -27,7 +27,7 @@ def sections(path):
     [
         ("msn", None, ["prototypes"], True),
         ("nnclr", None, ["neighbours"], False),
-        (None, "nnclr-last-block", ["neighbours"], False),
+        (None, None, ["prototypes"], True),
         ("mae", None, [], True),
         ("ibot", None, [], True),
     ],
@@ -107,8 +107,8 @@ def test_a_wrong_label_is_doubted_and_no_other():
     labels = [str(number % 3) for number in range(30)]
     features = torch.eye(8)[[*map(int, labels)]] + 0.1 * torch.randn(30, 8)
     labels[4] = "2"
-    self_training = SelfTraining(features, labels)
-    doubts = fit_and_estimate(self_training, seed=0).doubts
+    learner = self_training(features, labels)
+    doubts = fit_and_estimate(learner, seed=0).doubts
     assert [doubt[:2] for doubt in doubts] == [(4, "1")]
 
 

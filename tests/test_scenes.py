@@ -278,7 +278,11 @@ def test_windows_score_as_their_tiles_and_each_map_puts_them_in_place(folder, tm
             ((value, _),) = dataset.sample([ROTATED * (window.x + 12, window.y + 12)])
             assert classes[str(value)] == rows[f"x={window.x},y={window.y},size=24"]["label"]
     assert not values[:, :24].any() and values[:, 24:].all()
-    polygons = read_labels(tmp_path / "m.geojson", windows(scene), scene).labels
+    checked = json.loads((tmp_path / "m.geojson").read_text())
+    for feature in checked["features"]:
+        feature["properties"]["confidence"] = None
+    (tmp_path / "checked.geojson").write_text(json.dumps(checked))
+    polygons = read_labels(tmp_path / "checked.geojson", windows(scene), scene).labels
     assert polygons == {row["path"]: row["label"] for row in rows.values()}
     audit = fewlabel.audit(run, scene)
     assert audit.by_area and {name: own.share for name, own in audit.shares.items()} == (

@@ -1,6 +1,5 @@
 """No command answers from what it knew of an image that has since changed."""
 
-import json
 import os
 import shutil
 import time
@@ -53,27 +52,22 @@ def test_any_image_edited_in_place_is_noticed(edited, fit, tmp_path):
     shutil.copytree(tmp_path / "images", tmp_path / "copy")
     assert fit("copy") == first
     write(tmp_path / edited, 999)
-    with pytest.raises(fewlabel.InputError, match="other data"):
+    if edited.startswith("images"):
+        with pytest.raises(fewlabel.InputError, match="other data"):
+            fit()
+    else:  # the index still holds, so the labels are fitted and tested again
         fit()
+        assert (tmp_path / "run" / "previous" / "model.json").exists()
 
 
-@pytest.mark.parametrize("why", ["too large", "an earlier release"])
-def test_a_run_that_knows_only_a_sample_warns(why, fit, tmp_path, monkeypatch, capsys):
-    if why == "too large":
-        monkeypatch.setattr(fingerprints, "_MOST_BYTES", 10_000)
-    fit()
-    if why == "an earlier release":
-        record = json.loads((file := tmp_path / "run" / "run.json").read_text())
-        record["data"] = {key: record["data"][key] for key in ("images", "labels", "test images")}
-        file.write_text(json.dumps(record))
-    fit()
-    assert "Warning" not in capsys.readouterr().err
+def test_a_collection_too_large_to_read_whole_gives_no_stale_model(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_MOST_BYTES", 10_000)
+    assert fit() == fit()
     time.sleep(0.02)  # a tick of the file system's clock
     write(tmp_path / "images" / "01.bmp", 999)
-    if why == "too large":
-        os.utime(tmp_path / "run" / "run.json")  # as saving a later stage does
-    fit()
-    assert "'01.bmp' are newer than the run" in capsys.readouterr().err
+    os.utime(tmp_path / "run" / "run.json")  # as saving a later stage does
+    with pytest.raises(fewlabel.InputError, match=r"'01\.bmp' are newer than the finished run"):
+        fit()
 
 
 def test_any_row_of_an_array_counts():
@@ -106,8 +100,8 @@ def test_processes_that_find_other_images_are_refused(data, monkeypatch):
             scan(data / "train" / "down")
 
 
-def test_a_run_on_a_dataset_says_that_it_knows_only_a_sample(tmp_path, dinov2, capsys):
+def test_a_finished_run_on_a_dataset_is_not_taken_for_current(tmp_path, dinov2):
     images = torch.utils.data.TensorDataset(torch.rand(300, 3, 8, 8))
-    for is_again in (False, True):
+    fewlabel.fit(images, {0: "a", 1: "b"}, tmp_path, init=dinov2, **FROZEN)
+    with pytest.raises(fewlabel.InputError, match="cannot tell if these images changed"):
         fewlabel.fit(images, {0: "a", 1: "b"}, tmp_path, init=dinov2, **FROZEN)
-        assert ("knows only a sample" in capsys.readouterr().err) == is_again

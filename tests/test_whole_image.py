@@ -1,6 +1,6 @@
-"""Wide and tall images are seen whole where that serves the labels."""
+"""A model sees the whole of each image, near its own shape."""
 
-import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,19 +8,21 @@ import torch
 from PIL import Image
 
 import fewlabel
+from fewlabel.data.images.origins import InMemory
+from fewlabel.data.images.scan import scan
+from fewlabel.features.extract import encoder_inputs
 from fewlabel.models.bundle import load_bundle
+from fewlabel.runtime.hardware import select_hardware
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 LABELS = ["a", "b"] * 10
 
 
-def strips(*, subject_at, distracting=False):
+def strips(*, subject_at):
     """Images of 16 by 80 whose class is the colour of one square."""
     random = np.random.default_rng(0)
     images = random.normal(128, 10, (20, 16, 80, 3)).astype(np.uint8)
     for number, image in enumerate(images):
-        if distracting:
-            image[:, :32], image[:, 48:] = random.integers(256, size=(2, 3))
         image[2:14, subject_at + 2 : subject_at + 14] = (
             (200, 90, 90) if number % 2 else (90, 90, 200)
         )
@@ -39,43 +41,42 @@ def test_a_subject_outside_the_central_square_is_seen(turn, tmp_path, dinov2):
     assert fewlabel.predict(tmp_path, images).labels == LABELS
 
 
-def test_the_central_square_stays_where_the_rest_distracts(tmp_path, dinov2):
-    assert fit(strips(subject_at=32, distracting=True), tmp_path, dinov2).estimate.accuracy == 1
-    assert "whole" not in json.loads((tmp_path / "model.json").read_text())["preprocessing"]
+def test_the_outermost_pixels_of_a_square_image_are_seen(tmp_path, dinov2):
+    images = np.random.default_rng(0).normal(128, 10, (20, 32, 32, 3)).astype(np.uint8)
+    images[::2, :, :2] = (255, 0, 0)
+    assert fit(images, tmp_path, dinov2).estimate.accuracy == 1
 
 
-def test_new_labels_keep_a_joined_models_framing(tmp_path, dinov2, monkeypatch, no_spare_time):
-    images = np.concatenate([strips(subject_at=32) + shade for shade in range(5)])
-    for name, init, length in [
-        ("a", dinov2, {"budget": "20s"}),
-        ("b", tmp_path / "a", {"steps": 0}),
-    ]:
-        is_whole = name == "b"
-        monkeypatch.setattr("fewlabel.pipeline.framing._is_whole_better", lambda *_, w=is_whole: w)
-        options = {"init": init, "image_size": 16, "report": False} | length
-        fewlabel.fit(images, LABELS + [None] * 80, tmp_path / name, **options)
-        bundle = load_bundle(tmp_path / name)
-        assert bundle.members and not bundle.preprocessing.whole
+def test_the_encoder_sees_a_strip_in_its_own_shape(tmp_path, dinov2):
+    fit(images := strips(subject_at=0), tmp_path / "run", dinov2, image_size=None, report=True)
+    model, seen = load_bundle(tmp_path / "run"), []
+    model.plain.encoder.patch_embed.register_forward_pre_hook(
+        lambda _, given: seen.append(given[0])
+    )
+    model.encoder(torch.zeros(1, 3, model.image_size, model.image_size))
+    assert seen[0].shape[2:] == (16, 72) and model.image_size == 72
+    assert "its heat map" in (tmp_path / "run" / "report.html").read_text()
+    fewlabel.export(tmp_path / "run", tmp_path / "model.onnx")  # which checks itself
+    assert fewlabel.predict(tmp_path / "run", images).labels == LABELS
 
 
-def test_a_resumed_run_learns_from_and_keeps_the_whole(tmp_path, dinov2, signal_at, monkeypatch):
-    options = {"steps": 3, "set": {"msn.head": [8, 4], "msn.prototypes": 4}, "report": True}
-    signal_at(1, 2)
-    with pytest.raises(KeyboardInterrupt):
-        fit(strips(subject_at=0), tmp_path, dinov2, **options)
-    monkeypatch.undo()
-    monkeypatch.setattr("fewlabel.pipeline.framing._is_whole_better", lambda *_: False)
-    result = fit(strips(subject_at=0), tmp_path, dinov2, **options)
-    assert result.learnt.estimate.accuracy == 1 and result.report
-    preprocessing = load_bundle(tmp_path).preprocessing
-    assert preprocessing.as_seen(np.array([[16, 80]])).tolist() == [[80, 80]]
+def test_new_labels_keep_a_stored_models_crop(tmp_path):
+    samples = Path(__file__).parent / "formats"
+    images, labels = (samples / "v2-runs" / name for name in ("images.npy", "labels.csv"))
+    fewlabel.fit(images, labels, tmp_path, init=samples / "v4-runs/finished", steps=0, report=False)
+    assert load_bundle(tmp_path).preprocessing.crop == 0.875
+
+
+def test_pretraining_keeps_the_papers_crop(tmp_path, dinov2):
+    fewlabel.pretrain(strips(subject_at=0), tmp_path, init=dinov2, steps=0)
+    assert load_bundle(tmp_path).preprocessing.crop == 0.875
 
 
 @pytest.mark.parametrize("format", ["timm", "transformers"])
 def test_an_export_prepares_images_as_the_model_does(format, tmp_path, dinov2):
     images = strips(subject_at=0)
     fit(images, tmp_path / "run", dinov2)
-    fewlabel.export(tmp_path / "run", out := tmp_path / "out", format=format)
+    fewlabel.export(tmp_path / "run", out := tmp_path / "out", format=format, images=images)
     picture = Image.fromarray(images[0])
     if format == "timm":
         import timm
@@ -87,9 +88,6 @@ def test_an_export_prepares_images_as_the_model_does(format, tmp_path, dinov2):
 
         processor = AutoImageProcessor.from_pretrained(out)
         pixels = processor(picture, return_tensors="pt").pixel_values[0]
-    ours = torch.from_numpy(
-        fewlabel.embed(tmp_path / "run", images[:1], precision="float32").embeddings
-    )
-    with torch.no_grad():
-        theirs = load_bundle(tmp_path / "run").encoder.eval()(pixels[None])
-    torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0)
+    model = load_bundle(tmp_path / "run")
+    ((_, ours),) = encoder_inputs(model, scan(InMemory(images[:1])), select_hardware("cpu"), {})
+    torch.testing.assert_close(pixels[None], ours, atol=0.1, rtol=0)

@@ -8,13 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fewlabel.classify import intervals
-from fewlabel.classify.copies import with_copies
-from fewlabel.classify.folds import Fold, Groups, folds
+from fewlabel.classify.folds import Fold, Groups
 from fewlabel.classify.retrieval import numbered
-from fewlabel.classify.self_training import SelfTraining
 from fewlabel.models.classifier import Answers
-from fewlabel.options.values import ClassWeights
 from fewlabel.results import Estimate, Measurement, wilson
 
 Tally = list[tuple[str, str, int]]  # the true class, the predicted one, and how often
@@ -77,23 +73,6 @@ class HeldOut:
             for at in own.argsort(stable=True).tolist()
             if every or own[at] < 1 / len(self.classes)
         ]
-
-
-def cross_validate(
-    features: Tensor,
-    labels: Sequence[str],
-    *,
-    seed: int,
-    weights: ClassWeights = None,
-    groups: Groups = None,
-) -> Estimate | None:
-    """The plain classifier's accuracy. With one label a class there is no estimate."""
-    groups = with_copies(groups, features, labels)
-    if not (splits := folds(labels, groups, seed=seed)):
-        return None
-    logits = SelfTraining(features, labels, weights=weights).logits(splits)
-    answers, alike = HeldOut.of(splits, logits, labels).answers(groups), torch.ones(len(labels))
-    return intervals.estimate(answers, alike, is_suggested=torch.zeros_like(alike).bool())
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fewlabel.classify import intervals
 from fewlabel.classify.advice import advise, headline
-from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.copies import with_copies
 from fewlabel.classify.estimate import HeldOut
@@ -35,6 +34,9 @@ class Learner(Protocol):
         """[N, D]: the labelled images, and then an even sample of the others."""
 
     def fit(self) -> Classifier: ...
+
+    def votes(self) -> list[float]:
+        """The share that the labels give each space."""
 
     def logits(self, splits: Sequence[Fold], /) -> list[Tensor]:
         """For each fold's held images [M, classes], from its other labels alone."""
@@ -76,14 +78,12 @@ def fit_and_estimate(
     *,
     seed: int,
     curve: bool = True,
-    alarm: bool = True,
 ) -> FittedClassifier:
     """The calibrated classifier, with all that cross-validation says of it."""
     labels, features = learner.labels, learner.features
     known, counts = len(labels), dict(sorted(Counter(labels).items()))
     chosen = chosen or [""] * known
     classifier = learner.fit()
-    classifier = with_alarm(classifier, features) if alarm else classifier
     unrelated = len(set(groups or range(known)))
     groups = with_copies(groups, features[:known], labels)
     copies = unrelated - len(set(groups or range(known)))

@@ -1,7 +1,5 @@
 """The graph of each image's nearest neighbours, and spreading labels along it."""
 
-from copy import copy
-
 import numpy as np
 import torch
 from scipy.sparse import csr_array
@@ -9,7 +7,6 @@ from torch import Tensor
 
 from fewlabel.classify.clusters import cluster
 from fewlabel.classify.neighbours import nearest
-from fewlabel.losses.numerics import unit
 
 NEIGHBOURS, _BLENDING_ROUNDS = 10, 3
 _ONWARD = 0.9  # the share of a score that moves on each round
@@ -18,20 +15,15 @@ _CELL_SIZE, _NEARBY_CELLS = 1000, 8
 
 
 class Graph:
-    def __init__(self, features: Tensor, neighbours: int = NEIGHBOURS) -> None:
-        count = len(features)
-        similarities, rows = find_neighbours(unit(features - features.mean(dim=0)), neighbours)
+    def __init__(self, similarities: Tensor, rows: Tensor) -> None:
+        """From each image's `similarities` [N, k] with its nearest `rows` [N, k]."""
+        count = len(rows)
         own = np.arange(count).repeat(rows.shape[1])
         weights = similarities.clamp(min=0).pow(3).flatten().numpy()
         edges = csr_array((weights, (own, rows.flatten().numpy())), shape=(count, count))
         edges = edges + edges.T
         scale = (edges.sum(axis=1) + 1e-12) ** -0.5
         self._step = csr_array(edges * scale[:, None] * scale[None]).astype(np.float32)
-
-    def reordered(self, order: Tensor) -> "Graph":
-        other = copy(self)
-        other._step = self._step[order.numpy()][:, order.numpy()]
-        return other
 
     def spread(
         self, scores: Tensor, rounds: int, onward: float = _ONWARD, start: Tensor | None = None

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from fewlabel.losses.numerics import unit
@@ -26,6 +25,8 @@ def fit_probe(
     importance: Sequence[float] | None = None,  # of each row; 1 by default
 ) -> Classifier:
     """Fit `features` [N, D]. Centring and unit length make the result independent of scale."""
+    from sklearn.linear_model import LogisticRegression  # which takes seconds
+
     classes = tuple(sorted(set(labels)))
     index = {name: number for number, name in enumerate(classes)}
     numbers = torch.tensor([index[label] for label in labels])

@@ -1,31 +1,22 @@
 """A classifier that unlabelled images help to fit, and that still judges one image by itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.classify.folds import Fold, Groups
-from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.retrieval import Classes, retrieval_map
+from fewlabel.classify.space import Space
 from fewlabel.classify.spreading import Spreading
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 
-_MOST_CLASSES = 200  # each fit spreads a score for every class and image, and there are dozens
-_LEAST_UNLABELLED = 2  # for each label; with fewer, logistic regression on the labels does better
 _MOST_SCORES = 1 << 23  # that are spread at once
 # A representation's vote grows e times for this much more of the retrieval score. The first starts
 # ahead, and one that is left with less than the least vote is not computed.
 _VOTE_SCALE, _HEAD_START, _LEAST_VOTE = 0.03, 0.03, 0.1
-
-
-def enough_unlabelled(count: int, *, labels: int, classes: int) -> bool:
-    """Whether `count` unlabelled images are worth using beside these many labels."""
-    return count >= _LEAST_UNLABELLED * labels and classes <= _MOST_CLASSES
 
 
 def votes_by_retrieval(parts: Sequence[Tensor], labels: Classes, groups: Groups) -> list[float]:
@@ -40,48 +31,23 @@ def votes_by_retrieval(parts: Sequence[Tensor], labels: Classes, groups: Groups)
 
 
 class SelfTraining:
-    """Fits classifiers on any part of the labels. Without enough `unlabelled`, they are plain.
+    """Fits classifiers on any part of the labels, which are those of the spaces' first rows.
 
-    The features may be several representations side by side, of these `widths`. Each gets a
-    classifier, and they vote with weights that the labels give them.
+    Each space gets a classifier, and they vote with weights that the labels give them.
     """
 
     def __init__(
         self,
-        features: Tensor,  # [L, D]
+        spaces: Sequence[Space],
         labels: Sequence[str],
-        unlabelled: Tensor | None = None,  # [U, D]
         *,
         weights: ClassWeights = None,
-        widths: Sequence[int] | None = None,
         groups: Groups = None,
     ) -> None:
-        self.features, self.labels, self._weights, self._groups = features, labels, weights, groups
-        self._widths = list(widths or [features.shape[1]])
+        self.labels, self._spaces, self._weights, self._groups = labels, spaces, weights, groups
+        self.features = torch.cat([space.rows for space in spaces], dim=1)
+        self._widths = [space.rows.shape[1] for space in spaces]
         self._spreadings: dict[int, Spreading] = {}
-        if unlabelled is not None and enough_unlabelled(
-            len(unlabelled), labels=len(labels), classes=len(set(labels))
-        ):
-            self.features = torch.cat([features, unlabelled])
-
-    @property
-    def unlabelled(self) -> int:
-        return len(self.features) - len(self.labels)
-
-    def relabelled(
-        self, rows: Sequence[int], labels: Sequence[str], groups: Groups = None
-    ) -> "SelfTraining":
-        """The same images with other labels, for these `rows` of `features`, which then come first.
-
-        It is quicker than a new one, since no neighbours are sought again.
-        """
-        taken, other = set(rows), copy(self)
-        order = torch.tensor([*rows, *(n for n in range(len(self.features)) if n not in taken)])
-        other.features, other.labels, other._groups = self.features[order], labels, groups
-        other._spreadings = {
-            part: self._spreading(part).reordered(order) for part in range(len(self._widths))
-        }
-        return other
 
     def votes(self, rows: Sequence[int] | None = None) -> list[float]:
         """Each representation's share, by how well it finds the classmates of `rows`."""
@@ -106,20 +72,9 @@ class SelfTraining:
         return found
 
     def _classifiers(self, subsets: Sequence[Fold]) -> Iterator[Classifier]:
-        if not self.unlabelled:
-            yield from map(self._plain, subsets)
-            return
         at_once = max(1, _MOST_SCORES // (len(self.features) * len(set(self.labels))))
         for start in range(0, len(subsets), at_once):
             yield from self._voted(subsets[start : start + at_once])
-
-    def _plain(self, fold: Fold) -> Classifier:
-        """Logistic regression on the labels alone, with each representation scaled by its vote."""
-        rows, votes = fold.rest, self.votes(fold.voters or fold.rest)
-        scale = torch.tensor(votes).sqrt().repeat_interleave(torch.tensor(self._widths))
-        labels, scale = [self.labels[row] for row in rows], scale.clamp(min=1e-3)
-        found = fit_probe(self.features[rows] * scale, labels, weights=self._weights)
-        return replace(found, mean=found.mean / scale, weight=found.weight * scale)
 
     def _voted(self, subsets: Sequence[Fold]) -> Iterator[Classifier]:
         classes = sorted(set(self.labels))
@@ -153,7 +108,7 @@ class SelfTraining:
 
     def _spreading(self, part: int) -> Spreading:
         if part not in self._spreadings:
-            self._spreadings[part] = Spreading(self.features.split(self._widths, dim=1)[part])
+            self._spreadings[part] = Spreading(self._spaces[part])
         return self._spreadings[part]
 
 

@@ -3,37 +3,38 @@
 N images, D width, F sets of labels (such as folds), C classes.
 """
 
-from copy import copy
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fewlabel.classify.graph import Graph
-from fewlabel.losses.numerics import unit
+from fewlabel.classify.space import Space
+from fewlabel.losses.numerics import ridge, unit
 
 SHARPNESS = 10.0  # turns the scores of a ridge regression, which are near 0 or 1, into logits
-_NEIGHBOURS, _ONWARD = 15, 0.8
+_ONWARD = 0.8
 _ROUNDS, _FIRST_STEPS, _LATER_STEPS = 5, 10, 4
 _FIRST_GUESSES = 3.0  # what the labels' own classifier counts at first, as a multiple of them
 _RIDGE, _LABELS_RIDGE = 0.3, 0.1
+_LOGISTIC_STEPS, _LOGISTIC_RIDGE, _MOMENTUM = 20, 1.0, 0.8
+_MOST_SELF_TRAINED = 0.65  # its share of the classifier; the rest is from the labels alone
+
+
+def unlabelled_weight(labelled: int, images: int) -> float:
+    """How far to rely on the unlabelled images, 0 to 1: fully with two of them for each label."""
+    return min(1.0, (images - labelled) / (2 * labelled))
 
 
 class Spreading:
     """It takes turns: guesses spread to each image's neighbours, and a regression learns them."""
 
-    def __init__(self, features: Tensor) -> None:
-        centre = features.mean(dim=0)
+    def __init__(self, space: Space) -> None:
+        features, centre = space.rows, space.rows.mean(dim=0)
         self._length = (features - centre).norm(dim=1).square().mean().sqrt().clamp(min=1e-12)
         self._vectors = (features - centre) / self._length
-        self._graph = Graph(features, min(_NEIGHBOURS, max(2, len(features) // 20)))
+        self._graph = space.graph()
         N, D = features.shape
         covariance = (self._vectors.T @ self._vectors / N).double()
         self._inverse = (covariance + max(_RIDGE, D / N) / D * torch.eye(D)).inverse().float()
-
-    def reordered(self, order: Tensor) -> "Spreading":
-        other = copy(self)
-        other._vectors, other._graph = self._vectors[order], self._graph.reordered(order)
-        return other
 
     def fit(self, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Linear classifiers on the features less their mean, from the first L images' labels.
@@ -42,6 +43,31 @@ class Spreading:
         nothing, as a new one would not. Returns the weights [D, F, C] and biases [F, C] of the
         logits, and the classes' estimated shares [F, C].
         """
+        weight, bias = self._logistic(known)
+        shares = known.sum(dim=0) / known.sum(dim=(0, 2))[:, None]
+        if share := _MOST_SELF_TRAINED * unlabelled_weight(len(known), len(self._vectors)):
+            taught_weight, taught_bias, shares = self._self_train(known)
+            weight, bias = weight.lerp(taught_weight, share), bias.lerp(taught_bias, share)
+        return weight / self._length, bias, shares
+
+    def _logistic(self, known: Tensor) -> tuple[Tensor, Tensor]:
+        """Logistic regression on the labelled images alone, stopped early.
+
+        Every step uses one bound on the curvature (Böhning 1992), so all the sets take it together.
+        """
+        inputs = F.pad(self._vectors[: len(known)], (0, 1), value=1.0)
+        curvature = inputs.T @ inputs + _LOGISTIC_RIDGE * torch.eye(inputs.shape[1])
+        solver = 2 * torch.linalg.solve(curvature, inputs.T)
+        is_used, lacking = known.sum(dim=2, keepdim=True), known.any(dim=0).float().log()
+        weight = step = inputs.new_zeros(inputs.shape[1], known[0].numel())
+        for _ in range(_LOGISTIC_STEPS):
+            logits = (inputs @ (weight + _MOMENTUM * step)).view_as(known) + lacking
+            step = _MOMENTUM * step + solver @ (known - is_used * logits.softmax(dim=2)).flatten(1)
+            weight = weight + step
+        weight = weight.view(-1, *known.shape[1:])
+        return weight[:-1], weight[-1]
+
+    def _self_train(self, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (L, _, C), N = known.shape, len(self._vectors)
         given = torch.zeros(N, *known.shape[1:])
         given[:L] = known / known.sum(dim=0).clamp(min=1)
@@ -53,7 +79,7 @@ class Spreading:
             guesses = (SHARPNESS * fitted / fitted.amax(dim=2, keepdim=True).mean(dim=0)).softmax(2)
             scores = self._spread(given + C / N * guesses, scores, _LATER_STEPS)
         weight, bias, shares = self._regress(scores, known)
-        return SHARPNESS * weight / self._length, SHARPNESS * bias, shares
+        return SHARPNESS * weight, SHARPNESS * bias, shares
 
     def _first_guesses(self, known: Tensor) -> Tensor:
         """Probabilities [N, F, C] from a ridge regression on the labelled images alone."""
@@ -64,8 +90,7 @@ class Spreading:
             # Each class counts once in the centre, which would otherwise lie inside the largest.
             centre = (targets @ (1 / counts.clamp(min=1))) @ own / (counts > 0).sum()
             own = own - centre
-            kernel = own @ own.T + _LABELS_RIDGE * torch.eye(len(own))
-            weights.append(own.T @ torch.linalg.solve(kernel, targets))
+            weights.append(ridge(own, targets, _LABELS_RIDGE))
             biases.append((-centre @ weights[-1]).masked_fill(counts == 0, -torch.inf))
         scores = (vectors @ torch.cat(weights, dim=1)).unflatten(1, known.shape[1:])
         return (SHARPNESS * (scores + torch.stack(biases))).softmax(dim=2)

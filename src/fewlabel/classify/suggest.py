@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.classify.clusters import cluster
-from fewlabel.classify.graph import Graph
+from fewlabel.classify.graph import Graph, find_neighbours
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.probe import fit_probe
 from fewlabel.losses.numerics import unit
@@ -32,7 +32,8 @@ def rows_to_label(
     if count >= len(features) - known:
         return list(range(known, len(features)))
     # Blending damps what is peculiar to one image, so clusters follow the kinds.
-    centred = (features + Graph(features).blend(features)) / 2 - features.mean(dim=0)
+    graph = Graph(*find_neighbours(unit(features - features.mean(dim=0))))
+    centred = (features + graph.blend(features)) / 2 - features.mean(dim=0)
     # Directions alone would make the commonest class, which surrounds the mean, the most varied.
     height = 2 * centred.norm(dim=1).median().clamp(min=1e-6)
     vectors = unit(torch.cat([centred, height.expand(len(centred), 1)], dim=1))

@@ -12,11 +12,10 @@ from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.architectures import with_channels
-from fewlabel.models.bundle import FORMAT_VERSION, Bundle, identify, load_bundle, ready_for
+from fewlabel.models.bundle import Bundle, identify, load_bundle, ready_for
 from fewlabel.options.learning import DistillOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.distill import distill, flips_of, student_size
-from fewlabel.pipeline.inputs import CONTENTS
 from fewlabel.pipeline.run import working_in
 from fewlabel.results import DistillResult, FitResult, skipped_list
 from fewlabel.runtime.hardware import select_hardware
@@ -24,7 +23,7 @@ from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL, MODEL_WEIGHTS
 from fewlabel.storage.evidence import Evidence
-from fewlabel.storage.record import RunFolder, RunRecord, read_record
+from fewlabel.storage.record import CONTENTS, RunFolder, RunRecord, read_record
 from fewlabel.storage.training_run import TrainingRun
 from fewlabel.tasks import task_for
 
@@ -53,8 +52,11 @@ def run(options: DistillOptions) -> DistillResult:
         **options.recorded(),
     }
     with working_in(options.out):
-        asked = RunRecord(data=data, options=recorded, model_format=FORMAT_VERSION)
-        folder = RunFolder(options.out, asked, read_record(options.out))
+        asked = RunRecord(data=data, options=recorded)
+        saved = read_record(options.out)
+        folder = RunFolder(
+            options.out, asked, saved and saved.recognising(data, {"images": images})
+        )
         if isinstance(result := folder.record.result, DistillResult):
             say(f"The run in {options.out} is already finished.")
             return replace(result, model=str(options.out))

@@ -4,13 +4,15 @@ import json
 from collections.abc import Iterator
 from functools import cache
 
+from fewlabel.features.store import FeatureStore
 from fewlabel.index.adapt import TuningSetup
-from fewlabel.index.backbones import load_start
-from fewlabel.index.planner import Timings, untimed_tuning
+from fewlabel.index.backbones import load_backbones
+from fewlabel.index.planner import Afterwards, Rates, plan_tuning, trial_batch_size, untimed_tuning
+from fewlabel.index.planning import describe_work
+from fewlabel.index.training_images import require_two_images
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.options.shared import MemoryOptions
-from fewlabel.pipeline.inputs import read_inputs, require_two_images
-from fewlabel.pipeline.planning import describe_work, plan_with_timed_steps
+from fewlabel.pipeline.inputs import read_inputs
 from fewlabel.recipes.settings import resolve_settings
 from fewlabel.results import DryRunResult
 from fewlabel.runtime.hardware import select_hardware
@@ -26,7 +28,7 @@ _TRIAL_SECONDS, _TRIAL_BYTES = 3.0, 2e9
 def run(options: DryRunOptions) -> DryRunResult:
     settings, processes = resolve_settings(options), current_group()
     hardware, inputs = select_hardware(**options.values_of(MemoryOptions)), read_inputs(options)
-    start = load_start(settings, inputs, options.seed)
+    start = load_backbones(settings, inputs.images, inputs.bands)
     require_two_images(len(inputs.images))
     setup = TuningSetup(settings.recipe, start, inputs.images, hardware)
     rate = processes.from_first(_EFFICIENCY * hardware.flops_per_second())
@@ -41,8 +43,13 @@ def run(options: DryRunOptions) -> DryRunResult:
         timed = seconds < _TRIAL_SECONDS and cost.memory_bytes() < _TRIAL_BYTES
         return setup.time_step(size, batch_size, patience=1.0) if timed else seconds, timed
 
-    work = describe_work(settings, inputs, start, None, hardware)
-    plan = plan_with_timed_steps(work, settings.recipe, Timings(), lambda *s: step(*s)[0])[0].tuning
+    work = describe_work(start, inputs.images, settings, FeatureStore(hardware), Afterwards())
+    rates, budget = Rates(), settings.length.budget
+    if settings.length.timed:
+        size, batch_size = work.sizes[0], trial_batch_size(work, settings.recipe)
+        tuning = step(size, batch_size)[0] / batch_size / size**2
+        rates = processes.from_first(Rates(budget.seconds - budget.spent(), tuning=tuning))
+    plan = plan_tuning(work, settings.recipe, rates)
     plan = plan or untimed_tuning(work, settings.recipe).model_copy(update={"steps": 0})
     sizes = plan.image_size, plan.batch_size
     (seconds, timed), cost = step(*sizes), setup.cost(*sizes)

@@ -10,14 +10,16 @@ from fewlabel.data.labels.values import as_known
 from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.index.planner import report_seconds
 from fewlabel.options.learning import FitOptions
-from fewlabel.pipeline.fit import fit
+from fewlabel.pipeline.fit import Finished, fit
 from fewlabel.pipeline.run import Run, open_run, working_in
 from fewlabel.reporting.finding import RunImages
+from fewlabel.reporting.gallery import Gallery, open_gallery
 from fewlabel.reporting.page import write_report
+from fewlabel.reporting.verdict import what_was_learnt
 from fewlabel.results import EMBEDDING_SIZE, FitResult
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
-from fewlabel.runtime.run_files import LEARNT_MODEL, REPORT
+from fewlabel.runtime.run_files import REPORT
 from fewlabel.storage.evidence import Evidence, with_verdict
 from fewlabel.tasks import task_for, task_of
 
@@ -29,16 +31,18 @@ def run(options: FitOptions) -> FitResult:
         task_for(options.columns.syntax).require("--class-weights")
     with working_in(options.out):
         opened = open_run("fit", options, options.out)
+        finished = None
         if isinstance(result := opened.folder.record.result, FitResult):
             say(f"The run in {options.out} is already finished.")
             result = with_verdict(result, opened.folder.record.evidence or Evidence())
         else:
-            result = _fit(opened, options)
-        report = _report(opened, wanted=options.report)
+            finished = _fit(opened, options)
+            result = finished.result
+        report = _report(opened, finished, wanted=options.report)
     return replace(result, model=str(options.out), report=report)
 
 
-def _fit(opened: Run, options: FitOptions) -> FitResult:
+def _fit(opened: Run, options: FitOptions) -> Finished:
     labelled, weights = opened.inputs.labelled, options.class_weights
     assert labelled
     classes = labelled.counts()
@@ -57,15 +61,19 @@ def _fit(opened: Run, options: FitOptions) -> FitResult:
 
 
 @on_first
-def _report(opened: Run, *, wanted: bool) -> str | None:
+def _report(opened: Run, finished: Finished | None, *, wanted: bool) -> str | None:
     """The report's path. It is written now if it is wanted and missing."""
     folder, inputs = opened.folder, opened.inputs
-    page, seconds = folder.path / REPORT, report_seconds(opened.settings.length.budget)
+    page, seconds = folder.path / REPORT, report_seconds(opened.settings.length.budget.seconds)
     if wanted and inputs.labelled and not page.exists():
         found = RunImages(inputs.images, inputs.every_image, inputs.source)
-        images = None if are_embeddings(inputs.images) else found
         try:
-            write_report(folder.path, folder.record, page, images, opened.store, seconds)
+            gallery = None
+            if finished and not are_embeddings(inputs.images):
+                gallery = Gallery(opened.store, finished.model, found, finished.collection, seconds)
+            elif not are_embeddings(inputs.images):
+                gallery = open_gallery(folder.path, folder.record, found, opened.store)
+            write_report(folder.path, folder.record, page, gallery)
         except Exception as error:  # whatever it is, it must not hide a finished run's result
             warn_of_failed_report(error)
     return str(page) if page.exists() else None
@@ -83,29 +91,8 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     yield from comparison(result.start, result.learnt, prefix=task_of(result).wording.prefix)
     if result.start.image_size == EMBEDDING_SIZE:
         yield "The model has no encoder: give `predict` embeddings from the same one as these."
-    elif result.votes:
-        count = len(result.votes) - 1
-        yield (
-            f"The model reads the layers of {count} encoder{'s' * (count > 1)}. Your labels give "
-            f"{result.votes[0]:.0%} of the vote to what was learnt on those, and any rest to "
-            "the plain outputs."
-        )
-    elif result.learnt is None and result.unlabelled_used:
-        yield "The encoder is the frozen start."
-    elif result.learnt is None:
-        yield "Nothing was learnt from the unlabelled images: the model is the frozen start."
-    elif result.kept == "start":
-        yield (
-            "Learning from the unlabelled images did not clearly help, so the model is the "
-            "starting encoder.\nThat is judged on all pairs of labelled images, which is steadier "
-            f"than the estimates.\nThe learnt encoder is in {result.model}/{LEARNT_MODEL}."
-        )
-    elif result.estimate is None:
-        yield "The model is the learnt encoder; the labels are too few to check that it is better."
     else:
-        yield "The model is the learnt encoder, which separates your classes better than the start."
-    if result.unlabelled_used:
-        yield f"Its classifier also learnt from {result.unlabelled_used:,} unlabelled images."
+        yield what_was_learnt(result)
     yield from _estimates(result)
     yield from result.notes
     if advice := result.advice:

@@ -8,6 +8,7 @@ from fewlabel.models.bundle import saved_tiling
 from fewlabel.options.applying import ReportOptions
 from fewlabel.options.overwriting import require_not_among
 from fewlabel.reporting.finding import find_run_images
+from fewlabel.reporting.gallery import open_gallery
 from fewlabel.reporting.page import write_report
 from fewlabel.results import ReportResult
 from fewlabel.runtime.hardware import select_hardware
@@ -39,7 +40,8 @@ def run(options: ReportOptions) -> ReportResult:
         say("The run's images were not found, so the report has no pictures. Give --images.")
     require_not_among(out, images.every if images else {})
     store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
-    write_report(folder, record, out, images, store)
+    gallery = open_gallery(folder, record, images, store) if images else None
+    write_report(folder, record, out, gallery)
     return ReportResult(str(out), out.stat().st_size)
 
 

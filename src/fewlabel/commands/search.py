@@ -10,10 +10,14 @@ from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
+from fewlabel.features.extract import Features
+from fewlabel.features.pacing import read_until
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.build import QUICK_SECONDS, quick_index
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import load_bundle, ready_for
+from fewlabel.models.bundle import saved_tiling
 from fewlabel.options.applying import SearchOptions
+from fewlabel.recipes.settings import settings_for
 from fewlabel.reporting.contact_sheet import contact_sheet
 from fewlabel.results import SearchResult, skipped_list
 from fewlabel.runtime.files import atomic
@@ -24,29 +28,33 @@ from fewlabel.runtime.progress import say
 
 def run(options: SearchOptions) -> SearchResult:
     store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
-    bundle = load_bundle(options.model)
-    images = scan(options.images, tiling=options.tiling(bundle.tiling))
+    images = in_sample_order(
+        scan(options.images, tiling=options.tiling(saved_tiling(options.model))), seed=0
+    )
     assert options.query
     query = {f"query\n{name}": origin for name, origin in scan(options.query).items()}
     if len(query) > 1:
         raise InputError(f"{options.query} holds {len(query):,} images. Give one as QUERY_IMAGE.")
-    bundle = ready_for(bundle, images, options.bands, options.stack)
-    wanted = store.read(bundle, query, may_be_empty=True).features
-    if store.skipped:
-        (reason,) = store.skipped.values()
+    settings = settings_for(options.model, options.images, stack=options.stack, seed=0)
+    seconds = min(QUICK_SECONDS, (options.budget.seconds - options.budget.spent()) / 2)
+    index = quick_index(images, options, settings, store, seconds)
+    if not (wanted := index.read(query)).names:
+        reason = store.skipped[next(iter(query))]
         raise InputError(f"{options.query} cannot be read: {reason}. Give another image.")
-    pool = store.read(bundle, in_sample_order(images, seed=0), deadline=options.budget.at(0.95))
+    deadline = options.budget.at(0.95)
+    others = read_until(store, index.model, index.lacking(images), deadline, may_be_empty=True)
+    pool = Features.joined([Features(index.names, index.features), others])
     if len(pool.names) < len(images) - len(store.skipped):
         say(
             f"The budget covers {len(pool.names):,} of the {len(images):,} images. Their features "
             "are cached, so the same command again looks at more."
         )
-    similarities, rows = nearest(unit(pool.features), unit(wanted), k=options.n)
+    similarities, rows = nearest(unit(pool.features), unit(wanted.features), k=options.n)
     paths = [pool.names[row] for row in rows[0].tolist()]
     skipped = skipped_list(store.skipped)
     result = SearchResult(paths, similarities[0].tolist(), len(pool.names), skipped)
     if options.out:
-        _write(options.out, result, query, images, Viewer(bundle.bands))
+        _write(options.out, result, query, images, Viewer(index.model.bands))
     return result
 
 

@@ -1,12 +1,11 @@
 """`suggest`: the next images to label."""
 
 import random
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import islice, takewhile
+from itertools import compress, islice
 from typing import Any
-
-import torch
 
 from fewlabel.classify.shares import rows_to_audit
 from fewlabel.classify.suggest import rows_to_label
@@ -19,17 +18,20 @@ from fewlabel.data.labels.columns import AUDIT, RANDOM, SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
+from fewlabel.features.digests import digests
+from fewlabel.features.extract import Features
+from fewlabel.features.pacing import read_until
 from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.build import quick_index
 from fewlabel.models.bundle import (
-    Bundle,
     columns_for,
-    for_embeddings,
     load_bundle,
     ready_for,
     saved_tiling,
 )
 from fewlabel.options.labelling import SuggestOptions
+from fewlabel.recipes.settings import settings_for
 from fewlabel.results import Suggestions, skipped_list
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import on_first
@@ -37,8 +39,7 @@ from fewlabel.runtime.progress import say
 from fewlabel.tasks import task_for
 
 _LEAST_CHOICE = 4  # images for each suggestion, whatever the budget
-_ENOUGH_CHOICE = 20  # with so many stored, no more are embedded unless a budget is given
-_USUAL_SECONDS = 300.0
+_USUAL_SECONDS, _INDEX_SHARE = 300.0, 0.75  # the rest is for the labelled images, and to choose
 
 
 def run(options: SuggestOptions) -> Suggestions:
@@ -62,7 +63,7 @@ def run(options: SuggestOptions) -> Suggestions:
     elif options.audit:
         names, considered = _for_audit(store, images, free, options)
     else:
-        names, considered = _chosen(store, _model(images, options), labelled, free, options)
+        names, considered = _chosen(store, images, labelled, options)
     if len(names) < options.n:
         say(f"Only {len(names):,} readable images have no label.")
     if options.out:
@@ -73,60 +74,65 @@ def run(options: SuggestOptions) -> Suggestions:
     return Suggestions(names, considered, skipped_list(store.skipped))
 
 
-def _model(images: Images, options: SuggestOptions) -> Bundle:
-    is_named = options.model.lower() != "none"
-    if are_embeddings(images):
-        if is_named:
-            say(f"IMAGES holds embeddings, so {options.model} is not used.")
-        return for_embeddings(images)
-    if not is_named:
-        raise InputError("Only embeddings need no MODEL. Name one, such as facebook/dinov2-small.")
-    return ready_for(load_bundle(options.model), images, options.bands, options.stack)
-
-
 def _chosen(
-    store: FeatureStore, bundle: Bundle, labelled: Labelled, free: Images, options: SuggestOptions
+    store: FeatureStore, images: Images, labelled: Labelled, options: SuggestOptions
 ) -> tuple[list[str], int]:
     """The names to label, and how many images they were chosen from."""
-    budget, count, free = options.budget, options.n, in_sample_order(free, options.seed)
-    seconds = 0.95 * budget.seconds if budget.limited else _USUAL_SECONDS
-    known = store.read(
-        bundle,
-        labelled.interleaved().images,
-        deadline=budget.began + seconds / 2,
-        may_be_empty=not labelled,
+    is_named = options.model.lower() != "none"
+    if are_embeddings(images) and is_named:
+        say(f"IMAGES holds embeddings, so {options.model} is not used.")
+    if not (are_embeddings(images) or is_named):
+        raise InputError("Only embeddings need no MODEL. Name one, such as facebook/dinov2-small.")
+    images, deadline = in_sample_order(images, options.seed), _deadline(options)
+    settings = settings_for(options.model, options.images, stack=options.stack, seed=options.seed)
+    seconds = _INDEX_SHARE * (deadline - time.monotonic())
+    index = quick_index(images, options, settings, store, seconds)
+    known = read_until(
+        store, index.model, labelled.interleaved().images, deadline, may_be_empty=True
     )
-    candidates = store.stored(bundle, free)
-    if budget.limited or len(candidates) < _ENOUGH_CHOICE * count:
-        candidates = free
-        store.read(bundle, first(free, max(64, _LEAST_CHOICE * count)))
-    pool = store.read(bundle, candidates, deadline=budget.began + seconds)
+    free = {name: origin for name, origin in images.items() if name not in labelled.images}
+    pool, others = index.read({n: free[n] for n in free if n in index.rows}), index.lacking(free)
+    # Beyond the index, images are read if the user gave time for that, or if it costs none.
+    wanted = _LEAST_CHOICE * options.n - len(pool.names)
+    if not (options.budget.limited or are_embeddings(images)):
+        others = first(others, max(wanted, 0))
+    more = read_until(store, index.model, others, deadline, least=wanted, may_be_empty=True)
+    if not (pool := Features.joined([pool, more])).names:
+        raise none_readable(free, store.skipped)
     if len(pool.names) < len(free.keys() - store.skipped.keys()):
         say(
             f"Choosing among an even sample of {len(pool.names):,} of the {len(free):,} "
             "unlabelled images. A longer --budget looks at more."
         )
-    names, features = known.names + pool.names, torch.cat([known.features, pool.features])
-    labels, probe = labelled.of(known.names), task_for(labelled.syntax).probe
-    rows = on_first(rows_to_label)(features, labels, count, seed=options.seed, probe=probe)
-    return [names[row] for row in rows], len(pool.names)
+    every, probe = Features.joined([known, pool]), task_for(labelled.syntax).probe
+    labels, seed = labelled.of(known.names), options.seed
+    rows = on_first(rows_to_label)(every.features, labels, options.n, seed=seed, probe=probe)
+    return [every.names[row] for row in rows], len(pool.names)
 
 
 def _for_audit(
     store: FeatureStore, images: Images, free: Images, options: SuggestOptions
 ) -> tuple[list[str], int]:
-    """Stored features count only within the even sample, since others may be hand-picked."""
     if options.model.lower() == "none":
         raise InputError("--audit needs the model that is to be audited. Give its run as MODEL.")
-    bundle, budget = load_bundle(options.model), options.budget
+    bundle = load_bundle(options.model)
     classifier, bundle = classifier_of(bundle), ready_for(bundle, images)
     free = in_sample_order(free, options.seed)
-    store.read(bundle, first(free, _LEAST_CHOICE * options.n))
-    seconds = 0.95 * budget.seconds if budget.limited else _USUAL_SECONDS
-    reached = {*store.read(bundle, free, deadline=budget.began + seconds).names, *store.skipped}
-    pool = store.read(bundle, {name: free[name] for name in takewhile(reached.__contains__, free)})
-    rows = rows_to_audit(classifier.probabilities(pool.features), options.n, seed=options.seed)
-    return [pool.names[row] for row in rows], len(pool.names)
+    pool = read_until(store, bundle, free, _deadline(options), least=_LEAST_CHOICE * options.n)
+    # Images whose labels the model learnt from could not stand for others.
+    pixels = digests(bundle, {name: free[name] for name in pool.names})
+    is_new = ~classifier.was_labelled(pixels[name] for name in pool.names)
+    if not (names := [*compress(pool.names, is_new.tolist())]):
+        raise InputError("The model learnt from the labels of all these images. Give others.")
+    rows = rows_to_audit(
+        classifier.probabilities(pool.features[is_new]), options.n, seed=options.seed
+    )
+    return [names[row] for row in rows], len(names)
+
+
+def _deadline(options: SuggestOptions) -> float:
+    budget = options.budget
+    return budget.at(0.95) if budget.limited else budget.began + _USUAL_SECONDS
 
 
 def _at_random(free: Images, options: SuggestOptions, skipped: dict[str, str]) -> list[str]:

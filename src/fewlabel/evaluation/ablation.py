@@ -13,13 +13,13 @@ from fewlabel.evaluation.comparison import plot_curves, plot_scores, write_score
 from fewlabel.evaluation.evaluator import Evaluator
 from fewlabel.evaluation.study import Study, Variant
 from fewlabel.index.adapt import TuningSetup
-from fewlabel.index.backbones import load_start
-from fewlabel.index.planner import untimed_tuning
+from fewlabel.index.backbones import load_backbones
+from fewlabel.index.planner import Afterwards, learnt_size, untimed_tuning
+from fewlabel.index.planning import describe_work, make_plan
 from fewlabel.options.comparing import AblateOptions
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import read_inputs
-from fewlabel.pipeline.planning import describe_work, plan_run
 from fewlabel.pipeline.pretrain import tune_or_keep_start
 from fewlabel.pipeline.run import Run, open_run
 from fewlabel.results import AblateResult, VariantScore, skipped_list
@@ -32,7 +32,6 @@ from fewlabel.train.metrics import read_metrics
 
 TABLE, PLOT, CURVES = "results.csv", "results.png", "curves.png"
 _SCORING = "scoring"  # within a run, for a protocol's checkpoints until it has its score
-_UNREGULARISED = ", drop_path=0.0, mixup=0.0, cutmix=0.0"  # not in the digests of earlier releases
 
 
 def run_study(study: Study, options: AblateOptions) -> AblateResult:
@@ -101,17 +100,19 @@ def _naming(variant: Variant) -> Iterator[None]:
         raise
 
 
-def _setup(run: Run, seed: int) -> tuple[TuningSetup, TuningPlan]:
+def _setup(run: Run) -> tuple[TuningSetup, TuningPlan]:
     """A variant's tuning, and the sizes that it has with any count of steps."""
     settings, inputs, hardware = run.settings, run.inputs, run.store.hardware
-    start = load_start(settings, inputs, seed)
-    sizes = untimed_tuning(describe_work(settings, inputs, start, None, hardware), settings.recipe)
+    start = load_backbones(settings, inputs.images, inputs.bands)
+    sizes = untimed_tuning(
+        describe_work(start, inputs.images, settings, run.store, Afterwards()), settings.recipe
+    )
     return TuningSetup(settings.recipe, start, inputs.images, hardware), sizes
 
 
 def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
     """Build the variant without data, and turn any allowance of FLOPs into steps."""
-    setup, plan = _setup(run, study.seeds[0])
+    setup, plan = _setup(run)
     cost = setup.cost(plan.image_size, plan.batch_size)
     if "batch_size" in variant.overrides and plan.batch_size < (setup.recipe.batch_size or 0):
         raise InputError(
@@ -119,7 +120,7 @@ def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
             "--train more images."
         )
     if study.evaluation.image_size:
-        setup.start.at(study.evaluation.image_size)
+        setup.backbones.first(study.evaluation.image_size)
     if teraflops := variant.options.teraflops:
         return max(1, round(teraflops * 1e12 / cost.flops_per_image / plan.batch_size))
     return variant.options.steps
@@ -128,15 +129,17 @@ def _checked_steps(run: Run, variant: Variant, study: Study) -> int | None:
 def _finish(run: Run, options: DryRunOptions, evaluator: Evaluator) -> StudyOutcome:
     drawn = [draw.fingerprint() for draw in evaluator.subsets[0].draws]
     asked = replace(evaluator.asked, subset=())  # the draws stand for the files' contents
-    scoring = repr((asked, drawn, evaluator.test_digest)).replace(_UNREGULARISED, "")
+    scoring = repr((asked, drawn, evaluator.test_digest))
     scored_by = hashlib.sha256(scoring.encode()).hexdigest()[:16]
     if (outcome := run.folder.record.outcome) and outcome.scored_by == scored_by:
         return outcome
-    setup, untimed = _setup(run, options.seed)
-    plan = plan_run(run, setup.start, None)
+    setup, untimed = _setup(run)
+    plan = make_plan(
+        setup.backbones, run.inputs.images, run.settings, run.store, run.folder, Afterwards()
+    )
     sizes = plan.tuning or untimed
-    size = setup.start.learnt_size(sizes.image_size)  # for an untrained variant too
-    learnt = tune_or_keep_start(run, setup.start, plan, options, start_size=size)
+    size = learnt_size(plan.work, sizes.image_size)  # for an untrained variant too
+    learnt = tune_or_keep_start(run, setup.backbones, plan, options, start_size=size)
     checkpoints = run.folder.path / _SCORING
     evaluated = evaluator.evaluate(learnt.bundle, setup.hardware, checkpoints)
     outcome = StudyOutcome(

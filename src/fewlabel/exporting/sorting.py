@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images, Origin, Window
-from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER
+from fewlabel.data.labels.columns import SORTED_MANIFEST, UNFAMILIAR_FOLDER, UNSURE_FOLDER
 from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.scenes.readers import Unreadable
 from fewlabel.errors import InputError, first_line, some_of
@@ -26,7 +26,6 @@ from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 
 FORMAT_VERSION = 1
-_MANIFEST = ".fewlabel-sorted"
 _TABLES = (".csv", ".tsv", ".xlsx")
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^[. ]|[. ]$')  # on any of the usual systems
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\.|$)", re.IGNORECASE)
@@ -53,7 +52,7 @@ def require_sortable(
         here, there = folder.resolve(), source.resolve()
         if here.is_relative_to(there) or there.is_relative_to(here):
             raise InputError(f"--sort-into {folder} overlaps {source}. Choose a folder beside it.")
-    require_writable(folder / _MANIFEST, option="--sort-into")
+    require_writable(folder / SORTED_MANIFEST, option="--sort-into")
     _require_links(nearest_existing(folder))
     written = os.path.realpath(table) if table else None
     if written and folder.resolve().is_relative_to(written):
@@ -130,7 +129,7 @@ def _remove_earlier(folder: Path, images: Images) -> None:
 
 
 def _read_manifest(folder: Path, images: Images) -> _Manifest | None:
-    if not (file := folder / _MANIFEST).exists():
+    if not (file := folder / SORTED_MANIFEST).exists():
         return None
     if file.stat().st_size:
         return _Manifest(**read_json(file, version=FORMAT_VERSION))
@@ -156,7 +155,7 @@ def _links_made_with(manifest: Path, images: Images) -> dict[str, str]:
 
 
 def _write_manifest(folder: Path, manifest: _Manifest) -> None:
-    write_json(folder / _MANIFEST, asdict(manifest), version=FORMAT_VERSION)
+    write_json(folder / SORTED_MANIFEST, asdict(manifest), version=FORMAT_VERSION)
 
 
 def _require_links(folder: Path) -> None:

@@ -9,14 +9,12 @@ from torch import Tensor
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images, Window
 from fewlabel.features import database
-from fewlabel.features.extract import OUTPUT, Features, extract
+from fewlabel.features.extract import Features, extract
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
-
-_ANSWER = "answer"  # the kind of a stored row: the probabilities, and then whether it is unfamiliar
 
 
 @dataclass(frozen=True)
@@ -42,19 +40,17 @@ def answer_images(
     """
     windows = {name: origin for name, origin in images.items() if isinstance(origin, Window)}
     key = _key(store, bundle, classifier) if windows else ""
-    rows = _load(key, windows) if windows else {}
+    image_keys = on_first(database.image_keys)(windows)
+    rows = _load(key, image_keys)
     if rows:
         say(f"The answers for {len(rows):,} of the {len(windows):,} windows are in the cache.")
     waiting = {name: origin for name, origin in images.items() if name not in rows}
-    stamps = _image_keys({name: origin for name, origin in windows.items() if name in waiting})
-    for chunk in extract(bundle, waiting, store.hardware, store.skipped, with_layers=False):
-        features = torch.stack([kinds[OUTPUT] for kinds in chunk.values()])
-        found = from_features(classifier, Features(list(chunk), features))
+    for chunk in extract(bundle, waiting, store.hardware, store.skipped):
+        found = from_features(classifier, Features(list(chunk), torch.stack([*chunk.values()])))
         table = torch.column_stack([found.probabilities, found.unfamiliar]).float()
         rows.update(zip(chunk, table.tolist(), strict=True))
         new = zip(chunk, table, strict=True)
-        if stamps:
-            _save(key, {stamps[name]: {_ANSWER: row} for name, row in new if name in stamps})
+        on_first(database.save)(key, {image_keys[n]: row for n, row in new if n in image_keys})
     if not (names := [name for name in images if name in rows]):
         raise none_readable(images, store.skipped)
     table = torch.tensor([rows[name] for name in names])
@@ -68,9 +64,7 @@ def _key(store: FeatureStore, bundle: Bundle, classifier: Classifier) -> str:
     return digest.hexdigest()[:32]
 
 
-_image_keys, _save = on_first(database.image_keys), on_first(database.save)
-
-
 @on_first
-def _load(key: str, windows: Images) -> dict[str, list[float]]:
-    return {name: row.tolist() for name, row in database.load(key, windows, _ANSWER).items()}
+def _load(key: str, image_keys: dict[str, bytes]) -> dict[str, list[float]]:
+    """Each stored row has the probabilities, and then whether the image is unfamiliar."""
+    return {name: row.tolist() for name, row in database.load(key, image_keys).items()}

@@ -7,7 +7,7 @@ The files only save time, so no failure here ends a command.
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -19,46 +19,44 @@ from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.errors import InputError, first_line
 from fewlabel.runtime.progress import say_once
 
-LAYOUT = 2  # part of each file's name: raise it when decoding, pooling or the table changes
-_TABLE = """CREATE TABLE IF NOT EXISTS features (
-    image BLOB, kind TEXT, vector BLOB, PRIMARY KEY (image, kind)
-)"""
-_SELECT = "SELECT vector FROM features WHERE image = ? AND kind = ?"
-_INSERT = "INSERT OR REPLACE INTO features VALUES (?, ?, ?)"
+LAYOUT = 3  # part of each file's name: raise it when decoding, pooling or the table changes
+_TABLE = "CREATE TABLE IF NOT EXISTS features (image BLOB PRIMARY KEY, vector BLOB)"
+_SELECT = "SELECT vector FROM features WHERE image = ?"
+_INSERT = "INSERT OR REPLACE INTO features VALUES (?, ?)"
 
 
-def image_keys(images: Images) -> dict[str, bytes]:
-    """A key for each image that changes when it does. Images in memory have none."""
-    return {
-        name: hashlib.sha256(os.fsencode(stamp(origin))).digest()[:16]
+def image_keys(images: Images, variant: Callable[[str], str] | None = None) -> dict[str, bytes]:
+    """A key for each image that changes when it does. Images in memory have none.
+
+    `variant` describes, from an image's name, what is done to it before it is read.
+    """
+    texts = {
+        name: stamp(origin) + (variant(name) if variant else "")
         for name, origin in images.items()
         if file_of(origin)
     }
+    return {name: hashlib.sha256(os.fsencode(text)).digest()[:16] for name, text in texts.items()}
 
 
-def load(key: str, images: Images, kind: str) -> dict[str, Tensor]:
-    """The stored features [D] of those images that have them."""
+def load(key: str, images: Mapping[str, bytes]) -> dict[str, Tensor]:
+    """The stored features [D] of those images, given with their keys, that have them."""
     found = {}
     with _optional(key):
-        if _file(key).exists():
+        if images and _file(key).exists():
             mark_used(_file(key))
             with closing(_connect(key)) as connection, connection:
                 connection.execute("BEGIN")  # one lock for all the look-ups
-                for name, image in image_keys(images).items():
-                    for (vector,) in connection.execute(_SELECT, (image, kind)):
+                for name, image in images.items():
+                    for (vector,) in connection.execute(_SELECT, (image,)):
                         found[name] = torch.frombuffer(bytearray(vector), dtype=torch.float32)
     return found
 
 
-def save(key: str, features: Mapping[bytes, Mapping[str, Tensor]]) -> None:
-    """Add features, by image key and kind, if the cache has room."""
-    rows = [
-        (image, kind, vector.numpy().tobytes())
-        for image, kinds in features.items()
-        for kind, vector in kinds.items()
-    ]
+def save(key: str, features: Mapping[bytes, Tensor]) -> None:
+    """Add features, by image key, if the cache has room."""
+    rows = [(image, vector.numpy().tobytes()) for image, vector in features.items()]
     with _optional(key):
-        if rows and make_room(sum(len(vector) for *_, vector in rows), growing=_file(key)):
+        if rows and make_room(sum(len(vector) for _, vector in rows), growing=_file(key)):
             with closing(_connect(key)) as connection, connection:
                 connection.executemany(_INSERT, rows)
 

@@ -23,7 +23,7 @@ _MOST_ERROR = 0.35  # DINOv2-small has about half of it
 @dataclass(frozen=True)
 class _Copy:
     made_from: tuple[object, ...]
-    encoder: Encoder | None  # None if it is the encoder itself
+    encoder: Encoder
     is_close: bool
 
 
@@ -33,7 +33,7 @@ _COPIES = WeakKeyDictionary[Encoder, _Copy]()
 def in_int8(bundle: Bundle) -> Encoder | None:
     """The bundle's encoder in integers, or None if its kind has no such form."""
     found = _copy(bundle)
-    return (found.encoder or bundle.encoder) if found else None
+    return found.encoder if found else None
 
 
 def int8_pays(bundle: Bundle) -> bool:
@@ -57,13 +57,9 @@ def _copy(bundle: Bundle) -> _Copy | None:
     with torch.autocast("cpu", enabled=False):
         if not (quick := encoder.in_int8(known_pictures)):
             return None
-        if quick is encoder:
-            found = _Copy(made_from, None, is_close=False)
-        else:
-            is_close = error(quick.eval()(others), encoder(others)) < _MOST_ERROR
-            found = _Copy(made_from, quick, is_close)
-    _COPIES[encoder] = found
-    return found
+        is_close = error(quick.eval()(others), encoder(others)) < _MOST_ERROR
+    _COPIES[encoder] = _Copy(made_from, quick, is_close)
+    return _COPIES[encoder]
 
 
 @cache

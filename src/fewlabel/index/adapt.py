@@ -1,7 +1,6 @@
-"""The stage that tunes the encoder itself, or trains one from random weights."""
+"""Adapting the backbone to the images, or training one from random weights, by the one loop."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -9,12 +8,12 @@ import torch
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side, decode_sample
-from fewlabel.index.backbones import Start
-from fewlabel.index.training_images import training_images
+from fewlabel.errors import Collapsed
+from fewlabel.index.backbones import Backbones
+from fewlabel.index.planner import Plan, learnt_size
+from fewlabel.index.training_images import require_two_images, training_images
 from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
-from fewlabel.pipeline.inputs import Inputs, require_two_images
-from fewlabel.pipeline.monitor import knn_monitor
 from fewlabel.recipes.build import build_method, build_trainer, fitting_heads
 from fewlabel.recipes.cost import Cost, count_cost, fitting_micro_batch
 from fewlabel.recipes.recipe import Recipe
@@ -23,9 +22,9 @@ from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import say
-from fewlabel.storage.plan import Plan, TuningPlan
 from fewlabel.storage.record import Training
 from fewlabel.storage.training_run import Learnt, TrainingRun
+from fewlabel.train.loop import Monitor
 from fewlabel.train.trainer import FEWEST_FOR_BATCH_NORM, Trainer
 
 _SURELY_FITTING_PIXELS = 16 * 112**2  # in a batch; counting its cost would take longer than a step
@@ -36,26 +35,26 @@ class TuningSetup:
     """A recipe on these images and this machine: whether it builds, and what a step costs."""
 
     recipe: Recipe
-    start: Start
+    backbones: Backbones
     images: Images
     hardware: Hardware
     _costs: dict[tuple[int, int], Cost] = field(default_factory=dict, init=False)
 
     def check(self) -> None:
         """Build the method once, so that settings it cannot use are refused before long work."""
-        count, start = len(self.images), self.start
+        count, backbones = len(self.images), self.backbones
         require_two_images(count)
         batch_size = min(self.recipe.batch_size or SMALLEST_BATCH, count)
-        smallest = start.at(start.sizes[0])
+        smallest = backbones.first(backbones.sizes[0])
         build_method(
-            self.recipe, smallest, batch_size=batch_size, image_count=count, seed=start.seed
+            self.recipe, smallest, batch_size=batch_size, image_count=count, seed=backbones.seed
         )
 
     def cost(self, image_size: int, batch_size: int) -> Cost:
         if (image_size, batch_size) not in self._costs:
             self._costs[image_size, batch_size] = count_cost(
                 self.recipe,
-                self.start.spec_at(image_size),
+                self.backbones.spec_at(image_size),
                 Setup(image_size, batch_size, len(self.images), self.recipe.augment),
                 bfloat16=self.hardware.dtype != torch.float32,
                 recomputes=self.hardware.checkpoint_activations,
@@ -71,7 +70,7 @@ class TuningSetup:
         if hardware.micro_batch or is_small:
             return hardware
         with torch.device("meta"):
-            has_batch_norm = bool(batch_norms(self.start.spec_at(image_size).build()))
+            has_batch_norm = bool(batch_norms(self.backbones.spec_at(image_size).build()))
         # The rest is for temporaries and pixels and, unless it is a GPU's, for other programs.
         share = 0.75 if hardware.device.type == "cuda" else 0.5
         size = fitting_micro_batch(
@@ -84,69 +83,103 @@ class TuningSetup:
 
     def time_step(self, image_size: int, batch_size: int, *, patience: float) -> float:
         """Time a trainer that is then thrown away, on one batch of the images."""
-        side = cached_side(image_size, self.start.survey.short_edge)
+        side = cached_side(image_size, self.backbones.survey.short_edge)
         trainer = build_trainer(
             self.recipe,
-            self.start.at(image_size),
-            decode_sample(self.images, self.start.bands, side=side, count=batch_size),
+            self.backbones.first(image_size),
+            decode_sample(self.images, self.backbones.bands, side=side, count=batch_size),
             batch_size=batch_size,
             hardware=self.hardware_for(image_size, batch_size),
-            seed=self.start.seed,
+            seed=self.backbones.seed,
             image_count=len(self.images),
         )
         return trainer.seconds_per_step(patience=patience)
 
 
-def tune_encoder(
-    start: Start, inputs: Inputs, plan: Plan, run: TrainingRun, *, eval_every: int | None = None
-) -> Learnt | None:
-    """The tuned encoder, or None if the plan gives this stage no time."""
-    if not (tuning := plan.tuning):
+def adapt(backbones: Backbones, images: Images, plan: Plan, run: TrainingRun) -> Bundle | None:
+    """The first backbone after the plan's steps. None if there are none, or if it collapsed."""
+    if not plan.tuning or run.has_given_up:
         return None
-    return run.once(lambda: _tune(start, inputs, plan, tuning, run, eval_every))
+    try:
+        return _unless_collapsed(tune(backbones, images, plan, run))
+    except Collapsed as error:
+        if not backbones.pretrained:
+            raise
+        say(f"Warning: {error}\nThe index is made with the frozen backbone instead.")
+        run.give_up(str(error))
+        return None
+
+
+def _unless_collapsed(learnt: Learnt) -> Bundle:
+    if learnt.training.collapse:
+        raise Collapsed(learnt.training.collapse)
+    return learnt.bundle
+
+
+def tune(
+    backbones: Backbones,
+    images: Images,
+    plan: Plan,
+    run: TrainingRun,
+    *,
+    classes: Mapping[str, int] | None = None,  # of any labelled images; an index is given none
+    monitor: Callable[[Bundle], Monitor | None] = lambda _: None,  # for the model as it learns
+) -> Learnt:
+    """Train the first backbone, unless an earlier command finished that."""
+    return run.once(lambda: _tune(backbones, images, plan, run, classes or {}, monitor))
 
 
 def _tune(
-    start: Start,
-    inputs: Inputs,
+    backbones: Backbones,
+    images: Images,
     plan: Plan,
-    tuning: TuningPlan,
     run: TrainingRun,
-    eval_every: int | None,
+    classes: Mapping[str, int],
+    monitor: Callable[[Bundle], Monitor | None],
 ) -> Training:
-    recipe, size, available = plan.recipe, tuning.image_size, len(inputs.images)
-    if tuning.image_count < available:
-        say(f"Learning from a sample of {tuning.image_count:,} of the {available:,} images.")
-    uses_labels = recipe.method_settings.uses_labels
-    images, image_list = training_images(
-        inputs, tuning, start.bands, run.folder.record.image_list, uses_labels=uses_labels
+    recipe, tuning = plan.recipe, plan.tuning
+    assert tuning
+    size, uses_labels = tuning.image_size, recipe.method_settings.uses_labels
+    if tuning.image_count < len(images):
+        say(f"Learning from a sample of {tuning.image_count:,} of the {len(images):,} images.")
+    source, image_list = training_images(
+        images,
+        classes,
+        tuning,
+        backbones.bands,
+        run.folder.record.image_list,
+        uses_labels=uses_labels,
     )
     run.folder.save_stage(image_list=image_list)
-    require_two_images(len(images))
-    batch_size = min(tuning.batch_size, len(images))
+    require_two_images(len(source))
+    batch_size = min(tuning.batch_size, len(source))
     if batch_size < (recipe.batch_size or 0):
         say(f"batch_size={recipe.batch_size} is more than the images, so a batch is all of them.")
-    setup = TuningSetup(recipe, start, inputs.images, run.store.hardware)
-    hardware, bundle = setup.hardware_for(size, batch_size), start.at(size)
+    setup = TuningSetup(recipe, backbones, images, run.store.hardware)
+    hardware, start = setup.hardware_for(size, batch_size), backbones.first(size)
+    if backbones.aspect != 1:  # crops then keep their shape, as the images will when they are read
+        start = start.framed(whole=False)
     pays, asked = plan.compiles and hardware.can_compile, run.compile
     hardware = replace(hardware, compiles=pays if asked == "auto" else asked == "on")
     trainer = build_trainer(
-        recipe, bundle, images, batch_size=batch_size, hardware=hardware, seed=start.seed
+        recipe, start, source, batch_size=batch_size, hardware=hardware, seed=backbones.seed
     )
-    learnt = bundle.with_encoder(trainer.method.learnt_encoder()).at_size(start.learnt_size(size))
-    learnt = replace(learnt, uses_labels=bundle.uses_labels or uses_labels)
+    learnt = start.with_encoder(trainer.method.learnt_encoder()).at_size(
+        learnt_size(plan.work, size)
+    )
+    learnt = replace(learnt, uses_labels=start.uses_labels or uses_labels)
     return run.take_steps(
         trainer,
         recipe.flat(),
         tuning.steps,
-        title=f"{recipe.method} on {len(images):,} images: {size} px, ",
-        images=inputs.images,
+        title=f"{recipe.method} on {len(source):,} images: {size} px, ",
+        images=images,
         skipped=image_list.left_out,
         save=partial(save_bundle, learnt, run.destination),
-        remarks=list(_remarks(trainer, bundle)),
-        deadline=plan.learning.ends if math.isfinite(plan.learning.ends) else None,
+        remarks=list(_remarks(trainer, start)),
+        deadline=plan.tuning_ends,
         max_epochs=recipe.max_epochs,
-        monitor=knn_monitor(learnt, inputs, hardware, run.store.skipped, every=eval_every),
+        monitor=monitor(learnt),
         follows_neighbours=trainer.method.example_kind == "neighbours",
     )
 

@@ -1,151 +1,190 @@
-"""The encoder that a run starts from, and the image sizes that suit it."""
+"""The encoders that a run starts from, and the image sizes that suit them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from fewlabel.data.images.bands import Bands
-from fewlabel.data.images.origins import are_embeddings
+from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import Survey, survey
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError
+from fewlabel.models.adapted import beside_frozen
 from fewlabel.models.architectures import named_spec
-from fewlabel.models.bundle import Bundle, for_embeddings, load_bundle
-from fewlabel.models.encoder import Architecture, Encoder
+from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.models.encoder import Architecture
+from fewlabel.models.joined import Ensemble, Member
 from fewlabel.models.remixed import remixed
 from fewlabel.models.spectrum import SpectrumSpec
-from fewlabel.pipeline.inputs import Inputs
+from fewlabel.options.learning import COMPANION, DEFAULT_START
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.settings import RunSettings
 from fewlabel.recipes.sizes import scratch_ladder, size_ladder
-from fewlabel.results import EMBEDDING_SIZE
 from fewlabel.runtime.progress import say
-from fewlabel.storage.record import RunRecord, read_record
+from fewlabel.storage.record import read_record
 
-Member = tuple[Architecture, Encoder]
-_ROW_SECONDS = 1e-5  # to read one of the user's own embeddings
+_TRIAL_SIZE = 112  # px, at most
 
 
 @dataclass(frozen=True)
-class Start:
+class Backbones:
+    """The first is the one that may be adapted. The others take the images as it does."""
+
     pretrained: Bundle | None  # None for random weights
+    others: Sequence[Member]
     architecture: str  # of the random weights
     seed: int
     bands: Bands
-    survey: Survey  # of the images, as it reads them
-    ladder: list[int]  # the sizes that suit it and the images, smallest first
-    stated_size: int | None
-    record: RunRecord | None  # if it is an earlier run
-    whole: bool = False  # whether it sees the whole of each image, or the central square
-    others: Sequence[Member] = ()  # to be joined to it; they take its images
-    tiling: Tiling | None = None
+    tiling: Tiling | None
+    survey: Survey  # of the images, as these encoders read them
+    sizes: list[int]  # that suit them and the images, smallest first; or the user's
+    is_size_stated: bool
+    patch_size: int  # that every size is a multiple of
+    aspect: float  # the height over the width at which an index sees the images
+    whitened: Bundle | None  # an earlier fit's model, if it is to be used as it is
+    whole: bool  # whether they see the whole of each image, as in an index, or the papers' crop
 
-    def at(self, image_size: int) -> Bundle:
+    def first(self, image_size: int) -> Bundle:
         start = self.pretrained or random_start(
             self.architecture, image_size=image_size, seed=self.seed, bands=self.bands
         )
-        return replace(start.at_size(image_size).framed(whole=self.whole), tiling=self.tiling)
-
-    def members_at(self, image_size: int) -> list[Bundle]:
-        """Itself, and then the others."""
-        first = self.at(image_size)
-        return [first, *(first.with_encoder(encoder, spec) for spec, encoder in self.others)]
+        return self._for_images(start.plain, image_size)
 
     def spec_at(self, image_size: int) -> Architecture:
         if self.pretrained:
-            return self.pretrained.spec
+            return self.pretrained.plain.spec
         return named_spec(self.architecture, image_size=image_size, channels=self.bands.channels)
 
+    @cached_property
+    def frozen(self) -> Bundle:
+        """All the encoders as one, at the size for trials."""
+        first = self.first(self.long_edge(self.trial_size))
+        return self._joined_to_others(first, (first.spec, first.encoder))
+
+    def ensemble(self, adapted: Bundle | None) -> Bundle:
+        """All the encoders as one, with any `adapted` copy of the first."""
+        if not adapted:
+            return self.frozen
+        member: Member = adapted.spec, adapted.encoder
+        if self.pretrained:
+            member = beside_frozen(*member, self.pretrained.plain.encoder)
+        return self._joined_to_others(self._for_images(adapted, adapted.image_size), member)
+
     @property
-    def sizes(self) -> list[int]:
-        """The sizes to learn at: the user's, or else the ladder."""
-        return [self.stated_size] if self.stated_size else self.ladder
+    def trial_size(self) -> int:
+        return max((size for size in self.sizes if size <= _TRIAL_SIZE), default=self.sizes[0])
 
-    def frozen_sizes(self, *, trains: bool) -> list[int]:
-        """The sizes that it may be scored at as it is."""
-        if self.stated_size and not (trains and self.pretrained):
-            return [self.stated_size]
-        if not self.pretrained:
-            return self.ladder[:1]
-        return self.ladder[-1:] if self.pretrained.size_is_settled else self.ladder
+    @property
+    def width(self) -> int:
+        """Of all the layers that are read of one image."""
+        assert isinstance(self.frozen.encoder, Ensemble)
+        return sum(map(sum, self.frozen.encoder.layer_widths(self.frozen.image_size)))
 
-    def learnt_size(self, trained_size: int) -> int:
-        """The size to use a learnt model at. Pretrained weights gain from one step up."""
-        if self.stated_size or not self.pretrained:
-            return trained_size
-        return next((size for size in self.ladder if size > trained_size), trained_size)
+    def long_edge(self, size: int) -> int:
+        """Of an image in its own shape with as many pixels as a square of this `size`."""
+        longer = size * max(self.aspect, 1 / self.aspect) ** 0.5
+        return size if self.is_size_stated else round(longer / self.patch_size) * self.patch_size
+
+    def _joined_to_others(self, first: Bundle, member: Member) -> Bundle:
+        ensemble = Ensemble([member, *self.others], self.aspect)
+        return first.with_encoder(ensemble, ensemble.spec)
+
+    def _for_images(self, bundle: Bundle, image_size: int) -> Bundle:
+        sized = replace(bundle.at_size(image_size), tiling=self.tiling)
+        return sized.framed(whole=True) if self.whole else sized
 
 
-def load_start(settings: RunSettings, inputs: Inputs, seed: int) -> Start:
-    recipe, pretrained, record, others = settings.recipe, None, None, list[Member]()
-    if are_embeddings(inputs.images):
-        given, found = for_embeddings(inputs.images), Survey(EMBEDDING_SIZE, _ROW_SECONDS)
-        return Start(given, "", seed, given.bands, found, [EMBEDDING_SIZE], None, None)
+def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backbones:
+    """The start, set up for these images' `bands`, and for an index the encoders that join it."""
+    recipe, others = settings.recipe, list[Member]()
+    pretrained = whitened = None
     if settings.init:
         unused = ", in place of the architecture in the recipe"
         say(f"Loading {settings.init}{unused if 'architecture' in settings.stated else ''}.")
         loaded = load_bundle(settings.init)
-        pretrained = loaded.for_bands(inputs.bands, inputs.images, settings.stack)
-        record = read_record(Path(settings.init).expanduser())
-        if settings.heads:
+        pretrained = loaded.for_bands(bands, images, settings.stack)
+        bands = pretrained.bands
+        if settings.makes_index:
             others = _load_others(settings, loaded, pretrained)
-        if settings.length.trains:
-            pretrained = pretrained.plain
-    bands = pretrained.bands if pretrained else inputs.bands
-    found = survey(inputs.images, bands)
-    encoder = (pretrained or random_start(recipe.architecture, image_size=1, seed=0)).encoder
+            is_unchanged = pretrained is loaded and recipe.image_size in (None, loaded.image_size)
+            if (
+                loaded.members
+                and is_unchanged
+                and not (settings.length.trains or settings.further_inits)
+            ):
+                whitened = loaded
+    found = survey(images, bands)
+    first = (pretrained or random_start(recipe.architecture, image_size=1, seed=0)).plain.encoder
+    encoders = [first, *(encoder for _, encoder in others)]
+    patch = math.lcm(*(each.patch_size for each in encoders))
+    # A network that only gives its output may have been traced for squares alone.
+    takes_any_shape = first.layers and not any(each.has_one_size for each in encoders)
     if recipe.image_size:
-        for each in (encoder, *(other for _, other in others)):
+        for each in encoders:
             each.require_size(recipe.image_size)
-    if pretrained:
-        ladder = _for_all(size_ladder(pretrained, found.short_edge), encoder, others)
+        sizes = [recipe.image_size]
+    elif pretrained:
+        ladder = size_ladder(pretrained.plain, found.short_edge)
+        sizes = sorted({max(1, round(size / patch)) * patch for size in ladder})
     else:
-        ladder = scratch_ladder(encoder.patch_size, found.short_edge)
-    size, whole = recipe.image_size, bool(pretrained and pretrained.preprocessing.whole)
-    return Start(
+        sizes = scratch_ladder(first.patch_size, found.short_edge)
+    return Backbones(
         pretrained,
-        recipe.architecture,
-        seed,
-        bands,
-        found,
-        ladder,
-        size,
-        record,
-        whole,
         others,
-        tiling_of(inputs.images),
+        recipe.architecture,
+        settings.seed,
+        bands,
+        tiling_of(images),
+        found,
+        sizes,
+        is_size_stated=bool(recipe.image_size),
+        patch_size=patch,
+        aspect=found.aspect if settings.makes_index and takes_any_shape else 1.0,
+        whitened=whitened and replace(whitened, classifier=None, tiling=tiling_of(images)),
+        whole=settings.makes_index,
     )
 
 
-def _load_others(settings: RunSettings, loaded: Bundle, start: Bundle) -> list[Member]:
-    """The encoders to join to `start`, which is `loaded` as it reads these images' bands."""
+def _load_others(settings: RunSettings, loaded: Bundle, first: Bundle) -> list[Member]:
+    """The encoders that join `first`, which is `loaded` as it reads these images' bands."""
     # An encoder whose first layer was adapted to many bands also reads them three at a time,
     # and their plain statistics join it.
-    is_adapted = start.encoder.channels > 3 == loaded.encoder.channels
-    bundles = [loaded] if is_adapted else []
+    has_more_bands = first.encoder.channels > 3 == loaded.encoder.channels
+    bundles = [loaded] if has_more_bands else []
     for name in settings.further_inits:
         say(f"Loading {name}.")
         bundles.append(load_bundle(name))
-    if settings.companion and start.encoder.channels <= 3:
-        try:
-            bundles.append(load_bundle(settings.companion))
-            say(f"Joining {settings.companion} to it.")
-        except InputError:
-            say(f"Going on without {settings.companion}, which could not be fetched.")
-    others = [*start.encoder.members[1:], *(_for_images_of(start, each.plain) for each in bundles)]
-    spectrum = SpectrumSpec(channels=start.encoder.channels)
-    return [*others, (spectrum, spectrum.build())] if is_adapted else others
+    if _takes_companion(settings) and first.encoder.channels <= 3 and not first.members:
+        bundles.append(_load_companion())
+    others = [*first.encoder.members[1:], *(_for_images_of(first, each.plain) for each in bundles)]
+    spectrum = SpectrumSpec(channels=first.encoder.channels)
+    return [*others, (spectrum, spectrum.build())] if has_more_bands else others
 
 
-def _for_images_of(start: Bundle, other: Bundle) -> Member:
-    if other.encoder.takes_embeddings or other.encoder.channels not in (3, start.encoder.channels):
+def _takes_companion(settings: RunSettings) -> bool:
+    """The default backbone does, and so does an encoder that `pretrain` made of it."""
+    if settings.is_default_init or settings.further_inits:
+        return settings.is_default_init
+    record = read_record(Path(str(settings.init)).expanduser())
+    made_from = record.options.get("--init") if record and record.command == "pretrain" else None
+    return made_from == DEFAULT_START
+
+
+def _load_companion() -> Bundle:
+    say(f"Loading {COMPANION}.")
+    try:
+        return load_bundle(COMPANION)
+    except InputError as error:
+        raise InputError(
+            f"The second default encoder, {COMPANION}, could not be loaded. Check the "
+            f"network, or do without it by giving --init {DEFAULT_START}."
+        ) from error
+
+
+def _for_images_of(first: Bundle, other: Bundle) -> Member:
+    if other.encoder.takes_embeddings or other.encoder.channels not in (3, first.encoder.channels):
         raise InputError("One --init was made for other inputs than these images. Leave it out.")
-    return remixed(other.spec, other.encoder, other.preprocessing, start.preprocessing)
-
-
-def _for_all(ladder: list[int], first: Encoder, others: Sequence[Member]) -> list[int]:
-    """The nearest sizes that are whole patches for every encoder."""
-    patch = math.lcm(first.patch_size, *(encoder.patch_size for _, encoder in others))
-    return sorted({max(1, round(size / patch)) * patch for size in ladder}) if others else ladder
+    return remixed(other.spec, other.encoder, other.preprocessing, first.preprocessing)

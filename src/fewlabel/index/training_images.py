@@ -1,24 +1,39 @@
 """Where a tuning's pixels come from: the cache if they fit in it, and otherwise the files."""
 
+from collections.abc import Mapping
+
 from fewlabel.data.cache.decoded import decode_once
 from fewlabel.data.cache.stream import StreamedImages, readable
 from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import ImageSource, class_numbers
 from fewlabel.errors import InputError
-from fewlabel.pipeline.inputs import Inputs
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import say
 from fewlabel.storage.plan import TuningPlan
 from fewlabel.storage.record import ImageList
 
 
+def require_two_images(readable: int) -> None:
+    if readable < 2:
+        raise InputError(
+            "IMAGES has only one readable image, and learning compares images with each other. "
+            "Add more, or use --steps 0."
+        )
+
+
 def training_images(
-    inputs: Inputs, plan: TuningPlan, bands: Bands, earlier: ImageList | None, *, uses_labels: bool
+    images: Images,
+    numbers: Mapping[str, int],
+    plan: TuningPlan,
+    bands: Bands,
+    earlier: ImageList | None,
+    *,
+    uses_labels: bool,
 ) -> tuple[ImageSource, ImageList]:
     """The images, in the rows that an `earlier` command gave them, whatever the cache now holds."""
-    chosen, side = first(inputs.images, plan.image_count), plan.cached_side
-    numbers = inputs.labelled.numbers() if inputs.labelled else {}
+    chosen, side = first(images, plan.image_count), plan.cached_side
     if uses_labels and not numbers.keys() & chosen.keys():
         raise InputError(
             "nnclr.positive=oracle needs labels for the images that it trains on, but --labels "

@@ -2,7 +2,7 @@
 
 Each step is linear discriminant analysis with no classes. First an image and its augmented views
 stand in for a class, within each layer and then across an encoder's layers. Then an image and its
-nearest neighbours do, across the encoders. N images, n of them with V views, T numbers each.
+nearest neighbours do, across the encoders. N images and M views, of T numbers each.
 """
 
 from collections.abc import Sequence
@@ -23,20 +23,21 @@ from fewlabel.models.representation import (
 # multiple of its mean, so that none is trusted without limit.
 _LAYER, _ENCODER, _JOINED = (64, 2.0), (128, 0.5), (128, 0.5)
 _FLATTENING = 0.2  # the power of its variance that each of an encoder's directions is divided by
-_NEIGHBOURS, _ENOUGH_FOR_NEIGHBOURS, _ENOUGH_IMAGES = 5, 1000, 6000
+_NEIGHBOURS, _ENOUGH_FOR_NEIGHBOURS = 5, 1000
+VIEWED_IMAGES = 6000  # more add little to the whitening
 
 
 @torch.no_grad()
 def learn_whitening(
     pooled: Tensor,  # [N, T]
     widths: Sequence[Sequence[int]],  # for each encoder, of its output and then its layers
-    views: Tensor | None = None,  # [V, n, T] of the first n images
+    views: Tensor,  # [M, T]
+    owners: Sequence[int],  # the image that each view is of
 ) -> Representation:
-    pooled = pooled[:_ENOUGH_IMAGES]
-    views = pooled[None] if views is None else views[:, :_ENOUGH_IMAGES]
+    pooled, owner = pooled[:VIEWED_IMAGES], torch.tensor(owners)
     sizes = [sum(own) for own in widths]
-    parts = list(zip(pooled.split(sizes, dim=1), views.split(sizes, dim=2), widths, strict=True))
-    projections = [_whiten_layers(*part) for part in parts]
+    parts = list(zip(pooled.split(sizes, dim=1), views.split(sizes, dim=1), widths, strict=True))
+    projections = [_whiten_layers(*part, owner) for part in parts]
     shapes = tuple(
         PooledShape(output=own[0], layers=tuple(own[1:]), whitened=projection.matrix.shape[1])
         for own, projection in zip(widths, projections, strict=True)
@@ -55,62 +56,75 @@ def learn_whitening(
     shares = torch.tensor([2.0, *[trust**0.5] * len(shapes[1:]), trust])
     scale = shares.sqrt().repeat_interleave(torch.tensor(sizes))
     plain, changed = found.summarised(pooled), found.summarised(views)
-    matrix = _by_neighbours(_centred(plain) * scale, _centred(changed) * scale, trust)
+    matrix = _by_neighbours(_centred(plain) * scale, _centred(changed) * scale, owner, trust)
     found.whitening = Projection.of(plain.mean(dim=0), scale[:, None] * matrix)
     return found
 
 
-def _whiten_layers(pooled: Tensor, views: Tensor, widths: Sequence[int]) -> Projection:
+def _whiten_layers(
+    pooled: Tensor, views: Tensor, widths: Sequence[int], owner: Tensor
+) -> Projection:
     """One encoder's layers, each whitened and then all together, as a single matrix."""
     matrices, layers, layer_views = [], [], []
-    for plain, changed in zip(pooled.split([*widths], 1), views.split([*widths], 2), strict=True):
-        deviations = torch.cat([plain, changed.flatten(0, 1)]).std(dim=0)
+    for plain, changed in zip(pooled.split([*widths], 1), views.split([*widths], 1), strict=True):
+        deviations = torch.cat([plain, changed]).std(dim=0)
         scale = deviations.clamp(min=0.01 * float(deviations.mean()) + 1e-12)
         plain, changed = _centred(plain) / scale, _centred(changed) / scale
-        matrix = _discriminants(plain, changed, _differences(plain, changed), *_LAYER)
+        matrix = _discriminants(
+            _steadier(plain, changed, owner), _differences(plain[owner], changed), *_LAYER
+        )
         matrices.append(matrix / scale[:, None])
         layers.append(plain @ matrix)
         layer_views.append(changed @ matrix)
-    plain, changed = torch.cat(layers, dim=1), torch.cat(layer_views, dim=2)
+    plain, changed = torch.cat(layers, dim=1), torch.cat(layer_views, dim=1)
     together = _discriminants(
-        plain, changed, _differences(plain, changed), *_ENCODER, power=_FLATTENING
+        _steadier(plain, changed, owner),
+        _differences(plain[owner], changed),
+        *_ENCODER,
+        power=_FLATTENING,
     )
     rows = together.split([matrix.shape[1] for matrix in matrices])
     return Projection.of(pooled.mean(dim=0), torch.cat([*map(torch.matmul, matrices, rows)]))
 
 
-def _by_neighbours(plain: Tensor, views: Tensor, trust: float) -> Tensor:
+def _by_neighbours(plain: Tensor, views: Tensor, owner: Tensor, trust: float) -> Tensor:
     others = plain.clone()  # a view of each image, or else the image itself
-    others[: views.shape[1]] = views[0]
+    firsts = len(owner.unique())
+    others[owner[:firsts]] = views[:firsts]
     neighbours = nearest(unit(plain + others), k=_NEIGHBOURS)[1]
     count, ridge = _JOINED
-    within = sum(_second_moment(plain - others[rows]) for rows in neighbours.T)
-    return _discriminants(plain, views, torch.as_tensor(within), count, ridge / trust**2)
+    within = plain.new_zeros(plain.shape[1], plain.shape[1])
+    for rows in neighbours.T:
+        within += _second_moment(plain - others[rows])
+    return _discriminants(_steadier(plain, views, owner), within, count, ridge / trust**2)
 
 
 def _differences(plain: Tensor, views: Tensor) -> Tensor:
-    """The covariance [D, D] within an image. With no views, every direction varies alike."""
-    within = _second_moment((plain[: views.shape[1]] - views).flatten(0, 1)) / 2
+    """The covariance [D, D] within an image. If no view differs, every direction varies alike."""
+    within = _second_moment(plain - views) / 2
     return within if within.trace() > 1e-6 else torch.eye(len(within))
 
 
 def _discriminants(
-    plain: Tensor, views: Tensor, within: Tensor, count: int, ridge: float, *, power: float = 0.0
+    images: Tensor, within: Tensor, count: int, ridge: float, *, power: float = 0.0
 ) -> Tensor:
     """The directions [D, count] that vary most between images, for how much they vary `within`."""
     values, vectors = eigenpairs(within.double())
     evened = vectors / (values.clamp(min=0) + ridge * values.mean() + 1e-12).sqrt()
-    steadier = plain.clone()
-    steadier[: views.shape[1]] = (plain[: views.shape[1]] + views.sum(dim=0)) / (1 + len(views))
-    values, directions = eigenpairs(evened.T @ _second_moment(steadier).double() @ evened)
+    values, directions = eigenpairs(evened.T @ _second_moment(images).double() @ evened)
     values, directions = values[-count:], evened @ directions[:, -count:]
     # An eigenvector's sign is arbitrary, and differs between machines.
     signs = directions.gather(0, directions.abs().argmax(dim=0, keepdim=True)).sign()
     return (signs * directions / values.clamp(min=0.1 * values.mean() + 1e-12) ** power).float()
 
 
+def _steadier(plain: Tensor, views: Tensor, owner: Tensor) -> Tensor:
+    """The mean [N, D] of each image and its views."""
+    return plain.index_add(0, owner, views) / (1 + owner.bincount(minlength=len(plain)))[:, None]
+
+
 def _centred(vectors: Tensor) -> Tensor:
-    return vectors - vectors.flatten(0, -2).mean(dim=0)
+    return vectors - vectors.mean(dim=0)
 
 
 def _second_moment(rows: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 
-from fewlabel.classify.final import FittedClassifier, Learner
+from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.labels.labelled import Labelled
+from fewlabel.index.index import Index
 from fewlabel.models.classifier import Classifier
+from fewlabel.pipeline.label_step import fit_labels
 from fewlabel.results import Advice, Doubt
-from fewlabel.tasks import Task, task_for
+from fewlabel.tasks import Task
 
 _LEAST_ANSWERS = 30
 _LEAST_FOR_A_CLASS = 3
@@ -25,19 +27,14 @@ class Assessment:
         return task.advise(replace(self.judged, doubts=self.judged.doubts[:doubts]))
 
 
-def assess(learner: Learner, labelled: Labelled, *, seed: int) -> Assessment:
-    """`learner` has the images of `labelled`, in that order."""
-    if why_no_estimate(labelled):
-        return Assessment(learner.fit())
-    names = list(labelled.images)
-    fitted = task_for(labelled.syntax).fit_and_estimate(
-        learner, labelled.related(names), labelled.how_chosen(names), seed=seed, alarm=False
-    )
-    doubts = [
-        Doubt(names[row], learner.labels[row], likely, chance)
-        for row, likely, chance in fitted.doubts
-    ]
-    return Assessment(fitted.classifier, fitted if fitted.estimate else None, doubts)
+def assess(index: Index, labelled: Labelled, *, seed: int) -> Assessment:
+    """By the label step of `fit`. Every image of `labelled` must be readable."""
+    if not labelled.is_varied:
+        return Assessment()
+    fitted = fit_labels(index, labelled, weights=None, seed=seed)
+    if why_no_estimate(labelled) or not fitted.judged.estimate:
+        return Assessment(fitted.judged.classifier)
+    return Assessment(fitted.judged.classifier, fitted.judged, fitted.doubts)
 
 
 def why_no_estimate(labelled: Labelled) -> str:

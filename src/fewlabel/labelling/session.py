@@ -16,6 +16,8 @@ from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
 from fewlabel.errors import InputError, counted, some_of
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.build import growing_indexes
+from fewlabel.index.index import Index
 from fewlabel.labelling.history import History, Step
 from fewlabel.labelling.keys import ClassKeys
 from fewlabel.labelling.order import Order
@@ -30,6 +32,7 @@ from fewlabel.labelling.standing import (
 from fewlabel.labelling.suggester import Suggester
 from fewlabel.models.bundle import Bundle, columns_for, load_bundle, ready_for, saved_tiling
 from fewlabel.options.labelling import LabelOptions
+from fewlabel.recipes.settings import settings_for
 from fewlabel.results import Doubt, LabelResult, skipped_list
 from fewlabel.runtime.files import holding
 from fewlabel.runtime.hardware import select_hardware
@@ -42,24 +45,26 @@ class LabellingSession:
     def __init__(
         self,
         store: FeatureStore,
-        bundle: Bundle,
+        own: Bundle | None,  # the given model, if it has a classifier for these labels
         images: Images,
         file: LabelFile,
         viewer: Viewer,
         options: LabelOptions,
+        indexes: Iterator[Index],  # of more and more of the images
     ) -> None:
         self.images, self.file, self.viewer, self.options = images, file, viewer, options
         self.order = Order(list(images), file, store.skipped)
         self.history, self.last = History(), Step("")
         self._keys, self._unreadable = ClassKeys(file.path), store.skipped
-        self._has_classifier = bundle.classifier is not None
+        self._has_classifier = own is not None
         self._checked: dict[str, str] = {}  # labels that were given or confirmed in the gallery
         # Classes that are listed even without a label. All others last only as long as their rows.
-        self._offered = bundle.classifier.classes if bundle.classifier else ()
+        self._offered = own.classifier.classes if own and own.classifier else ()
         self.suggester = Suggester(
             store,
-            bundle,
+            own,
             images,
+            indexes,
             lambda: file.labelled,
             self.order.skipped,
             suggests=not options.random,
@@ -284,13 +289,14 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
         images = {name: images[name] for name in random.Random(seed).sample([*images], len(images))}
     bundle = ready_for(load_bundle(options.model), every, options.bands, options.stack)
     columns = columns_for(options.model, options.columns)
-    if bundle.classifier and bundle.classifier.syntax != columns.syntax:
-        bundle = replace(bundle, classifier=None)  # it answers another question
+    own = bundle if bundle.classifier and bundle.classifier.syntax == columns.syntax else None
     store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
     viewer = Viewer(bundle.bands, options.show_bands)
+    settings = settings_for(options.model, source, stack=options.stack, seed=seed)
+    indexes = growing_indexes(in_sample_order(every, seed), options, settings, store)
     with _locked(path):
         file = LabelFile(path, every, source, columns)
-        session = LabellingSession(store, bundle, images, file, viewer, options)
+        session = LabellingSession(store, own, images, file, viewer, options, indexes)
         with session.suggester.working():
             yield session
 

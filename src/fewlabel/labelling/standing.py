@@ -1,6 +1,5 @@
 """How far the labelling has come and what to do next, for the page and the terminal alike."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from fewlabel.options.labelling import LabelOptions
 from fewlabel.options.learning import DEFAULT_START
 from fewlabel.results import Estimate
 from fewlabel.runtime.run_files import RUN_RECORD
+from fewlabel.runtime.system import shell_command
 from fewlabel.tasks import task_for
 
 
@@ -52,9 +52,7 @@ def of_training(
     advice = assessment.advice(task, doubts=doubts)
     may_stop = advice.action != "label"
     text = f"These labels are enough to run fit. {advice.text}" if may_stop else advice.text
-    basis = (
-        f"For nearly the model that fit would make from your {len(labelled):,} labels, {source}."
-    )
+    basis = f"As fit would estimate it from your {len(labelled):,} labels, {source}."
     return Standing("", basis, text, command, assessment.judged.estimate, may_stop)
 
 
@@ -70,7 +68,7 @@ def as_addition(standing: Standing, options: LabelOptions) -> Standing:
 def of_sample(labelled: Labelled, options: LabelOptions) -> Standing:
     known = {"RUN": options.model, "IMAGES": str(options.images), "SAMPLE": str(options.labels)}
     words = task_for(labelled.syntax).wording.sample_command.split()
-    command = shlex.join(
+    command = shell_command(
         [*(known.get(word, word) for word in words), *_column_flags(options), *options.tile_flags]
     )
     if len(labelled) < ENOUGH_RANDOM:
@@ -92,8 +90,7 @@ def of_predictions(file: LabelFile) -> Standing:
         title if file.asked else "Every row has an answer",
         f"predict wrote {file.path.name}. The rows with a label and a confidence "
         f"({len(file.predicted):,}) are the model's answers, and do not count as yours.",
-        "To learn from your answers, add the rows with no confidence to your own label file. "
-        "Do not give fit this one.",
+        "To learn from your answers, add the rows with no confidence to your own label file.",
         may_stop=not file.asked,
     )
 
@@ -107,7 +104,7 @@ def fit_command(options: LabelOptions, flags: Sequence[str] = ()) -> str:
         words += ["--init", options.model, "--steps", "0"]
     elif options.model != DEFAULT_START:
         words += ["--init", options.model]
-    return shlex.join([*words, *_column_flags(options), "--out", "NEW_RUN"])
+    return shell_command([*words, *_column_flags(options), "--out", "NEW_RUN"])
 
 
 def _column_flags(options: LabelOptions) -> list[str]:

@@ -46,6 +46,14 @@ def prototype_use(log_p: Tensor) -> dict[str, Tensor]:
     return {"prototypes_used": of_mean.exp(), "prototype_information": of_mean - of_each}
 
 
+def ridge(inputs: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """The weights [D, C] from `inputs` [N, D] to `targets` [N, C], by the smaller system."""
+    N, D = inputs.shape
+    if N < D:
+        return inputs.T @ torch.linalg.solve(inputs @ inputs.T + penalty * torch.eye(N), targets)
+    return torch.linalg.solve(inputs.T @ inputs + penalty * torch.eye(D), inputs.T @ targets)
+
+
 def eigenpairs(covariance: Tensor) -> tuple[Tensor, Tensor]:
     """The eigenvalues [D], smallest first, and their vectors as columns [D, D]."""
     try:

@@ -17,7 +17,7 @@ from fewlabel.losses.baselines import reconstruction_loss
 from fewlabel.methods.base import Loss, Method, MethodSettings, Setup
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
-from fewlabel.models.vit import Block, ViT, patchify
+from fewlabel.models.vit import ViT, patchify
 from fewlabel.runtime.config import Fraction
 from fewlabel.runtime.hardware import send
 
@@ -58,7 +58,7 @@ class MAE(Method):
         self.narrow = nn.Linear(encoder.width, width)
         self.mask_token = nn.Parameter(torch.empty(width).normal_(std=0.02))
         self.register_buffer("positions", _sine_positions(grid, width), persistent=False)
-        self.decoder = nn.Sequential(*(Block(spec) for _ in range(settings.decoder_depth)))
+        self.decoder = nn.Sequential(*(spec.block() for _ in range(settings.decoder_depth)))
         pixels = spec.channels * spec.patch_size**2
         self.paint = nn.Sequential(nn.LayerNorm(width, eps=1e-6), nn.Linear(width, pixels))
 

@@ -118,28 +118,10 @@ class Encoder(nn.Module, ABC):
         """The output [B, D] and each of `layers`, whose widths may differ, from one pass."""
         return self(images), {}
 
-    def pooled(self, images: Tensor) -> Tensor:
-        """The output and then each of `layers`, side by side [B, T]."""
-        output, found = self.forward_intermediates(images)
-        return torch.cat([output.float(), *(found[layer].float() for layer in self.layers)], dim=1)
-
-    @torch.no_grad()
-    def pooled_widths(self, image_size: int) -> list[int]:
-        """Of the output and then each of `layers`."""
-        if not self.layers:
-            return [self.width]
-        blank = next(self.parameters()).new_zeros(1, self.channels, image_size, image_size)
-        found = self.eval().forward_intermediates(blank)[1]
-        return [self.width, *(found[layer].shape[1] for layer in self.layers)]
-
     @property
     def members(self) -> list[tuple[Architecture, "Encoder"]]:
         """The encoders that this one joins, if any. All take the same images."""
         return []
-
-    def from_stored(self, stored: Tensor) -> Tensor:
-        """The output from what the feature store keeps: itself, or the members' pooled layers."""
-        return stored
 
     @property
     def voting_widths(self) -> list[int]:
@@ -150,21 +132,18 @@ class Encoder(nn.Module, ABC):
         """The modules, in order, whose outputs may show where in an image the answer came from."""
         return [module for module in self.modules() if not any(module.children())]
 
-    def sum_by_cell(self, values: Tensor) -> Tensor | None:
-        """One image's output of a heat layer as a grid [rows, columns], or None if it has none."""
-        if values.ndim != 4 or len(values) != 1:
-            return None
-        cells = values[0].sum(dim=0 if values.shape[2] == values.shape[3] else 2)
-        return cells if cells.shape[0] == cells.shape[1] > 1 else None
+    def shape(self, image_size: int) -> tuple[int, int]:
+        """The height and width at which it sees an image. The longer is `image_size`."""
+        return image_size, image_size
 
     def in_int8(self, pictures: Tensor) -> "Encoder | None":
         """A copy that computes in 8-bit integers, within the ranges that `pictures` reach.
 
-        None for a kind that cannot. One that only joins others may give itself.
+        None for a kind that cannot.
         """
         return None
 
-    def at_fixed_size(self, image_size: int) -> "Encoder":
+    def at_fixed_size(self, height: int, width: int | None = None) -> "Encoder":
         """An encoder that gives the same features at this size, and resizes no weights to do so."""
         return self
 

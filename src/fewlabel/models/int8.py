@@ -9,16 +9,13 @@ import copy
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fewlabel.models.blocks import attend
-
-if TYPE_CHECKING:
-    from fewlabel.models.vit import Block
+from fewlabel.models.blocks import Block, attend
 
 _MIDDLE = 128  # the byte that stands for zero
 _GELU_FLOOR = 0.17  # GELU is never below minus this
@@ -83,7 +80,7 @@ class Product:
 class Int8Block(nn.Module):
     """`seen` has what each of the block's linear layers was given."""
 
-    def __init__(self, block: "Block", seen: dict[nn.Module, Tensor]) -> None:
+    def __init__(self, block: Block, seen: dict[nn.Module, Tensor]) -> None:
         super().__init__()
         qkv, proj, fc1, fc2 = block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2
         first, mixed, second = (Bytes.by_channel(seen[n], n.weight) for n in (qkv, proj, fc1))
@@ -155,7 +152,7 @@ def quantised_blocks(blocks: nn.ModuleList, tokens: Tensor) -> nn.ModuleList:
     chosen, tokens = nn.ModuleList(blocks[:1]), blocks[0](tokens)
     for block in blocks[1:]:
         exact, seen = _with_inputs(block, tokens)
-        quick = Int8Block(cast("Block", block), seen)
+        quick = Int8Block(cast(Block, block), seen)
         is_close = error(_pooled(quick(tokens)), _pooled(exact)) < _MOST_BLOCK_ERROR
         chosen.append(quick if is_close else block)
         tokens = exact

@@ -1,96 +1,177 @@
-"""Several frozen encoders and what was learnt on their layers, as one encoder."""
+"""The model that `fit` makes: an ensemble of encoders, and the whitening of all their layers."""
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
+import numpy as np
 import torch
-from pydantic import Field
+from PIL import Image
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from fewlabel.losses.numerics import full_precision
+from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import SavedArchitecture
 from fewlabel.models.encoder import Architecture, Encoder, PixelMaskedEncoder
 from fewlabel.models.remixed import RemixedSpec
 from fewlabel.models.representation import Representation, RepresentationSpec
 from fewlabel.models.spectrum import SpectrumSpec
 
-MemberSpec = Annotated[SavedArchitecture | RemixedSpec | SpectrumSpec, Field(discriminator="kind")]
+Member = tuple[Architecture, Encoder]
+MemberSpec = Annotated[
+    SavedArchitecture | AdaptedSpec | RemixedSpec | SpectrumSpec, Field(discriminator="kind")
+]
+
+
+class EnsembleSpec(Architecture):
+    members: tuple[MemberSpec, ...]
+    aspect: PositiveFloat = 1.0  # the height over the width at which the members see an image
+
+    def build(self) -> "Ensemble":
+        return Ensemble([(spec, spec.build()) for spec in self.members], self.aspect)
+
+
+class Ensemble(PixelMaskedEncoder):
+    """Gives each member's output and then its pooled layers, all side by side.
+
+    Its input is a square, as every encoder's is. It shrinks one edge of that to give the members
+    the image in its own proportions.
+    """
+
+    def __init__(self, members: Sequence[Member], aspect: float = 1.0) -> None:
+        super().__init__()
+        self.spec = EnsembleSpec.model_validate(
+            {"members": [spec for spec, _ in members], "aspect": aspect}
+        )
+        self.networks = [encoder for _, encoder in members]
+        self.encoders = nn.ModuleList(self.networks)
+        self.channels = self.networks[0].channels
+        self.patch_size = math.lcm(*(each.patch_size for each in self.networks))
+
+    def shape(self, image_size: int) -> tuple[int, int]:
+        aspect, patch = self.spec.aspect, self.patch_size
+        short = max(1, round(image_size / max(aspect, 1 / aspect) / patch)) * patch
+        return (image_size, short) if aspect > 1 else (short, image_size)
+
+    def features(self, images: Tensor) -> Tensor:
+        return torch.cat([layer for own in self._layers(images) for layer in own], dim=1)
+
+    @torch.no_grad()
+    def layer_widths(self, image_size: int) -> list[list[int]]:
+        """For each member, the widths of its output and then of each of its layers."""
+        blank = next(self.parameters()).new_zeros(1, self.channels, image_size, image_size)
+        return [[layer.shape[1] for layer in own] for own in self.eval()._layers(blank)]
+
+    def _layers(self, images: Tensor) -> list[list[Tensor]]:
+        size, layers = images.shape[-1], []
+        height, width = self.shape(size)
+        with full_precision(images):
+            if height < size:
+                images = _shrinking(size, height).to(images) @ images
+            if width < size:
+                images = images @ _shrinking(size, width).to(images).T
+        for encoder in self.networks:
+            output, found = encoder.forward_intermediates(images)
+            layers.append([output.float(), *(found[layer].float() for layer in encoder.layers)])
+        return layers
+
+    def stages(self) -> list[list[nn.Parameter]]:
+        """The other members count as the first one's stem."""
+        first, *others = self.networks
+        stem, *blocks = first.stages() or [[]]
+        return [[*stem, *(weight for each in others for weight in each.parameters())], *blocks]
+
+    def in_int8(self, pictures: Tensor) -> "Ensemble | None":
+        quick = [each.in_int8(pictures) for each in self.networks]
+        if not any(quick):
+            return None
+        return self._with([own or each for own, each in zip(quick, self.networks, strict=True)])
+
+    def at_fixed_size(self, height: int, width: int | None = None) -> "Ensemble":
+        return self._with(
+            [each.at_fixed_size(*self.shape(height)) for each in self.networks]
+        ).eval()
+
+    def require_size(self, size: int, *, option: str = "--image-size") -> None:
+        super().require_size(size, option=option)
+        for each in self.networks:
+            each.require_size(size, option=option)
+
+    def _with(self, networks: Sequence[Encoder]) -> "Ensemble":
+        return Ensemble(list(zip(self.spec.members, networks, strict=True)), self.spec.aspect)
+
+
+def _shrinking(before: int, after: int) -> Tensor:
+    """The matrix [after, before] of a bicubic resize, which every export computes alike."""
+    identity = Image.fromarray(np.eye(before, dtype=np.float32))
+    return torch.from_numpy(np.array(identity.resize((before, after), Image.Resampling.BICUBIC)))
 
 
 class JoinedSpec(Architecture):
     kind: Literal["joined"] = "joined"
-    members: tuple[MemberSpec, ...]
+    ensemble: EnsembleSpec
     representation: RepresentationSpec
 
     def build(self) -> "Joined":
-        members = [(spec, spec.build()) for spec in self.members]
-        return Joined(members, Representation(self.representation))
+        return Joined(self.ensemble.build(), Representation(self.representation))
 
 
 class Joined(PixelMaskedEncoder):
-    """The first member is the run's start, which stands in wherever a plain network is needed."""
+    """The first member is the run's backbone, which stands in wherever one network is needed."""
 
-    def __init__(
-        self, members: Sequence[tuple[Architecture, Encoder]], representation: Representation
-    ) -> None:
+    def __init__(self, ensemble: Ensemble, representation: Representation) -> None:
         super().__init__()
-        specs, self._encoders = [spec for spec, _ in members], [each for _, each in members]
-        self.encoders, self.representation = nn.ModuleList(self._encoders), representation
-        self.spec = JoinedSpec(
-            members=cast(tuple[MemberSpec, ...], tuple(specs)), representation=representation.spec
-        )
-        first = self._encoders[0]
-        self.width, self.channels = sum(representation.widths), first.channels
-        self.patch_size = math.lcm(*(each.patch_size for each in self._encoders))
-        self.finetuning_rate = first.finetuning_rate
-        self.finetuning_layer_decay = first.finetuning_layer_decay
+        self.ensemble, self.representation = ensemble, representation
+        self.spec = JoinedSpec(ensemble=ensemble.spec, representation=representation.spec)
+        self.width = sum(representation.widths)
+        self.channels, self.patch_size = ensemble.channels, ensemble.patch_size
+        self.finetuning_rate = self._backbone.finetuning_rate
+        self.finetuning_layer_decay = self._backbone.finetuning_layer_decay
 
     def features(self, images: Tensor) -> Tensor:
-        return self.representation(torch.cat([each.pooled(images) for each in self._encoders], 1))
+        return self.representation(self.ensemble(images))
 
     @property
-    def members(self) -> list[tuple[Architecture, Encoder]]:
-        return list(zip(self.spec.members, self._encoders, strict=True))
+    def members(self) -> list[Member]:
+        """An adapted member is listed as its adapted network alone."""
+        pairs = zip(self.spec.ensemble.members, self.ensemble.networks, strict=True)
+        return [
+            (each.spec.adapted, each.adapted) if isinstance(each, Adapted) else (spec, each)
+            for spec, each in pairs
+        ]
 
-    def from_stored(self, stored: Tensor) -> Tensor:
-        return self.representation(stored.to(self.representation.whitening.centre.device)).cpu()
+    @property
+    def _backbone(self) -> Encoder:
+        return self.members[0][1]
 
     @property
     def voting_widths(self) -> list[int]:
         return self.representation.widths
 
     def stages(self) -> list[list[nn.Parameter]]:
-        """The other members count as the first's stem, and the heads as its last block."""
-        first, *others = self._encoders
-        stages = first.stages() or [[]]
-        stages[0] += [weight for each in others for weight in each.parameters()]
-        stages[-1] += self.representation.parameters()
-        return stages
+        *early, last = self.ensemble.stages()
+        return [*early, [*last, *self.representation.parameters()]]
+
+    def shape(self, image_size: int) -> tuple[int, int]:
+        return self.ensemble.shape(image_size)
 
     def heat_layers(self) -> list[nn.Module]:
-        return self._encoders[0].heat_layers()
-
-    def sum_by_cell(self, values: Tensor) -> Tensor | None:
-        return self._encoders[0].sum_by_cell(values)
+        return self._backbone.heat_layers()
 
     def in_int8(self, pictures: Tensor) -> "Joined | None":
-        if not (first := self._encoders[0].in_int8(pictures)):
-            return None
-        others = [(spec, each.in_int8(pictures) or each) for spec, each in self.members[1:]]
-        return Joined([(self.spec.members[0], first), *others], self.representation)
+        quick = self.ensemble.in_int8(pictures)
+        return Joined(quick, self.representation) if quick else None
 
-    def at_fixed_size(self, image_size: int) -> "Joined":
-        fixed = [(spec, each.at_fixed_size(image_size)) for spec, each in self.members]
-        return Joined(fixed, self.representation).eval()
+    def at_fixed_size(self, height: int, width: int | None = None) -> "Joined":
+        return Joined(self.ensemble.at_fixed_size(height), self.representation).eval()
 
     def drop_paths(self, rate: float) -> None:
-        self._encoders[0].drop_paths(rate)
+        self._backbone.drop_paths(rate)
 
     def checkpoint_activations(self) -> None:
-        for each in self._encoders:
+        for _, each in self.members:
             each.checkpoint_activations()
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
-        super().require_size(size, option=option)
-        for each in self._encoders:
-            each.require_size(size, option=option)
+        self.ensemble.require_size(size, option=option)

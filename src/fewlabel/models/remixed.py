@@ -58,7 +58,7 @@ class Remixed(PixelMaskedEncoder):
         self.shift = nn.Buffer(torch.tensor(spec.shift), persistent=False)
         self.groups = len(spec.mix) // encoder.channels
         self.channels, self.patch_size = len(spec.mix[0]), encoder.patch_size
-        self.width = encoder.width
+        self.width, self.has_one_size = encoder.width, encoder.has_one_size
 
     def features(self, images: Tensor) -> Tensor:
         return self._by_image(self.encoder(self._pictures(images))).mean(dim=1)
@@ -88,12 +88,12 @@ class Remixed(PixelMaskedEncoder):
     def drop_paths(self, rate: float) -> None:
         self.encoder.drop_paths(rate)
 
-    def in_int8(self, pictures: Tensor) -> "Remixed":
+    def in_int8(self, pictures: Tensor) -> "Remixed | None":
         quick = self.encoder.in_int8(self._pictures(pictures))
-        return Remixed(self.spec, quick) if quick else self
+        return Remixed(self.spec, quick) if quick else None
 
-    def at_fixed_size(self, image_size: int) -> "Remixed":
-        return Remixed(self.spec, self.encoder.at_fixed_size(image_size)).eval()
+    def at_fixed_size(self, height: int, width: int | None = None) -> "Remixed":
+        return Remixed(self.spec, self.encoder.at_fixed_size(height, width)).eval()
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
         self.encoder.require_size(size, option=option)

@@ -33,7 +33,7 @@ class Projection(nn.Module):
 
 
 class Head(nn.Module):
-    """The hidden layer that MSN or NNCLR learnt on whitened features."""
+    """A hidden layer on the whitened features. Only models of format 4 have any."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
@@ -82,13 +82,6 @@ class Representation(nn.Module):
         """Of the parts that the labels weigh: all that was learnt, then each encoder's output."""
         learnt = self.spec.whitened + sum(self.spec.heads.values())
         return [learnt, *(shape.output for shape in self.spec.encoders)]
-
-    def with_heads(self, heads: dict[str, Head]) -> "Representation":
-        widths = {method: head.layer.out_features for method, head in heads.items()}
-        extended = Representation(self.spec.model_copy(update={"heads": widths}))
-        extended.load_state_dict(self.state_dict(), strict=False)
-        extended.heads = nn.ModuleDict(heads)
-        return extended
 
     def outputs(self, pooled: Tensor) -> list[Tensor]:
         """Each encoder's own output, centred and of length one."""

@@ -35,6 +35,3 @@ class Spectrum(PixelMaskedEncoder):
 
     def stages(self) -> list[list[nn.Parameter]]:
         return []
-
-    def in_int8(self, pictures: Tensor) -> "Spectrum":
-        return self

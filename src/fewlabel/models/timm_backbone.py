@@ -152,17 +152,11 @@ class TimmBackbone(PixelMaskedEncoder):
             return [block.norm1 for block in self.model.blocks[-2:] if hasattr(block, "norm1")]
         return super().heat_layers()
 
-    def sum_by_cell(self, values: Tensor) -> Tensor | None:
-        if not self._is_vit:
-            return super().sum_by_cell(values)
-        patches = values[0, self.model.num_prefix_tokens :].sum(dim=1)
-        return patches.view(-1, round(len(patches) ** 0.5))
-
-    def at_fixed_size(self, image_size: int) -> "TimmBackbone":
+    def at_fixed_size(self, height: int, width: int | None = None) -> "TimmBackbone":
         if not self._is_vit:
             return self
         fixed = copy.deepcopy(self)
-        fixed.model.set_input_size(img_size=(image_size, image_size))
+        fixed.model.set_input_size(img_size=(height, width or height))
         return fixed
 
     def stages(self) -> list[list[nn.Parameter]]:

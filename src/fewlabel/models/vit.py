@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError
-from fewlabel.models.blocks import Attention
+from fewlabel.models.blocks import Block
 from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel, spread_layers
 from fewlabel.models.int8 import quantised_blocks
 
@@ -47,6 +47,10 @@ class ViTSpec(Architecture):
     def build(self) -> "ViT":
         return ViT(self)
 
+    def block(self) -> Block:
+        sizes = self.width, self.heads, self.mlp_width
+        return Block(*sizes, layer_scale=self.layer_scale, norm_eps=self.norm_eps)
+
 
 def named_vit(name: str, image_size: int, channels: int) -> ViTSpec | None:
     """The architecture called `vit-SIZE/PATCH`, or None for any other name."""
@@ -63,49 +67,6 @@ def named_vit(name: str, image_size: int, channels: int) -> ViTSpec | None:
         grid=max(1, image_size // patch_size),
         channels=channels,
     )
-
-
-class Mlp(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
-        self.fc2 = nn.Linear(hidden, width)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(tokens)))
-
-
-class Residual(nn.Module):
-    """Adds a branch to the stream, through LayerScale if the model has it."""
-
-    drop = 0.0  # the chance, in training, that an image goes without the branch
-
-    def __init__(self, spec: ViTSpec) -> None:
-        super().__init__()
-        self.gamma = nn.Parameter(torch.ones(spec.width)) if spec.layer_scale else None
-
-    def forward(self, stream: Tensor, branch: Tensor) -> Tensor:
-        if self.drop:
-            branch = branch * F.dropout(
-                torch.ones_like(branch[:, :1, :1]), self.drop, self.training
-            )
-        return stream + branch if self.gamma is None else stream.addcmul(branch, self.gamma)
-
-
-class Block(nn.Module):
-    def __init__(self, spec: ViTSpec) -> None:
-        super().__init__()
-        self.norm1 = nn.LayerNorm(spec.width, eps=spec.norm_eps)
-        self.attn = Attention(spec.width, spec.heads)
-        self.ls1 = Residual(spec)
-        self.norm2 = nn.LayerNorm(spec.width, eps=spec.norm_eps)
-        self.mlp = Mlp(spec.width, spec.mlp_width)
-        self.ls2 = Residual(spec)
-
-    def forward(self, tokens: Tensor, *, class_only: bool = False) -> Tensor:
-        attended = self.attn(self.norm1(tokens), class_only=class_only)
-        tokens = self.ls1(tokens[:, :1] if class_only else tokens, attended)
-        return self.ls2(tokens, self.mlp(self.norm2(tokens)))
 
 
 def patchify(images: Tensor, size: int) -> Tensor:
@@ -129,6 +90,7 @@ class PatchEmbed(nn.Module):
 
 class ViT(Encoder):
     finetuning_rate, finetuning_layer_decay = 1e-4, 0.75
+    _fixed_positions: Tensor | None = None
 
     def __init__(self, spec: ViTSpec) -> None:
         super().__init__()
@@ -142,7 +104,7 @@ class ViT(Encoder):
         self.cls_token = tokens(1)
         self.reg_token = tokens(spec.registers) if spec.registers else None
         self.pos_embed = tokens(1 + spec.grid**2)
-        self.blocks = nn.ModuleList(Block(spec) for _ in range(spec.depth))
+        self.blocks = nn.ModuleList(spec.block() for _ in range(spec.depth))
         self.norm = nn.LayerNorm(spec.width, eps=spec.norm_eps)
         for module in self.modules():
             if isinstance(module, nn.Linear):
@@ -150,7 +112,14 @@ class ViT(Encoder):
                 nn.init.zeros_(module.bias)
 
     def forward(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
-        tokens = self._sequence(self.patch_embed(images, keep), images, keep)
+        return self.output(self.embed(images, keep))
+
+    def embed(self, images: Tensor, keep: Tensor | None = None) -> Tensor:
+        """The tokens [B, N, D] that enter the first block."""
+        return self._sequence(self.patch_embed(images, keep), images, keep)
+
+    def output(self, tokens: Tensor) -> Tensor:
+        """The features [B, D], from the tokens that enter the first block."""
         *early, last = self.blocks
         for block in early:
             tokens = self._run(block, tokens)
@@ -185,24 +154,25 @@ class ViT(Encoder):
         ]
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
-        tokens = self._sequence(self.patch_embed(images, None), images, None)
-        layers, found = self.layers, {}
-        for depth, block in enumerate(self.blocks, start=1):
-            tokens = self._run(block, tokens)
-            if (mean := Layer(depth, mean=True)) in layers:
-                normed = F.layer_norm(tokens.float(), tokens.shape[-1:])
-                patches = normed[:, 1 + self.spec.registers :]
-                variance = (patches - patches.mean(dim=1, keepdim=True)).square().mean(dim=1)
-                found[replace(mean, mean=False)], found[mean] = normed[:, 0], normed.mean(dim=1)
-                found[replace(mean, deviation=True)] = (variance + 1e-12).sqrt()
-        return self.norm(tokens[:, 0]), found
+        return self.pool(self.block_outputs(images))
 
-    def pooled_tokens(self, images: Tensor, depth: int) -> Tensor:
-        """The class token and the mean token [B, 2, D] after the first `depth` blocks."""
-        tokens = self._sequence(self.patch_embed(images, None), images, None)
-        for block in self.blocks[:depth]:
-            tokens = block(tokens)
-        return torch.stack([tokens[:, 0], _mean_token(tokens)], dim=1).float()
+    def block_outputs(self, images: Tensor) -> list[Tensor]:
+        """The tokens [B, N, D] before the first block, and after each."""
+        outputs = [self.embed(images)]
+        for block in self.blocks:
+            outputs.append(self._run(block, outputs[-1]))
+        return outputs
+
+    def pool(self, outputs: list[Tensor]) -> tuple[Tensor, dict[Layer, Tensor]]:
+        """The output and each of `layers`, from `block_outputs`."""
+        found = {}
+        for mean in spread_layers(self.spec.depth):
+            normed = F.layer_norm(outputs[mean.depth].float(), (self.width,))
+            patches = normed[:, 1 + self.spec.registers :]
+            variance = (patches - patches.mean(dim=1, keepdim=True)).square().mean(dim=1)
+            found[replace(mean, mean=False)], found[mean] = normed[:, 0], normed.mean(dim=1)
+            found[replace(mean, deviation=True)] = (variance + 1e-12).sqrt()
+        return self.norm(outputs[-1][:, 0]), found
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
         B, _, H, W = images.shape
@@ -217,6 +187,8 @@ class ViT(Encoder):
 
     def positions(self, rows: int, columns: int) -> Tensor:
         """The patches' position embeddings [rows * columns, D], resized bicubically."""
+        if self._fixed_positions is not None:
+            return self._fixed_positions
         stored, grid = self.pos_embed[0, 1:], self.spec.grid
         if (rows, columns) == (grid, grid):
             return stored
@@ -244,21 +216,25 @@ class ViT(Encoder):
         # A learnt last block may read the class token alone, and then the one before it tells.
         return [block.get_submodule("norm1") for block in self.blocks[-2:]]
 
-    def sum_by_cell(self, values: Tensor) -> Tensor:
-        patches = values[0, 1 + self.spec.registers :].sum(dim=1)
-        return patches.view(-1, round(len(patches) ** 0.5))
-
     def in_int8(self, pictures: Tensor) -> "ViT":
-        tokens = self._sequence(self.patch_embed(pictures, None), pictures, None)
-        quick = copy.copy(self)  # which shares the weights that stay as they are
-        quick._modules = self._modules | {"blocks": quantised_blocks(self.blocks, tokens)}
-        return quick
+        return self.with_blocks(quantised_blocks(self.blocks, self.embed(pictures)))
 
-    def at_fixed_size(self, image_size: int) -> "ViT":
-        grid = self.mask_grid(image_size)
-        positions = torch.cat([self.pos_embed[0, :1], self.positions(grid, grid)])[None].detach()
-        fixed = ViT(self.spec.model_copy(update={"grid": grid}))
-        fixed.load_state_dict(self.state_dict() | {"pos_embed": positions})
+    def with_blocks(self, blocks: nn.ModuleList) -> "ViT":
+        """A copy with other blocks, which shares all its other weights with this one."""
+        other = copy.copy(self)
+        other._modules = self._modules | {"blocks": blocks}
+        return other
+
+    def at_fixed_size(self, height: int, width: int | None = None) -> "ViT":
+        rows, columns = height // self.patch_size, (width or height) // self.patch_size
+        positions = self.positions(rows, columns).detach()
+        if rows != columns:  # the stored embeddings are always a square
+            fixed = copy.copy(self)
+            fixed._fixed_positions = positions
+            return fixed.eval()
+        stored = torch.cat([self.pos_embed[0, :1].detach(), positions])[None]
+        fixed = ViT(self.spec.model_copy(update={"grid": rows}))
+        fixed.load_state_dict(self.state_dict() | {"pos_embed": stored})
         return fixed.eval()
 
     def to_timm(self, image_size: int) -> TimmModel:
@@ -285,7 +261,3 @@ class ViT(Encoder):
 
     def require_vit(self, refusal: str) -> "ViT":
         return self
-
-
-def _mean_token(tokens: Tensor) -> Tensor:
-    return F.layer_norm(tokens, tokens.shape[-1:]).mean(dim=1)

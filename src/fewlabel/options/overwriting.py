@@ -16,12 +16,11 @@ from fewlabel.runtime.run_files import (
     MODEL_DESCRIPTION,
     MODEL_WEIGHTS,
     RUN_RECORD,
-    STORED_VIEWS,
 )
 
 _CONFIG = "config.json"
 _MODEL_FILES = (
-    *(RUN_RECORD, MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, STORED_VIEWS, METRICS),
+    *(RUN_RECORD, MODEL_DESCRIPTION, MODEL_WEIGHTS, CHECKPOINT, METRICS),
     *(_CONFIG, "preprocessor_config.json", "pytorch_model.bin"),
 )
 

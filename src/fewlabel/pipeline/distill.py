@@ -18,6 +18,7 @@ from fewlabel.data.images.source import class_numbers
 from fewlabel.data.images.survey import cached_side, survey
 from fewlabel.errors import InputError, counted
 from fewlabel.features.extract import Features, embed_images, seconds_per_image
+from fewlabel.features.pacing import read_until
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import eigenpairs, unit
 from fewlabel.methods.distillation import Distillation
@@ -150,9 +151,9 @@ def _ask_teacher(
     if plan:
         count = plan.image_count
     else:
-        store.read(teacher, first(images, 2 * FEWEST_IMAGES))  # however short the budget
-        read = set(store.read(teacher, images, deadline=length.budget.at(_TEACHER_SHARE)).names)
-        read |= store.skipped.keys()
+        deadline = length.budget.at(_TEACHER_SHARE)
+        found = read_until(store, teacher, images, deadline, least=2 * FEWEST_IMAGES)
+        read = {*found.names, *store.skipped}
         count = next((n for n, name in enumerate(images) if name not in read), len(images))
     found = store.read(teacher, first(images, count))
     if len(found.names) < FEWEST_IMAGES:

@@ -1,82 +1,92 @@
-"""`fit`: learn from all the images, then fit a classifier on what serves the labels best."""
+"""`fit`: an index from the images alone, and then a classifier from the labels."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
 
 import torch
 
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.errors import Collapsed
 from fewlabel.features.digests import digests
-from fewlabel.features.store import FeatureStore
-from fewlabel.index.adapt import tune_encoder
-from fewlabel.index.backbones import load_start
-from fewlabel.models.bundle import Bundle, save_bundle
+from fewlabel.features.extract import Features
+from fewlabel.features.pacing import read_until
+from fewlabel.index.build import build_index
+from fewlabel.index.index import Index
+from fewlabel.index.planner import Afterwards, report_seconds
+from fewlabel.models.bundle import Bundle
 from fewlabel.options.learning import FitOptions
-from fewlabel.pipeline.framing import choose_framing
-from fewlabel.pipeline.joining import join_encoders
-from fewlabel.pipeline.last_block import learn_last_block
+from fewlabel.pipeline.label_step import fit_labels
 from fewlabel.pipeline.outputs import save_fit_result
-from fewlabel.pipeline.planning import plan_run
 from fewlabel.pipeline.run import Run
-from fewlabel.pipeline.scoring import (
-    Estimated,
-    fit_classifier,
-    fit_plain,
-    read_unlabelled,
-    score_on_test,
-    select_encoder,
-)
+from fewlabel.pipeline.scoring import Candidate, on_labels_alone, score_on_test
+from fewlabel.recipes.build import random_start
 from fewlabel.results import FitResult
+from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL
-from fewlabel.storage.training_run import Learnt, TrainingRun
+from fewlabel.storage.training_run import TrainingRun
+
+_LEAST_LABELS = 20  # of each class, that are read however short the budget
 
 
-def fit(run: Run, labels: Labelled, options: FitOptions) -> FitResult:
+@dataclass(frozen=True)
+class Finished:
+    result: FitResult
+    model: Bundle
+    collection: Features  # the index's rows, for the report
+
+
+def fit(run: Run, labels: Labelled, options: FitOptions) -> Finished:
     inputs, folder, store = run.inputs, run.folder, run.store
-    weights, seed = options.class_weights, options.seed
-
-    start = choose_framing(load_start(run.settings, inputs, seed), labels, store, folder)
-    plan = plan_run(run, start, labels)
-    frozen, labelled = start.at(plan.start_size), labels.first(plan.label_count)
-
+    afterwards = Afterwards(
+        len(labels), len(labels.counts()), len(inputs.test or ()), options.report
+    )
     training = TrainingRun(folder, folder.path / LEARNT_MODEL, store, options, options.compile)
-    with _start_saved_on_collapse(store, frozen, labelled, options):
-        tuned = tune_encoder(start, inputs, plan, training)
-        with_last_block = learn_last_block(start, inputs, plan, training)
-        joined = join_encoders(start, inputs, plan, training, run.settings.heads)
-        learnt = _unless_collapsed(joined or with_last_block or tuned)
+    index = build_index(inputs.images, inputs.bands, run.settings, training, afterwards)
 
-    selection = select_encoder(store, frozen, learnt, labelled)
-    unlabelled = read_unlabelled(store, selection, inputs.unlabelled, plan)
-    pool = store.read(selection.kept.bundle, unlabelled, may_be_empty=True).features
-    fitted = fit_classifier(selection, pool, weights, seed, curve=plan.learning_curve)
-    known = digests(selection.kept.bundle, selection.labelled.images).values()
-    classifier = replace(fitted.classifier, label_digests=torch.tensor([*known]))
-    bundle = replace(selection.kept.bundle, classifier=classifier)
-    model = Estimated(bundle, fitted.estimate)
-    folder.save_model(model.bundle)
+    budget = run.settings.length.budget
+    ends = budget.at(1) - report_seconds(budget.seconds) * options.report
+    labelled = _within_budget(index, labels, ends, has_test=bool(inputs.test))
+    say(f"Fitting the classifier on {len(labelled):,} labels.")
+    fitted = fit_labels(index, labelled, weights=options.class_weights, seed=options.seed)
+    known = torch.tensor([*digests(index.model, fitted.labelled.images).values()])
+    classifier = replace(fitted.judged.classifier, label_digests=known)
+    model = replace(index.model, classifier=classifier)
+    folder.save_model(model)
 
-    other = fit_plain(selection.other, selection, weights, seed) if selection.other else None
-    tested = score_on_test(store.exact(), model, other, inputs.test, plan)
-    return save_fit_result(run, start, plan, selection, fitted, tested)
+    start = _start(run, index, fitted.labelled, options)
+    candidate = Candidate(model, classifier, fitted.judged.estimate)
+    tested = score_on_test(store.exact(), candidate, start, inputs.test, ends)
+    result = save_fit_result(run, model, fitted, tested)
+    return Finished(result, model, Features(index.names, index.features))
 
 
-def _unless_collapsed(learnt: Learnt | None) -> Bundle | None:
-    if learnt and learnt.training.collapse:
-        raise Collapsed(learnt.training.collapse)
-    return learnt.bundle if learnt else None
+def _within_budget(index: Index, labels: Labelled, ends: float, *, has_test: bool) -> Labelled:
+    """All the labels or, if their images cannot be read in time, as many of each class."""
+    if not (lacking := index.lacking(labels.images)):
+        return labels
+    deadline = ends - (ends - time.monotonic()) / 3 if has_test and ends < float("inf") else ends
+    least = _LEAST_LABELS * len(labels.counts())
+    read = read_until(index.store, index.model, lacking, deadline, least=least, may_be_empty=True)
+    unread = lacking.keys() - read.names - index.store.skipped.keys()
+    return labels.only(name for name in labels.images if name not in unread)
 
 
-@contextmanager
-def _start_saved_on_collapse(
-    store: FeatureStore, frozen: Bundle, labelled: Labelled, options: FitOptions
-) -> Iterator[None]:
-    try:
-        yield
-    except Collapsed as error:
-        selection = select_encoder(store, frozen, None, labelled)
-        plain = fit_plain(selection.start, selection, options.class_weights, options.seed)
-        save_bundle(plain.bundle, options.out)
-        raise Collapsed(f"{error} The model in {options.out} is the frozen start.") from error
+def _start(run: Run, index: Index, labelled: Labelled, options: FitOptions) -> Candidate | None:
+    """The encoder that the run began with, as it was. Embeddings have none."""
+    model, settings = index.model, run.settings
+    if not model.members:
+        return None
+    if settings.init:  # its frozen output is the index's second space
+        whitened, output = model.encoder.voting_widths[:2]
+        found, columns = index.read(labelled.images), slice(whitened, whitened + output)
+    else:
+        untrained = random_start(
+            settings.recipe.architecture,
+            image_size=model.image_size,
+            seed=options.seed,
+            bands=model.bands,
+        )
+        model = model.with_encoder(untrained.encoder, untrained.spec)
+        found, columns = run.store.read(model, labelled.images), slice(None)
+    return on_labels_alone(
+        model, found, labelled, weights=options.class_weights, seed=options.seed, columns=columns
+    )

@@ -28,8 +28,7 @@ from fewlabel.pipeline.copies import with_copies_related
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
 from fewlabel.storage.evidence import Sources, describe_sources
-
-CONTENTS = "contents of the images"  # a key of the fingerprints
+from fewlabel.storage.record import CONTENTS
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,9 @@ class Inputs:
     test_prefix: str  # starts the test names, so that none is taken for a training image
     bands: Bands  # of the images to learn from
     fingerprints: dict[str, str | None]
+    as_found: dict[str, Images | Labelled | None]  # what those were taken of, in its first order
     notes: tuple[str, ...]  # what the user should know about the result
     sources: Sources
-
-    @property
-    def unlabelled(self) -> Images:
-        labels = self.labelled.labels if self.labelled else {}
-        return {name: origin for name, origin in self.images.items() if name not in labels}
 
     @property
     def every_image(self) -> Images:
@@ -99,7 +94,11 @@ def read_inputs(options: TrainingOptions) -> Inputs:
         "test images": held_out.fingerprint() if held_out else None,
     }
     require_alike(fingerprints, "the images or labels")
-    # Keys of their own, since a run that was started without them must still be recognised.
+    as_found: dict[str, Images | Labelled | None] = {
+        "images": images,
+        "labels": labelled,
+        "test images": held_out,
+    }
     outside = labelled and {n: o for n, o in labelled.images.items() if n not in images}
     sets = {
         CONTENTS: images,
@@ -118,17 +117,10 @@ def read_inputs(options: TrainingOptions) -> Inputs:
         prefix,
         measured,
         fingerprints,
+        as_found,
         tuple(notes),
         describe_sources(options, scanned, images, labelled, prefix),
     )
-
-
-def require_two_images(readable: int) -> None:
-    if readable < 2:
-        raise InputError(
-            "IMAGES has only one readable image, and learning compares images with each other. "
-            "Add more, or use --steps 0."
-        )
 
 
 def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str]) -> Labelled:

@@ -5,21 +5,16 @@ from fewlabel.classify.neighbours import knn_votes
 from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.extract import Features, embed_images
+from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle
 from fewlabel.pipeline.inputs import Inputs
-from fewlabel.runtime.hardware import Hardware
 from fewlabel.train.loop import Monitor
 
 _ENOUGH_LABELS, _ENOUGH_A_CLASS, _ENOUGH_TEST = 2000, 20, 1000
 
 
 def knn_monitor(
-    learning: Bundle,
-    inputs: Inputs,
-    hardware: Hardware,
-    skipped: dict[str, str],
-    *,
-    every: int | None,
+    learning: Bundle, inputs: Inputs, store: FeatureStore, *, every: int | None
 ) -> Monitor | None:
     """Score the test images or, without any, each labelled image by the others."""
     labelled, test = inputs.labelled, inputs.test
@@ -28,7 +23,7 @@ def knn_monitor(
     count = max(_ENOUGH_LABELS, _ENOUGH_A_CLASS * len(labelled.counts()))
 
     def embed(images: Labelled, count: int) -> Features:
-        return embed_images(learning, first(images.images, count), hardware, skipped)
+        return embed_images(learning, first(images.images, count), store.hardware, store.skipped)
 
     def accuracy() -> dict[str, float]:
         known = embed(labelled, count)

@@ -1,19 +1,24 @@
-"""`pretrain`: the unlabelled part alone. Labels, if given, only measure what it did."""
+"""`pretrain`: the index's adapting stage alone. Labels, if given, only measure what it did."""
 
+import time
 from dataclasses import replace
 
+from fewlabel.classify.retrieval import is_clearly_better
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import Collapsed
-from fewlabel.index.adapt import tune_encoder
-from fewlabel.index.backbones import Start, load_start
+from fewlabel.index.adapt import tune
+from fewlabel.index.backbones import Backbones, load_backbones
+from fewlabel.index.planner import Afterwards, Plan
+from fewlabel.index.planning import make_plan
+from fewlabel.models.bundle import Bundle
 from fewlabel.options.learning import DryRunOptions
-from fewlabel.pipeline.outputs import label_count_notes, save_test_predictions
-from fewlabel.pipeline.planning import plan_run
+from fewlabel.pipeline.monitor import knn_monitor
+from fewlabel.pipeline.outputs import save_test_predictions
 from fewlabel.pipeline.run import Run
-from fewlabel.pipeline.scoring import fit_plain, score_on_test, select_encoder
-from fewlabel.results import PretrainResult, Scores, skipped_list
+from fewlabel.pipeline.scoring import Tested, on_labels_alone, score_on_test
+from fewlabel.results import PretrainResult, skipped_list
+from fewlabel.runtime.process_group import on_first
 from fewlabel.storage.evidence import Evidence
-from fewlabel.storage.plan import Plan
 from fewlabel.storage.record import Training
 from fewlabel.storage.training_run import Learnt, TrainingRun
 
@@ -22,7 +27,7 @@ _ENOUGH_LABELS, _ENOUGH_A_CLASS = 500, 10
 
 def pretrain(run: Run, options: DryRunOptions) -> PretrainResult:
     inputs, folder, notes = run.inputs, run.folder, list(run.inputs.notes)
-    start, labelled = load_start(run.settings, inputs, options.seed), inputs.labelled
+    labelled, afterwards = inputs.labelled, Afterwards()
     if labelled:  # embedding a fully labelled collection twice could take longer than the training
         most = max(_ENOUGH_LABELS, _ENOUGH_A_CLASS * len(labelled.counts()))
         if len(labelled) > most:
@@ -30,15 +35,19 @@ def pretrain(run: Run, options: DryRunOptions) -> PretrainResult:
                 f"The scores use at most {most:,} labels. `fewlabel evaluate` can use all."
             )
         labelled = labelled.first(most)
-    plan = plan_run(run, start, labelled)
-    learnt = tune_or_keep_start(run, start, plan, options, start_size=start.sizes[-1])
+        afterwards = Afterwards(len(labelled), len(labelled.counts()), len(inputs.test or ()))
+    backbones = load_backbones(run.settings, inputs.images, inputs.bands)
+    plan = make_plan(backbones, inputs.images, run.settings, run.store, folder, afterwards)
+    learnt = tune_or_keep_start(run, backbones, plan, options, start_size=backbones.sizes[-1])
     training = learnt.training
     if training.collapse:
         raise Collapsed(f"{training.collapse} The collapsed model is in {folder.path}.")
     before = after = None
     if labelled:
-        before, after, more = _compare(run, start, learnt if plan.tuning else None, labelled, plan)
-        notes += more
+        start = backbones.first(learnt.bundle.image_size)
+        tested = _compare(run, start, learnt.bundle if plan.tuning else None, labelled)
+        before, after = (tested.start, tested.model) if tested.start else (tested.model, None)
+        notes += tested.notes
     result = PretrainResult(
         steps=training.steps,
         images_seen=training.images_seen,
@@ -57,33 +66,40 @@ def pretrain(run: Run, options: DryRunOptions) -> PretrainResult:
 
 
 def tune_or_keep_start(
-    run: Run, start: Start, plan: Plan, options: DryRunOptions, *, start_size: int
+    run: Run, backbones: Backbones, plan: Plan, options: DryRunOptions, *, start_size: int
 ) -> Learnt:
     """Leave an encoder in the run's folder: the tuned one or, with no steps, the start."""
-    training = TrainingRun(run.folder, run.folder.path, run.store, options, options.compile)
-    if tuned := tune_encoder(start, run.inputs, plan, training, eval_every=options.eval_every):
-        return tuned
-    bundle = replace(start.at(start_size), classifier=None)
-    run.folder.save_model(bundle)
-    return Learnt(bundle, Training())
+    inputs, store = run.inputs, run.store
+    if not plan.tuning:
+        bundle = replace(backbones.first(start_size), classifier=None)
+        run.folder.save_model(bundle)
+        return Learnt(bundle, Training())
+    return tune(
+        backbones,
+        inputs.images,
+        plan,
+        TrainingRun(run.folder, run.folder.path, store, options, options.compile),
+        classes=inputs.labelled.numbers() if inputs.labelled else {},
+        monitor=lambda model: knn_monitor(model, inputs, store, every=options.eval_every),
+    )
 
 
-def _compare(
-    run: Run, start: Start, learnt: Learnt | None, labelled: Labelled, plan: Plan
-) -> tuple[Scores | None, Scores | None, list[str]]:
-    """The start's scores, the learnt encoder's, and notes on them."""
-    notes, store, test = list(label_count_notes(labelled, plan)), run.store, run.inputs.test
-    frozen, labelled = start.at(plan.start_size), labelled.first(plan.label_count)
-    selection = select_encoder(store, frozen, learnt.bundle if learnt else None, labelled)
-    before = fit_plain(selection.start, selection, None, start.seed)
-    if not selection.learnt:
-        tested = score_on_test(store, before, None, test, plan)
-        return tested.kept, None, notes + tested.notes
-    after = fit_plain(selection.learnt, selection, None, start.seed)
-    if after.bundle.uses_labels:
-        after = replace(after, estimate=None)  # its labels were trained on
-    tested = score_on_test(store, after, before, test, plan)
+def _compare(run: Run, start: Bundle, learnt: Bundle | None, labelled: Labelled) -> Tested:
+    store, test, seed = run.store, run.inputs.test, run.settings.seed
+    now = time.monotonic()  # the start reads the same test images afterwards
+    deadline = now + (run.settings.length.budget.at(1) - now) / 2
+    before = store.read(start, labelled.images)
+    frozen = on_labels_alone(start, before, labelled, weights=None, seed=seed)
+    if not learnt:
+        return score_on_test(store, frozen, None, test, deadline)
+    after = store.read(learnt, labelled.only(before.names).images)
+    tuned = on_labels_alone(learnt, after, labelled, weights=None, seed=seed)
+    if learnt.uses_labels:
+        tuned = replace(tuned, estimate=None)  # its labels were trained on
+    tested = score_on_test(store, tuned, frozen, test, deadline)
     save_test_predictions(run.folder.path, run.inputs, tested)
-    if selection.kept is selection.start:
-        notes.append("The learnt encoder is not clearly better than the start for these classes.")
-    return tested.other, tested.kept, notes + tested.notes
+    classes, groups = labelled.classes_of(after.names), labelled.related(after.names)
+    if not on_first(is_clearly_better)(after.features, before.features, classes, groups):
+        note = "The learnt encoder is not clearly better than the start for these classes."
+        return replace(tested, notes=[note, *tested.notes])
+    return tested

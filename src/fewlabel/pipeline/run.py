@@ -9,14 +9,13 @@ from fewlabel.data.images.fingerprints import SAMPLED, changed_since
 from fewlabel.data.images.origins import file_of
 from fewlabel.errors import InputError, some_of
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import FORMAT_VERSION, identify
+from fewlabel.models.bundle import identify
 from fewlabel.options.learning import TrainingOptions
 from fewlabel.options.shared import MemoryOptions
 from fewlabel.pipeline.inputs import Inputs, read_inputs
 from fewlabel.recipes.settings import RunSettings, resolve_settings
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.process_group import current_group, on_first
-from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import RUN_FILES, RUN_RECORD, locked
 from fewlabel.storage.record import RunFolder, RunRecord, read_record
 
@@ -50,36 +49,32 @@ def open_run(
         **options.recorded(),
         **settings.recorded,
     }
-    if saved and (saved.last_block or saved.joining) and settings.heads:
-        recorded["method"] = settings.heads[0].method
-    asked = RunRecord(data=inputs.fingerprints, options=recorded, model_format=FORMAT_VERSION)
-    folder = RunFolder(out, asked, saved)
-    if _knows_only_a_sample(folder.record, inputs):
+    if saved:
+        saved = saved.recognising(inputs.fingerprints, inputs.as_found)
+        if not (options.method or "method" in settings.stated):  # it keeps the default of its day
+            recorded["method"] = saved.options.get("method")
+    folder = RunFolder(out, RunRecord(data=inputs.fingerprints, options=recorded), saved)
+    digests = (folder.record.data.get(name) or "" for name in inputs.fingerprints)
+    if any(digest.startswith(SAMPLED) for digest in digests):
         began_ns = folder.keep_start_time()
-        if saved:
-            _warn_of_newer_files(inputs, out, began_ns)
+        if folder.record.result:
+            _require_unchanged(inputs, out, began_ns)
     return Run(settings, inputs, folder, store)
 
 
-def _knows_only_a_sample(record: RunRecord, inputs: Inputs) -> bool:
-    """Whether the record lacks one of the inputs' digests, or has one of a sample only."""
-    lacks_one = inputs.fingerprints.keys() - record.data.keys()
-    digests = (record.data.get(name) or "" for name in inputs.fingerprints)
-    return bool(lacks_one) or any(digest.startswith(SAMPLED) for digest in digests)
-
-
 @on_first
-def _warn_of_newer_files(inputs: Inputs, out: Path, began_ns: int) -> None:
-    """Only a warning: copying the images to a cluster's node makes them newer too."""
+def _require_unchanged(inputs: Inputs, out: Path, began_ns: int) -> None:
+    """For a finished run that knows the contents of only a sample of its images.
+
+    An unfinished one may go on: it reads each image as it is now.
+    """
+    remedy = "Its model is as it was. To learn from the images as they are, choose another --out."
     if not all(map(file_of, inputs.images.values())):
-        say(
-            f"Warning: the run in {out} knows only a sample of these images. If any has changed "
-            "since it began, choose another --out."
-        )
-    elif changed := changed_since(inputs.every_image, began_ns):
-        say(
-            f"Warning: the files {some_of(changed, limit=3)} are newer than the run in {out}, "
-            "which knows the contents of only a sample. If you edited them, choose another --out."
+        raise InputError(f"The finished run in {out} cannot tell if these images changed. {remedy}")
+    if changed := changed_since(inputs.every_image, began_ns):
+        raise InputError(
+            f"The files {some_of(changed, limit=3)} are newer than the finished run in {out}, so "
+            f"they may have changed. {remedy}"
         )
 
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, SerializeAsAny
 
@@ -17,7 +17,7 @@ from fewlabel.runtime.config import Fraction, Settings, validated
 from fewlabel.runtime.files import read_toml
 from fewlabel.train.optimizer import OptimizerSettings
 
-DEFAULT_METHOD, _HEAD_METHODS = "msn", ("nnclr", "msn")
+DEFAULT_METHOD = "msn"
 BUILT_IN = {
     path.stem: path
     for folder in ("short", "papers", "bench")
@@ -36,7 +36,6 @@ class Recipe(Settings):
     epochs: PositiveInt | None = None  # the run's length, unless the command gives one
     max_epochs: PositiveInt = 800  # a time budget is not spent beyond this
     enough_images: PositiveInt = 1_000_000  # images grow only if the budget still covers this many
-    learns: Literal["encoder", "last-block", "head"] = "encoder"
     frozen_fraction: Fraction = 0.0
     equivariance: NonNegativeFloat = 0.0  # the weight of a head that tells a view's orientation
     unsourced: tuple[str, ...] = ()  # keys or tables whose values we found in no publication
@@ -69,16 +68,6 @@ def stated_settings(name: str | None, overrides: Mapping[str, Any]) -> Flat:
     return (_read(name) if name else {}) | flatten(overrides)
 
 
-def head_recipes(method: str | None, overrides: Flat) -> list[Recipe]:
-    """The built-in recipes of the heads: both papers', or this method's if it has one."""
-    names = [f"{each}-head" for each in ([method] if method else _HEAD_METHODS)]
-    return [
-        complete_recipe(stated_settings(name, overrides), method=None, from_scratch=False)
-        for name in names
-        if name in BUILT_IN
-    ]
-
-
 def complete_recipe(stated: Flat, *, method: str | None, from_scratch: bool) -> Recipe:
     """Fill in the rest from the usual recipe for this method and start, unless it extends none."""
     chosen = method or stated.get("method", DEFAULT_METHOD)
@@ -107,13 +96,7 @@ def recipe_from(flat: Flat) -> Recipe:
         table, _, field = key.rpartition(".")
         (tables.setdefault(table, {}) if table else tables)[field] = value
     own = validated(METHODS[method], tables.pop(method, {}), subject="Recipe key", prefix=method)
-    recipe = validated(Recipe, tables | {"method_settings": own}, subject="Recipe key")
-    if recipe.equivariance and recipe.learns != "encoder":
-        raise InputError(
-            f"equivariance turns images, and a recipe that learns a {recipe.learns} trains on "
-            "stored features. Drop one of them."
-        )
-    return recipe
+    return validated(Recipe, tables | {"method_settings": own}, subject="Recipe key")
 
 
 def with_keys(recipe: Recipe, keys: Flat) -> Recipe:

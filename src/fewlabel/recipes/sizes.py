@@ -54,8 +54,3 @@ def choose_batch_size(
     while size > max(limit, SMALLEST_BATCH):
         size //= 2
     return size
-
-
-def last_block_batch_size(stated: int | None, image_count: int) -> int:
-    """A last block's step takes milliseconds, so its batch is large."""
-    return min(stated or min(256, max(SMALLEST_BATCH, image_count // 4)), image_count)

@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
-from sklearn.manifold import TSNE
 from torch import Tensor
 
 from fewlabel.losses.numerics import eigenpairs, unit
@@ -77,6 +76,8 @@ def grid_places(features: Tensor) -> list[tuple[int, int]]:
         _, axes = eigenpairs(vectors.T @ vectors)
         points = (vectors @ axes.flip(1)[:, :_DIRECTIONS]).numpy()
         if count >= _FEWEST_FOR_TSNE and points.std(axis=0).max() > 1e-6:
+            from sklearn.manifold import TSNE  # which takes seconds
+
             points = TSNE(perplexity=20, max_iter=400, random_state=0).fit_transform(points)
         # Ranks spread the points evenly, so the cells that they are then dealt are near.
         even = points[:, :2].argsort(axis=0).argsort(axis=0) / count * cells.max(axis=0)

@@ -90,8 +90,9 @@ def _check_by_contents(sources: Sources, found: Images, source: Collection) -> N
 
 
 def _check_by_names(record: RunRecord, found: Images, source: Collection) -> None:
-    """For runs of earlier releases, which kept one fingerprint and the names of a few images."""
-    if record.data.get("images") == fingerprint(found):
+    """For a run that lists no sources, as a distilled one does not."""
+    today = {"images": fingerprint(found)}
+    if record.recognising(today, {"images": found}).data.get("images") == today["images"]:
         return
     examples = record.training and record.training.examples
     names = [name for row in examples.rows for name in row] if examples else []

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from pathlib import Path
 
 from PIL import Image
 from torch import Tensor
@@ -12,29 +13,30 @@ from fewlabel.data.images.decode import decode_each
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import first
-from fewlabel.features.extract import encoder_inputs
+from fewlabel.features.extract import Features, encoder_inputs
+from fewlabel.features.pacing import read_until
 from fewlabel.features.predict import predict_from_features
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import Bundle
+from fewlabel.index.planner import REPORT_SECONDS
+from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.encoder import Encoder
 from fewlabel.reporting.finding import RunImages
 from fewlabel.reporting.pictures import SIDE, Picture, address
+from fewlabel.storage.record import RunRecord
 
-_MOST_TO_EMBED, _ALWAYS_DECODED = 600, 24
+_ENOUGH_IMAGES, _ALWAYS_DECODED = 600, 24
 
 
 class Gallery:
-    """Uses the stored features, and as many more as a third of `seconds` allows."""
+    """The `pool` has the model's features of an even sample. With fewer `seconds` it shows less."""
 
     def __init__(
-        self, store: FeatureStore, bundle: Bundle, images: RunImages, seconds: float
+        self, store: FeatureStore, bundle: Bundle, images: RunImages, pool: Features, seconds: float
     ) -> None:
         self.bundle, self.hardware, self.seconds = bundle, store.hardware, seconds
-        self.images, self.viewer = images.every, Viewer(bundle.bands)
-        training, classifier = images.training, bundle.classifier
-        wanted = first(training, _MOST_TO_EMBED) | dict(store.stored(bundle, training))
-        self.pool = store.read(bundle, wanted, deadline=time.monotonic() + seconds / 3)
-        self.predictions = classifier and predict_from_features(classifier, self.pool, {})
+        self.images, self.source, self.viewer = images.every, images.source, Viewer(bundle.bands)
+        self.pool = pool
+        self.predictions = bundle.classifier and predict_from_features(bundle.classifier, pool, {})
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -66,3 +68,13 @@ class Gallery:
 
     def _found(self, names: Iterable[str]) -> Images:
         return {name: self.images[name] for name in names if name in self.images}
+
+
+def open_gallery(
+    folder: Path, record: RunRecord, images: RunImages, store: FeatureStore
+) -> Gallery:
+    """For a run that an earlier command finished. Most of its features are still in the cache."""
+    bundle, count = load_bundle(folder), record.reading.image_count if record.reading else 0
+    wanted = first(images.training, max(count, _ENOUGH_IMAGES))
+    pool = read_until(store, bundle, wanted, time.monotonic() + REPORT_SECONDS / 2)
+    return Gallery(store, bundle, images, pool, REPORT_SECONDS)

@@ -16,7 +16,8 @@ def heat_map(encoder: Encoder, classifier: Classifier, image: Tensor, name: str)
 
     None for a backbone with no grid of activations.
     """
-    layers = encoder.heat_layers()
+    layers, shape = encoder.heat_layers(), encoder.shape(image.shape[-1])
+    patch_size = (encoder.members[0][1] if encoder.members else encoder).patch_size
     outputs: list[object] = []
     hooks = [layer.register_forward_hook(lambda *call: outputs.append(call[2])) for layer in layers]
     try:
@@ -26,17 +27,35 @@ def heat_map(encoder: Encoder, classifier: Classifier, image: Tensor, name: str)
             hook.remove()
     score = classifier.evidence(features)[0, classifier.classes.index(name)]
     grids = [
-        (output, len(cells))
+        (output, max(cells.shape))
         for output in reversed(outputs)
         if isinstance(output, Tensor) and output.requires_grad
-        if (cells := encoder.sum_by_cell(output)) is not None
+        if (cells := _sum_by_cell(output, shape, patch_size)) is not None
     ]
     for output, _ in sorted(grids, key=lambda grid: grid[1] < _FEWEST_CELLS):
         (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
-        cells = None if gradient is None else encoder.sum_by_cell(gradient * output.detach())
+        if gradient is None:
+            continue
+        cells = _sum_by_cell(gradient * output.detach(), shape, patch_size)
         if cells is not None and cells.any():
             # Centred features make a cell's share meaningful only beside the others'.
             cells = (cells - cells.median()).clamp(min=0)
             top = cells.quantile(_BRIGHTEST, interpolation="higher")
             return (cells / top.clamp(min=1e-30)).clamp(max=1).cpu()
+    return None
+
+
+def _sum_by_cell(values: Tensor, shape: tuple[int, int], patch_size: int) -> Tensor | None:
+    """One image's output of a layer as a grid [rows, columns], or None if it has none."""
+    height, width = shape
+    if len(values) == 1 and values.ndim == 3 and patch_size > 1:  # the patches' tokens come last
+        rows, columns = height // patch_size, width // patch_size
+        return values[0, -rows * columns :].sum(dim=1).view(rows, columns)
+    if len(values) != 1 or values.ndim != 4:
+        return None
+    for channels in (0, 2):
+        cells = values[0].sum(dim=channels)
+        rows, columns = cells.shape
+        if cells.numel() > 1 and abs(rows * width - columns * height) < max(shape):
+            return cells
     return None

@@ -20,17 +20,19 @@ from fewlabel.data.images.decode import Decoded, decode_each, decode_whole, none
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import Collection, Images, Origin
 from fewlabel.data.images.raster import Raster
-from fewlabel.data.images.scan import scan
+from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels, read_test, untested_class_notes
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.errors import counted, some_of
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.build import QUICK_SECONDS, quick_index
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import load_bundle
+from fewlabel.models.bundle import saved_tiling
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
 from fewlabel.options.labelling import InspectOptions
 from fewlabel.options.learning import DEFAULT_START
+from fewlabel.recipes.settings import settings_for
 from fewlabel.results import InspectResult, Leak, Suspect, skipped_list
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import track
@@ -53,9 +55,9 @@ class _Thumbnails:
 
 def inspect(options: InspectOptions) -> InspectResult:
     source, labels, test, columns = options.images, options.labels, options.test, options.columns
-    store = FeatureStore(select_hardware(options.device, options.precision))
-    model = load_bundle(options.model) if options.model else None
-    tiling = options.tiling(model.tiling if model else None)
+    store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
+    model = options.model
+    tiling = options.tiling(saved_tiling(model) if model else None)
     images, skipped = scan(source, path_column=columns.path, tiling=tiling), store.skipped
     labelled = Labelled({}, {}) if labels is None else read_labels(labels, images, source, columns)
     held_out = _test_set(test, images, source, columns) if test else Labelled({}, {})
@@ -75,8 +77,9 @@ def inspect(options: InspectOptions) -> InspectResult:
     near = [[seen.names[row] for row in group] for group in audit.near_copies(seen.details)]
 
     if model:
-        chosen = {name: training[name] for name in names}
-        embedded = store.read(model.for_bands(measured, images, options.stack), chosen)
+        settings = settings_for(model, source, stack=options.stack, seed=0)
+        index = quick_index(in_sample_order(images, 0), options, settings, store, QUICK_SECONDS)
+        embedded = index.read({name: training[name] for name in names})
         names, vectors = embedded.names, unit(embedded.features - embedded.features.mean(dim=0))
     else:
         vectors = audit.on_a_sphere(seen.appearances[rows])

@@ -7,9 +7,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fewlabel.classify.estimate import Tally
-from fewlabel.features.store import FeatureStore
-from fewlabel.index.planner import REPORT_SECONDS
-from fewlabel.models.bundle import load_bundle
 from fewlabel.reporting import multi_label, wording
 from fewlabel.reporting.atlas import draw_atlas
 from fewlabel.reporting.classes import class_rows
@@ -17,7 +14,6 @@ from fewlabel.reporting.confusions import confusion_matrix, ranked_confusions
 from fewlabel.reporting.curves import learning_curve, training_curves
 from fewlabel.reporting.doubts import doubtful_labels
 from fewlabel.reporting.examples import example_strips
-from fewlabel.reporting.finding import RunImages
 from fewlabel.reporting.gallery import Gallery
 from fewlabel.reporting.heat_maps import heat_maps
 from fewlabel.reporting.masking import masked_neighbours
@@ -49,17 +45,8 @@ _TEMPLATES.filters.update(
 )
 
 
-def write_report(
-    folder: Path,
-    record: RunRecord,
-    out: Path,
-    images: RunImages | None,  # without them, it has no pictures
-    store: FeatureStore,
-    seconds: float = REPORT_SECONDS,  # with fewer, it shows fewer images
-) -> None:
-    gallery = None
-    if images:
-        gallery = Gallery(store, load_bundle(folder), images, seconds)
+def write_report(folder: Path, record: RunRecord, out: Path, gallery: Gallery | None) -> None:
+    """Without a `gallery`, the report has no pictures."""
     result, evidence = record.result, record.evidence or Evidence()
     assert result
     fitted = with_verdict(result, evidence) if isinstance(result, FitResult) else None
@@ -68,7 +55,7 @@ def write_report(
         result=result,
         recipe=record.recipe,
         verdict=verdict(fitted or result),
-        steps=next_steps(fitted or result, folder, record, images.source if images else None),
+        steps=next_steps(fitted or result, folder, record, gallery.source if gallery else None),
         curves=list(training_curves(read_metrics(folder / METRICS))),
         fitted=fitted,
         of_embeddings=record.of_embeddings,

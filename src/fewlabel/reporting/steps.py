@@ -1,14 +1,12 @@
 """What to do next, as commands that can be pasted."""
 
-import os
-import shlex
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from fewlabel.classify.advice import command_for
 from fewlabel.data.images.origins import Collection
 from fewlabel.results import DistillResult, FitResult, PretrainResult
+from fewlabel.runtime.system import shell_command
 from fewlabel.storage.record import RunRecord
 from fewlabel.tasks import task_of
 
@@ -59,5 +57,5 @@ def next_steps(
 
 def _filled_in(advice: str, command: str, known: dict[str, list[str]]) -> Step:
     words = [each for word in command.split() for each in known.get(word, [word])]
-    quoted = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    quoted = shell_command(words)
     return Step(advice, quoted, [w for w in command.split() if w.isupper() and w not in known])

@@ -7,6 +7,8 @@ from fewlabel.reporting.wording import percent
 from fewlabel.results import DistillResult, Estimate, FitResult, PretrainResult, Scores, wilson
 from fewlabel.tasks import task_of
 
+_SMALL_VOTE = 0.5
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -33,7 +35,7 @@ def verdict(result: FitResult | PretrainResult | DistillResult) -> Verdict:
         result.verdict,
         _accuracies(result),
         _sureness(result),
-        f"{_choice(result)} {_comparison(result.start, result.learnt)} {_teaching(result)}",
+        f"{_gain(result)} {_comparison(result.start, result.learnt)} {what_was_learnt(result)}",
     )
 
 
@@ -84,31 +86,24 @@ def _sureness(result: FitResult) -> str:
     )
 
 
-def _choice(result: FitResult) -> str:
+def what_was_learnt(result: FitResult) -> str:
+    """What the unlabelled images were used for."""
+    steps = f"The encoder was trained on your images for {counted(result.steps, 'step')}."
+    used = f"The classifier also learnt from {counted(result.unlabelled_used, 'unlabelled image')}."
+    sentences = [steps] if result.steps and result.kept == "learnt" else []
+    sentences += [used] if result.unlabelled_used else []
+    if result.votes and result.votes[0] < _SMALL_VOTE:
+        sentences.append("Your labels favoured the encoders' own output, so that counts most.")
+    return " ".join(sentences) or "The classifier learnt from the labelled images alone."
+
+
+def _gain(result: FitResult) -> str:
+    """Yes or no only if the start's accuracy is outside the interval of the model's."""
     if result.learnt is None:
-        return "None was done in this run: the encoder is the one that it started from."
-    if result.votes:
-        count = len(result.votes) - 1
-        return (
-            f"{_gain(result.start, result.learnt)} The model reads several layers of "
-            f"{counted(count, 'encoder')}, and learnt from the images how to combine them. The "
-            f"labels give that {percent(result.votes[0])} of the vote, beside the plain output."
-        )
-    if result.kept == "start":
-        return "Not clearly, so the model keeps the encoder that it started from."
-    if result.estimate is None:
-        return "The labels are too few to tell. The model uses the learnt encoder."
-    start, learnt = result.start.test, result.learnt.test
-    if start and learnt and learnt.accuracy <= start.accuracy:
-        return "The labels favoured the learnt encoder, but the test does not bear that out."
-    return "Yes: the learnt encoder separates your classes better, so the model uses it."
-
-
-def _gain(start: Scores, learnt: Scores) -> str:
-    """Yes or no only if the start's accuracy is outside the interval of the learnt encoder's."""
+        return ""
     before, after = (
         wilson(each.test.accuracy, each.test.count) if each.test else each.estimate
-        for each in (start, learnt)
+        for each in (result.start, result.learnt)
     )
     if not (before and after):
         return "The labels are too few to tell."
@@ -117,27 +112,16 @@ def _gain(start: Scores, learnt: Scores) -> str:
     return "No." if after.high < before.accuracy else "The difference could be chance."
 
 
-def _teaching(result: FitResult) -> str:
-    if not result.unlabelled_used:
-        return ""
-    whose = (
-        "The figure for the one in use includes"
-        if result.learnt
-        else f"The {task_of(result).wording.score} includes"
-    )
-    return f"{whose} what its classifier learnt from {result.unlabelled_used:,} unlabelled images."
-
-
 def _comparison(start: Scores | None, learnt: Scores | None) -> str:
     if start and learnt and start.test and learnt.test:
-        return (
-            f"The start scores {percent(start.test.accuracy)} on {start.test.count:,} test "
-            f"images, and the learnt encoder {percent(learnt.test.accuracy)} on "
-            f"{learnt.test.count:,}."
-        )
-    if start and learnt and start.estimate and learnt.estimate:
-        return (
-            f"From the labels, the start scores {percent(start.estimate.accuracy)} and the "
-            f"learnt encoder {percent(learnt.estimate.accuracy)}."
-        )
-    return ""
+        before, after = start.test.accuracy, learnt.test.accuracy
+        measure = "accuracy on the test images"
+    elif start and learnt and start.estimate and learnt.estimate:
+        before, after = start.estimate.accuracy, learnt.estimate.accuracy
+        measure = "estimated accuracy"
+    else:
+        return ""
+    return (
+        f"Learning from your unlabelled images took the {measure} from {percent(before)} to "
+        f"{percent(after)}."
+    )

@@ -1,4 +1,4 @@
-"""Views and masks like those that a run trained on, drawn again from its recipe."""
+"""Views and masks like those that a run learnt from, drawn again from its recipe."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,18 +22,18 @@ _IMAGES, _MOST_VIEWS, _MOST_OF_A_KIND = 3, 6, 3
 
 def training_views(record: RunRecord, gallery: Gallery) -> Iterator[list[Picture]]:
     """Rows of an image and then its views."""
-    if not (record.recipe and record.training):
+    if not record.recipe:
         return
     recipe, method, grid = recipe_from(record.recipe), None, 0
-    if block := record.joining or record.last_block:  # these mask features, not patches
-        specs = [ViewSpec(block.image_size, recipe.augment)] * block.views
-    else:
-        assert record.tuning
+    specs = [
+        ViewSpec(gallery.bundle.image_size, recipe.augment, _MOST_OF_A_KIND)
+    ]  # the whitening's
+    if record.tuning and record.training and record.training.steps:
         size, count = record.tuning.image_size, record.tuning.image_count
         batch_size = min(record.tuning.batch_size, record.training.images_seen)
         setup = Setup(size, batch_size, count, recipe.augment)
         with torch.device("meta"):
-            method = recipe.method_settings.build(gallery.bundle.spec.build(), setup)
+            method = recipe.method_settings.build(gallery.bundle.plain.spec.build(), setup)
         specs = [replace(spec, count=min(spec.count, _MOST_OF_A_KIND)) for spec in method.views]
         grid = method.encoder.mask_grid(size)
     generator = torch.Generator().manual_seed(0)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -10,9 +10,10 @@ from typing import Protocol
 
 from fewlabel.runtime.context import set_temporarily
 
-LOG_EVERY_SECONDS = 20
+LOG_EVERY_SECONDS = 10
 _silent = ContextVar("silent", default=False)
 _untracked = ContextVar("untracked", default=False)
+_listener = ContextVar[Callable[[str, int, int], None] | None]("listener", default=None)
 
 
 class Update(Protocol):
@@ -38,6 +39,11 @@ def without_progress() -> AbstractContextManager[None]:
     return set_temporarily(_untracked, True)
 
 
+def reporting_to(listener: Callable[[str, int, int], None]) -> AbstractContextManager[None]:
+    """Send progress here instead: a title, the work done and the total. An error stops the work."""
+    return set_temporarily(_listener, listener)
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
@@ -46,12 +52,6 @@ def duration(seconds: float) -> str:
     if seconds < 100 * 3600:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 86_400:,.0f} days"
-
-
-def reachable(done: int, total: int, began: float, deadline: float) -> int:
-    """How much of the work will be done by the monotonic `deadline`, at the pace so far."""
-    in_time = max(done, 1) * (deadline - began) / (time.monotonic() - began + 1e-6)
-    return int(min(total, max(in_time, done)))
 
 
 @contextmanager
@@ -71,6 +71,9 @@ def track(title: str, *, start: int = 0) -> Iterator[Update]:
 
     if _untracked.get():
         yield lambda done, total, note="": None
+        return
+    if listener := _listener.get():
+        yield lambda done, total, note="": listener(title, done, total)
         return
     if _silent.get() or not sys.stderr.isatty():
         yield log

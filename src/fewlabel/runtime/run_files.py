@@ -13,23 +13,21 @@ RUN_RECORD = "run.json"
 MODEL_DESCRIPTION = "model.json"
 MODEL_WEIGHTS = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
-STORED_VIEWS = "views.safetensors"
-EMBEDDINGS = "embeddings.safetensors"
 METRICS = "metrics.jsonl"
 TEST_PREDICTIONS = "test_predictions.csv"
 REPORT = "report.html"
 LEARNT_MODEL = "learnt"
+PREVIOUS_FIT = "previous"
 _LOCK = ".fewlabel-lock"
 RUN_FILES = (
     MODEL_DESCRIPTION,
     MODEL_WEIGHTS,
     CHECKPOINT,
-    STORED_VIEWS,
-    EMBEDDINGS,
     METRICS,
     TEST_PREDICTIONS,
     REPORT,
     LEARNT_MODEL,
+    PREVIOUS_FIT,
 )
 
 

@@ -1,24 +1,43 @@
 """run.json: what was asked, and what each finished stage left. Only this module reads it."""
 
+import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from fewlabel import migrations
+from fewlabel.data.images.origins import Images
+from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle, save_bundle
 from fewlabel.recipes.cost import Cost
 from fewlabel.results import EMBEDDING_SIZE, DistillResult, FitResult, PretrainResult, ProtocolScore
 from fewlabel.runtime.files import read_json, remove_scratch, require_writable, write_json
 from fewlabel.runtime.process_group import on_first
-from fewlabel.runtime.run_files import LEARNT_MODEL, RUN_FILES, RUN_RECORD
+from fewlabel.runtime.progress import say
+from fewlabel.runtime.run_files import (
+    CHECKPOINT,
+    LEARNT_MODEL,
+    MODEL_DESCRIPTION,
+    MODEL_WEIGHTS,
+    PREVIOUS_FIT,
+    REPORT,
+    RUN_FILES,
+    RUN_RECORD,
+    TEST_PREDICTIONS,
+)
 from fewlabel.storage.evidence import Answer, Evidence, HeadExamples, Sources
-from fewlabel.storage.plan import JoiningPlan, LastBlockPlan, Plan, TuningPlan
+from fewlabel.storage.plan import ReadingPlan, TuningPlan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CONTENTS = "contents of the images"  # a key of the fingerprints
+_OF_THE_INDEX = ("images", CONTENTS)  # the other fingerprints concern only the labels and the test
+_OF_A_FIT = (MODEL_DESCRIPTION, MODEL_WEIGHTS, TEST_PREDICTIONS, REPORT)
 # Where the file spells a field otherwise.
-_KEYS = {"tuning": "plan", "last_block": "tap", "image_list": "roster", "examples": "exhibit"}
+_KEYS = {"tuning": "plan", "image_list": "roster", "examples": "exhibit"}
 
 
 class _Stored(BaseModel):
@@ -63,13 +82,10 @@ class StudyOutcome(_Stored):
 class RunRecord(_Stored):
     data: dict[str, str | None]  # each input's fingerprint
     options: dict[str, Any]  # by flag or recipe key
-    model_format: int | None = None  # when the run began; kept from format 4 on
     began_ns: int | None = None  # kept if the fingerprints cover only a sample of the contents
-    whole: bool | None = None  # whether the encoder sees whole images, if labels chose that
     recipe: dict[str, Any] | None = None
     tuning: TuningPlan | None = None
-    last_block: LastBlockPlan | None = None
-    joining: JoiningPlan | None = None
+    reading: ReadingPlan | None = None
     image_list: ImageList | None = None
     training: Training | None = None
     evidence: Evidence | None = None
@@ -91,6 +107,14 @@ class RunRecord(_Stored):
     def seed(self) -> int:
         return self.options["--seed"]
 
+    def recognising(
+        self, today: Mapping[str, str | None], inputs: Mapping[str, Images | Labelled | None]
+    ) -> "RunRecord":
+        """This record, with `today`'s fingerprints for those `inputs` that it was made of."""
+        return self.model_copy(
+            update={"data": migrations.run_fingerprints(self.data, today, inputs)}
+        )
+
 
 @on_first
 def read_record(folder: Path) -> RunRecord | None:
@@ -98,7 +122,8 @@ def read_record(folder: Path) -> RunRecord | None:
     if not (file := folder / RUN_RECORD).is_file():
         return None
     try:
-        return RunRecord.model_validate(read_json(file, version=FORMAT_VERSION))
+        stored = read_json(file, version=FORMAT_VERSION)
+        return RunRecord.model_validate(migrations.run_record(stored))
     except ValidationError as error:
         raise InputError(f"{file} is damaged. Restore it, or use another folder.") from error
 
@@ -106,18 +131,26 @@ def read_record(folder: Path) -> RunRecord | None:
 class RunFolder:
     """A folder that is empty, or holds the run that was `asked` for. Others are refused.
 
-    `saved` is the record that the folder holds, if any.
+    `saved` is the record that the folder holds, if any. A `fit` may be asked for again with other
+    labels, since its index does not depend on them.
     Nothing is written until a stage is saved. The caller holds its lock, or that of one above it.
     """
 
     def __init__(self, path: Path, asked: RunRecord, saved: RunRecord | None) -> None:
         self.path, self.record = path, saved or asked
-        if saved:
-            _require_same(path, saved, asked)
+        self._replaces_model = False
+        if saved and _require_same(path, saved, asked):
+            self._replaces_model = saved.result is not None
+            self.record = saved.model_copy(update={"data": asked.data, "result": None})
         _prepare(path, is_run=saved is not None)
+        if saved and not saved.recipe:  # no plan, so no step that could be taken up again
+            on_first((path / CHECKPOINT).unlink)(missing_ok=True)
 
     def save_stage(self, **results: Any) -> None:
         """Set these fields, and write the record. It must be the folder's first file."""
+        if self._replaces_model:
+            _set_aside(self.path)
+            self._replaces_model = False
         self.record = self.record.model_copy(update=results)
         unset = {name for name, value in self.record if value is None}
         content = self.record.model_dump(by_alias=True, exclude=unset)
@@ -132,15 +165,6 @@ class RunFolder:
     def save_model(self, bundle: Bundle) -> None:
         self.save_stage()
         save_bundle(bundle, self.path)
-
-    def save_plan(self, plan: Plan) -> None:
-        self.save_stage(
-            options=self.record.options | {"method": plan.recipe.method},
-            recipe=plan.recipe.flat(),
-            tuning=plan.tuning,
-            last_block=plan.last_block,
-            joining=plan.joining,
-        )
 
 
 @on_first
@@ -160,10 +184,26 @@ def _prepare(path: Path, *, is_run: bool) -> None:
         remove_scratch(folder)
 
 
-def _require_same(path: Path, saved: RunRecord, asked: RunRecord) -> None:
+@on_first
+def _set_aside(path: Path) -> None:
+    """Keep the fit that the earlier labels gave, in a folder of its own."""
+    previous = path / PREVIOUS_FIT
+    shutil.rmtree(previous, ignore_errors=True)
+    previous.mkdir()
+    for name in (RUN_RECORD, *_OF_A_FIT):
+        if (path / name).exists():
+            shutil.copy2(path / name, previous / name)
+    for name in (TEST_PREDICTIONS, REPORT):
+        (path / name).unlink(missing_ok=True)
+    say(f"The labels have changed. The model of the earlier ones is kept in {previous}.")
+
+
+def _require_same(path: Path, saved: RunRecord, asked: RunRecord) -> bool:
+    """Refuse another run. Returns whether this is the same `fit` with other labels."""
     differing = [n for n in asked.data if n in saved.data and saved.data[n] != asked.data[n]]
     other = [name for name in differing if not name.startswith("contents")] or differing
-    if other and saved.command == asked.command:
+    is_relabelled = saved.command == "fit" and set(_OF_THE_INDEX).isdisjoint(differing)
+    if other and saved.command == asked.command and not is_relabelled:
         raise InputError(
             f"{path} belongs to a run on other data: the {' and the '.join(other)} "
             f"differ. Choose another --out; add --init {path} to start from its model."
@@ -178,6 +218,7 @@ def _require_same(path: Path, saved: RunRecord, asked: RunRecord) -> None:
             f"{path} holds a run with other settings: {'; '.join(changes[:4])}. "
             "Repeat its settings to resume it, or choose another --out."
         )
+    return bool(differing)
 
 
 def _shown(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""What the two ways to learn share: taking steps in a run's folder, and doing so only once."""
+"""Taking training steps in a run's folder, and doing so only once."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.options.shared import RuntimeOptions
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
-from fewlabel.runtime.run_files import CHECKPOINT, STORED_VIEWS
+from fewlabel.runtime.run_files import CHECKPOINT, MODEL_DESCRIPTION
 from fewlabel.storage.head_examples import example_rows, head_examples
 from fewlabel.storage.record import RunFolder, Training
 from fewlabel.train.checkpoint import Position, load_checkpoint
@@ -38,12 +38,23 @@ class TrainingRun:
 
     def once(self, learn: Callable[[], Training]) -> Learnt:
         """The encoder that `learn` saves, which is not called if an earlier command finished it."""
-        if not (training := self.folder.record.training):
+        training = self.folder.record.training
+        is_saved = on_first((self.destination / MODEL_DESCRIPTION).exists)()
+        if not (training and is_saved):
             self.folder.save_stage(training=(training := learn()))
-        for name in (CHECKPOINT, STORED_VIEWS):
-            on_first((self.folder.path / name).unlink)(missing_ok=True)
+        on_first((self.folder.path / CHECKPOINT).unlink)(missing_ok=True)
         self.store.skipped.update(training.skipped)
         return Learnt(load_bundle(self.destination), training)
+
+    @property
+    def has_given_up(self) -> bool:
+        training = self.folder.record.training
+        return bool(training and training.collapse and not training.steps)
+
+    def give_up(self, collapse: str) -> None:
+        """Record that nothing of the training is used, so that a resume does not repeat it."""
+        self.folder.save_stage(training=Training(collapse=collapse))
+        on_first((self.folder.path / CHECKPOINT).unlink)(missing_ok=True)
 
     def take_steps(
         self,

@@ -6,30 +6,24 @@ A task's `syntax` reads and writes its labels, and its classifiers give its answ
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
 from fewlabel.classify.estimate import Tally
 from fewlabel.classify.final import FittedClassifier, Learner
-from fewlabel.classify.folds import Fold, Groups
+from fewlabel.classify.folds import Groups
+from fewlabel.classify.space import Space
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import (
     Advice,
-    Estimate,
     FitResult,
     Measurement,
     MultiLabelResult,
     Predictions,
 )
-
-
-class VotingLearner(Learner, Protocol):
-    def votes(self) -> list[float]:
-        """The share that the labels give each representation."""
 
 
 @dataclass(frozen=True)
@@ -54,17 +48,12 @@ class Task(ABC):
     @abstractmethod
     def learner(
         self,
-        features: Tensor,  # [L, D]
+        spaces: Sequence[Space],  # whose first rows are the labelled images
         labels: Sequence[str],
-        unlabelled: Tensor | None = None,  # [U, D]
         *,
         weights: ClassWeights = None,
-        widths: Sequence[int] | None = None,  # of representations that lie side by side
         groups: Groups = None,
-    ) -> VotingLearner: ...
-
-    @abstractmethod
-    def folds(self, labels: Sequence[str], groups: Groups, *, seed: int) -> list[Fold]: ...
+    ) -> Learner: ...
 
     @abstractmethod
     def fit_and_estimate(
@@ -75,24 +64,12 @@ class Task(ABC):
         *,
         seed: int,
         curve: bool = True,
-        alarm: bool = True,
     ) -> FittedClassifier:
         """The calibrated classifier, with all that cross-validation says of it."""
 
     @abstractmethod
     def probe(self, features: Tensor, labels: Sequence[str]) -> Classifier:
         """A quick classifier on the labels alone."""
-
-    @abstractmethod
-    def fit_plain(
-        self,
-        features: Tensor,
-        labels: Sequence[str],
-        groups: Groups,
-        weights: ClassWeights,
-        seed: int,
-    ) -> tuple[Classifier, Estimate | None]:
-        """A classifier on the labels alone that is fit to be saved, and its estimate."""
 
     @abstractmethod
     def measure(
@@ -111,8 +88,8 @@ class Task(ABC):
         """What a result holds for this task alone, from the labels and any test."""
 
     @abstractmethod
-    def notes(self, used: Labelled, fitted: FittedClassifier, unlabelled: int) -> Iterator[str]:
-        """What limits the estimate, for labels among so many `unlabelled` images."""
+    def notes(self, used: Labelled, fitted: FittedClassifier) -> Iterator[str]:
+        """What limits the estimate."""
 
     @abstractmethod
     def advise(self, fitted: FittedClassifier) -> Advice: ...

@@ -10,10 +10,11 @@ from fewlabel.classify.advice import WEAK_RECALL, advise_on_sound, check_first
 from fewlabel.classify.estimate import Tally
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.classify.folds import Groups
-from fewlabel.classify.multi_label.final import fit_and_estimate, folds
+from fewlabel.classify.multi_label.final import fit_and_estimate
 from fewlabel.classify.multi_label.ridge import BlendedRidge
 from fewlabel.classify.multi_label.scores import Outcomes
 from fewlabel.classify.retrieval import memberships
+from fewlabel.classify.space import Space
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.syntax import NO_CLASS, SEVERAL_CLASSES
 from fewlabel.errors import InputError, some_of
@@ -56,7 +57,6 @@ class MultiLabel(Task):
         flags=("--multi-label",),
         sample_command=_MEASURE,
     )
-    folds = staticmethod(folds)
     fit_and_estimate = staticmethod(fit_and_estimate)
 
     def require(self, feature: str) -> None:
@@ -68,30 +68,16 @@ class MultiLabel(Task):
 
     def learner(
         self,
-        features: Tensor,
+        spaces: Sequence[Space],
         labels: Sequence[str],
-        unlabelled: Tensor | None = None,
         *,
         weights: ClassWeights = None,
-        widths: Sequence[int] | None = None,
         groups: Groups = None,
     ) -> BlendedRidge:
-        return BlendedRidge(features, labels, unlabelled, widths=widths, groups=groups)
+        return BlendedRidge(spaces, labels, groups)
 
     def probe(self, features: Tensor, labels: Sequence[str]) -> Classifier:
-        return BlendedRidge(features, labels).fit()
-
-    def fit_plain(
-        self,
-        features: Tensor,
-        labels: Sequence[str],
-        groups: Groups,
-        weights: ClassWeights,
-        seed: int,
-    ) -> tuple[Classifier, Estimate | None]:
-        learner = BlendedRidge(features, labels)
-        fitted = fit_and_estimate(learner, groups, seed=seed, curve=False, alarm=False)
-        return fitted.classifier, fitted.estimate
+        return BlendedRidge([Space.of(features)], labels).fit()
 
     def measure(
         self, predictions: Predictions, truth: Sequence[str]
@@ -120,7 +106,7 @@ class MultiLabel(Task):
             tested = outcomes.by_class(outcomes.truth.any(dim=0))
         return MultiLabelResult(classifier.thresholds_by_class(), fitted.by_class, tested)
 
-    def notes(self, used: Labelled, fitted: FittedClassifier, unlabelled: int) -> Iterator[str]:
+    def notes(self, used: Labelled, fitted: FittedClassifier) -> Iterator[str]:
         counts, where = used.counts(), "group" if used.is_grouped else "image"
         if max(map(len, used.classes_of(used.labels))) < 2:
             yield "No labelled image has two classes. If some cells name several, join them with ;"

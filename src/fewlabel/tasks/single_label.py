@@ -3,19 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 from fewlabel.classify.advice import advise, headline
-from fewlabel.classify.estimate import Tally, cross_validate, measure, recall, recall_intervals
+from fewlabel.classify.estimate import Tally, measure, recall, recall_intervals
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
-from fewlabel.classify.folds import Groups, folds
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.syntax import ONE_CLASS
 from fewlabel.errors import some_of
-from fewlabel.models.classifier import Classifier
-from fewlabel.options.values import ClassWeights
 from fewlabel.results import Advice, Estimate, FitResult, Measurement, Predictions, wilson
 from fewlabel.tasks.base import Task, Wording
 
@@ -32,23 +27,11 @@ class SingleLabel(Task):
         sample_command="fewlabel audit RUN IMAGES --labels SAMPLE",
     )
     learner = staticmethod(SelfTraining)
-    folds = staticmethod(folds)
     fit_and_estimate = staticmethod(fit_and_estimate)
     probe = staticmethod(fit_probe)
 
     def require(self, feature: str) -> None:
         """Everything serves it."""
-
-    def fit_plain(
-        self,
-        features: Tensor,
-        labels: Sequence[str],
-        groups: Groups,
-        weights: ClassWeights,
-        seed: int,
-    ) -> tuple[Classifier, Estimate | None]:
-        estimate = cross_validate(features, labels, seed=seed, weights=weights, groups=groups)
-        return fit_probe(features, labels, weights=weights), estimate
 
     def measure(
         self, predictions: Predictions, truth: Sequence[str]
@@ -63,7 +46,7 @@ class SingleLabel(Task):
     ) -> None:
         return None
 
-    def notes(self, used: Labelled, fitted: FittedClassifier, unlabelled: int) -> Iterator[str]:
+    def notes(self, used: Labelled, fitted: FittedClassifier) -> Iterator[str]:
         remedy = (
             "Label each class in a second group"
             if used.is_grouped
@@ -76,12 +59,6 @@ class SingleLabel(Task):
                 "whose groups are a class's only one" if used.is_grouped else "with one image each"
             )
             yield f"The estimate leaves out {some_of(unheld)}, {why}, so it is vague. {remedy}."
-        if fitted.recall and unlabelled and not fitted.unlabelled and fitted.random < len(used):
-            yield (
-                f"The {unlabelled:,} unlabelled images were not read, so the estimate takes the "
-                "classes to be as common as among the labels. `fewlabel audit` measures their "
-                "shares."
-            )
 
     def advise(self, fitted: FittedClassifier) -> Advice:
         return fitted.advice

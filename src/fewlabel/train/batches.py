@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewlabel.augment.views import Draw, ViewSpec, draw_views
-from fewlabel.data.images.source import DecodedImages, ImageSource, StoredViews
+from fewlabel.data.images.source import DecodedImages, ImageSource
 from fewlabel.losses.numerics import full_precision
 from fewlabel.methods.batch import Batch, View
 from fewlabel.models.preprocessing import Preprocessing, to_unit_range
@@ -37,10 +37,7 @@ class BatchMaker:
             drawn = torch.randint(len(self.images), (len(rows),), generator=generator)
             return self.make(drawn.numpy(), [spec], generator, progress, passes)
 
-        if isinstance(self.images, StoredViews):
-            renderers = self._stored(self.images, rows, specs, generator)
-        else:
-            renderers = self._drawn(rows, specs, generator)
+        renderers = self._drawn(rows, specs, generator)
         views = [
             View(spec.count, torch.arange(len(rows)), render, passes.run if passes else _whole)
             for spec, render in zip(specs, renderers, strict=True)
@@ -73,24 +70,6 @@ class BatchMaker:
             return self.preprocessing.normalise(views)
 
         return [partial(render, draw) for draw in draw_views(specs, len(rows), generator)]
-
-    def _stored(
-        self,
-        images: StoredViews,
-        rows: NDArray[np.int64],
-        specs: Sequence[ViewSpec],
-        generator: torch.Generator,
-    ) -> list[Callable[[Tensor], Tensor]]:
-        """The method's views are the stored ones in turn, from a random one for each image."""
-        vectors = torch.from_numpy(images.vectors[:, rows])
-        first = torch.randint(len(vectors), (len(rows),), generator=generator)
-
-        def render(turns: Tensor, places: Tensor) -> Tensor:
-            numbers = (first[places] + turns[:, None]) % len(vectors)
-            return send(vectors[numbers, places].flatten(0, 1), self.device)
-
-        counts = [spec.count for spec in specs]
-        return [partial(render, turns) for turns in torch.arange(sum(counts)).split(counts)]
 
     def _read(self, rows: NDArray[np.int64]) -> tuple[Tensor, NDArray[np.int64]]:
         images = self.images

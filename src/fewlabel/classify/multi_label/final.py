@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.copies import with_copies
 from fewlabel.classify.final import CURVE_FOLDS, CURVE_SHARES, FittedClassifier, Learner
 from fewlabel.classify.folds import FOLDS, HELD_OUT_ENOUGH, Fold, Groups
@@ -62,13 +61,11 @@ def fit_and_estimate(
     *,
     seed: int,
     curve: bool = True,
-    alarm: bool = True,
 ) -> FittedClassifier:
     """The calibrated classifier with its thresholds, and all that cross-validation says of it."""
     labels, features, classifier = learner.labels, learner.features, learner.fit()
     known, classes, chosen = len(labels), classifier.classes, chosen or [""] * len(labels)
     truth = memberships([*map(SEVERAL_CLASSES.classes_in, labels)])
-    classifier = with_alarm(classifier, features) if alarm else classifier
     assert isinstance(classifier, MultiLabelClassifier)
     unrelated = len(set(groups or range(known)))
     groups = with_copies(groups, features[:known], labels)

@@ -14,12 +14,13 @@ from torch import Tensor
 from fewlabel.classify.folds import Fold, Groups
 from fewlabel.classify.graph import Graph
 from fewlabel.classify.retrieval import memberships
-from fewlabel.classify.self_training import enough_unlabelled, votes_by_retrieval
+from fewlabel.classify.self_training import votes_by_retrieval
+from fewlabel.classify.space import Space
+from fewlabel.classify.spreading import unlabelled_weight
 from fewlabel.data.labels.syntax import SEVERAL_CLASSES
-from fewlabel.losses.numerics import unit
+from fewlabel.losses.numerics import ridge, unit
 from fewlabel.models.classifier import MultiLabelClassifier
 
-_NEIGHBOURS = 15
 _BLENDED = 0.7  # the neighbours' share; the rest keeps what sets an image apart from them
 _LABELS_RIDGE, _IMAGES_RIDGE = 0.5, 1e-3  # the second is for each image
 _SHARPNESS = 6.0  # in logits, from the images that lack a class to those that have it
@@ -35,30 +36,17 @@ class _Blended:
 
 
 class BlendedRidge:
-    """Fits classifiers on any part of the labels. Without enough `unlabelled`, none are blended.
-
-    The features may be several representations side by side, of these `widths`, which the labels
-    weigh.
-    """
+    """Fits classifiers on any part of the labels, which are those of the spaces' first rows."""
 
     def __init__(
-        self,
-        features: Tensor,  # [L, D]
-        labels: Sequence[str],
-        unlabelled: Tensor | None = None,  # [U, D]
-        *,
-        widths: Sequence[int] | None = None,
-        groups: Groups = None,
+        self, spaces: Sequence[Space], labels: Sequence[str], groups: Groups = None
     ) -> None:
-        self.features, self.labels, self._groups = features, labels, groups
+        self.labels, self._spaces, self._groups = labels, spaces, groups
+        self.features = torch.cat([space.rows for space in spaces], dim=1)
         self._own = [*map(SEVERAL_CLASSES.classes_in, labels)]
         self._classes = tuple(sorted({name for own in self._own for name in own}))
         self._has = memberships(self._own).float()
-        self._widths = list(widths or [features.shape[1]])
-        if unlabelled is not None and enough_unlabelled(
-            len(unlabelled), labels=len(labels), classes=len(self._classes)
-        ):
-            self.features = torch.cat([features, unlabelled])
+        self._widths = [space.rows.shape[1] for space in spaces]
         self._mean = self.features.mean(dim=0)
         self._parts: dict[int, _Blended] = {}
 
@@ -101,7 +89,7 @@ class BlendedRidge:
         scales = {part: vote**0.5 for part, vote in enumerate(self.votes(rows)) if vote}
         inputs = [scale * self._blended(part).labelled[rows] for part, scale in scales.items()]
         joined = torch.cat(inputs, dim=1)
-        found = _ridge(joined - joined.mean(dim=0), targets, _LABELS_RIDGE)
+        found = ridge(joined - joined.mean(dim=0), targets, _LABELS_RIDGE)
         weight = torch.zeros(len(self._mean), len(self._classes))
         pieces = found.split([self._widths[part] for part in scales])
         for (part, scale), piece in zip(scales.items(), pieces, strict=True):
@@ -111,28 +99,20 @@ class BlendedRidge:
     def _blended(self, part: int) -> _Blended:
         if part not in self._parts:
             vectors = unit(self.features - self._mean).split(self._widths, dim=1)[part]
-            self._parts[part] = _blend(vectors, len(self.labels))
+            self._parts[part] = _blend(vectors, self._spaces[part].graph(), len(self.labels))
         return self._parts[part]
 
 
-def _blend(vectors: Tensor, known: int) -> _Blended:
+def _blend(vectors: Tensor, graph: Graph, known: int) -> _Blended:
     """From `vectors` [N, D], of which the first `known` have labels."""
     (N, D), length = vectors.shape, _usual_length(vectors)
     vectors = vectors / length
     if known == N:
         return _Blended(vectors, torch.eye(D) / length)
-    graph = Graph(vectors, min(_NEIGHBOURS, max(2, N // 20)))
-    blended = vectors.lerp(graph.blend(vectors).nan_to_num(), _BLENDED)  # one may have no neighbour
+    share = _BLENDED * unlabelled_weight(known, N)
+    blended = vectors.lerp(graph.blend(vectors).nan_to_num(), share)  # one may have no neighbour
     blended /= _usual_length(blended)
-    return _Blended(blended[:known].clone(), _ridge(vectors, blended, _IMAGES_RIDGE * N) / length)
-
-
-def _ridge(inputs: Tensor, targets: Tensor, penalty: float) -> Tensor:
-    """The weights [D, C] from `inputs` [N, D] to `targets` [N, C], by the smaller system."""
-    N, D = inputs.shape
-    if N < D:
-        return inputs.T @ torch.linalg.solve(inputs @ inputs.T + penalty * torch.eye(N), targets)
-    return torch.linalg.solve(inputs.T @ inputs + penalty * torch.eye(D), inputs.T @ targets)
+    return _Blended(blended[:known].clone(), ridge(vectors, blended, _IMAGES_RIDGE * N) / length)
 
 
 def _usual_length(vectors: Tensor) -> Tensor:

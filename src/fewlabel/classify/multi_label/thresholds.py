@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from scipy import sparse
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 # The spreads of the priors: on the slope and offset that all classes share, and on each one's own.
@@ -17,6 +16,8 @@ def platt_scaling(logits: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
 
     The classes share them, and each departs from that only as far as its own labels bear out.
     """
+    from sklearn.linear_model import LogisticRegression  # which takes seconds
+
     rows, classes = logits.isfinite().nonzero().unbind(1)
     scores, targets, C = logits[rows, classes].numpy(), truth[rows, classes], logits.shape[1]
     if targets.all() or not targets.any():

@@ -17,7 +17,7 @@ from fewlabel.data.images.source import DecodedImages, class_numbers
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.progress import track
 
-_LAYOUT = 2  # part of the key: raise it when decoding changes
+_LAYOUT = 3  # part of the key: raise it when decoding changes
 
 
 def decode_once(

@@ -40,9 +40,11 @@ def limit_bytes() -> int:
 
 
 def collections() -> dict[Path, int]:
-    """Each collection's file of pixels or features and its size, the most recently used first."""
+    """The files of pixels, features and indexes with their sizes, the most recently used first."""
     found = []
-    for file in (f for kind in ("rgb", "features") for f in cache_folder().glob(f"{_KEY}.{kind}")):
+    for file in (
+        f for kind in ("rgb", "features", "index") for f in cache_folder().glob(f"{_KEY}.{kind}")
+    ):
         with suppress(FileNotFoundError):  # another run is making room
             found.append((file, file.stat()))
     return {file: status.st_size for file, status in sorted(found, key=lambda f: -f[1].st_mtime)}

@@ -1,17 +1,13 @@
 """DICOM images and their units, through pydicom. No header's text leaves this module."""
 
-import hashlib
 import warnings
-from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
 from typing import IO, Any
 
 import numpy as np
 
-from fewlabel.data.images.kinds import Reading, is_dicom_start
-from fewlabel.data.images.origins import Member, open_file, stamp
+from fewlabel.data.images.kinds import Reading
 from fewlabel.data.images.raster import Raster, Values, projected, projection_for
 from fewlabel.errors import require_extra
 from fewlabel.runtime.progress import say_once
@@ -20,8 +16,6 @@ _PIXELS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 # These give values with no fixed meaning, which each file's own window makes comparable.
 _UNCALIBRATED = ("MR", "CR", "DX", "MG", "IO", "PX", "RG", "RF", "XA", "US")
 _BELOW_AIR = -1100  # in Hounsfield units; a CT scanner pads with such values, and may not say so
-_IDENTITIES = ("PatientID", "PatientName", "StudyInstanceUID")  # the first that a file has counts
-_NOBODY = ("", "0", "anon", "anonymous", "anonymized", "anonymised", "none", "unknown")
 # The transfer syntaxes that Pillow cannot always decode: lossless or 12-bit JPEG, and later kinds.
 _JPEG, _JPEG_LS, _JPEG_2000 = (
     [f"1.2.840.10008.1.2.4.{number}" for number in numbers]
@@ -67,23 +61,6 @@ def dicom_pixel_metres(file: IO[bytes]) -> float | None:
     measures = _of_frame(header, 0, "PixelMeasuresSequence")
     millimetres = measures.get("PixelSpacing") or header.get("ImagerPixelSpacing") or 0
     return float(np.abs(np.ravel(millimetres)).mean()) / 1000 or None
-
-
-def patient_of(origin: Path | Member) -> bytes | None:
-    """A digest that one patient's files share. None if the file names nobody, or is no DICOM."""
-    return _patient_of(origin, stamp(origin))
-
-
-@lru_cache(maxsize=1 << 17)
-def _patient_of(origin: Path | Member, stamp: str) -> bytes | None:
-    with suppress(Exception), open_file(origin) as file:  # decoding will say what is wrong
-        if is_dicom_start(file.read(132)):
-            file.seek(0)
-            header = _read(file, stop_before_pixels=True)
-            for name in _IDENTITIES:
-                if (text := str(header.get(name) or "").strip(" ^")).casefold() not in _NOBODY:
-                    return hashlib.sha256(f"{name} {text}".encode(errors="replace")).digest()
-    return None
 
 
 def _read(file: IO[bytes], **options: Any) -> Any:

@@ -16,16 +16,9 @@ _READERS = 4
 
 
 def fingerprint(images: Images) -> str:
-    """A quick digest of the names, the sizes, and the contents of about 32 images."""
-    digest = hashlib.sha256()
-    stride = max(1, len(images) // 32)
-    for index, (name, origin) in enumerate(images.items()):
-        digest.update(os.fsencode(name))
-        if (size := size_of(origin)) is not None:
-            digest.update(b"%d" % size)
-            if index % stride == 0:
-                digest.update(content(origin, 1 << 20))
-    return digest.hexdigest()[:16]
+    """A digest of the images' names and sizes."""
+    listing = "\0".join(f"{name}\0{size_of(origin)}" for name, origin in images.items())
+    return hashlib.sha256(os.fsencode(listing)).hexdigest()[:16]
 
 
 def content_digest(images: Images) -> str:

@@ -38,16 +38,5 @@ class DecodedImages(ImageSource):
         return self.pixels[rows], self.shapes[rows]
 
 
-class StoredViews(ImageSource):
-    """In place of pixels, what a frozen network made of V views of each image."""
-
-    def __init__(self, vectors: NDArray[np.float32]) -> None:
-        super().__init__(np.full(vectors.shape[1], UNLABELLED))
-        self.vectors = vectors  # [V, N, D]
-
-    def read(self, rows: Numbers) -> tuple[Pixels, Numbers]:
-        raise TypeError("stored views have no pixels")
-
-
 def class_numbers(names: Iterable[str], numbers: Mapping[str, int] | None) -> Numbers:
     return np.array([(numbers or {}).get(name, UNLABELLED) for name in names], dtype=np.int64)

@@ -14,6 +14,7 @@ from fewlabel.data.images.origins import Images
 from fewlabel.data.images.source import DecodedImages
 
 _SAMPLE = 32
+_NEARLY_SQUARE = 1.15  # the long edge over the short one
 _OPENING_PIXELS = 10_000  # opening a file takes about as long as decoding this many
 _QUICK_PIXELS = 1_000_000_000
 
@@ -22,6 +23,8 @@ _QUICK_PIXELS = 1_000_000_000
 class Survey:
     short_edge: int  # of the median image, in pixels
     decode_seconds: float  # for one image, with all cores at work
+    long_edge: int
+    aspect: float  # the usual height over width; 1 if the images are nearly square, or mixed
 
     def is_quick(self, count: int) -> bool:
         """Whether `count` such images decode in seconds. No timing, so the answer never varies."""
@@ -34,13 +37,10 @@ def survey(images: Images, bands: Bands) -> Survey:
     began = time.monotonic()
     sample = decode_sample(images, bands, side=64, count=min(_SAMPLE, len(images)))
     seconds = (time.monotonic() - began) / len(sample)
-    return Survey(statistics.median_low(sample.shapes.min(axis=1).tolist()), seconds)
-
-
-def elongation(images: Images, bands: Bands) -> float:
-    """The ratio of the long edge to the short one that a quarter of the first images reach."""
-    shapes = decode_sample(images, bands, side=8, count=min(_SAMPLE, len(images))).shapes
-    return float(np.quantile(shapes.max(axis=1) / shapes.min(axis=1), 0.75))
+    short, long = (statistics.median_low(edges.tolist()) for edges in np.sort(sample.shapes).T)
+    low, usual, high = np.quantile(sample.shapes[:, 0] / sample.shapes[:, 1], [0.2, 0.5, 0.8])
+    are_alike = low > _NEARLY_SQUARE or high < 1 / _NEARLY_SQUARE
+    return Survey(short, seconds, long, round(float(usual), 3) if are_alike else 1.0)
 
 
 def cached_side(image_size: int, short_edge: int) -> int:

@@ -1,0 +1,92 @@
+"""Reading the encoders' layers for the images and their views, as far as the budget allows."""
+
+import time
+from dataclasses import dataclass
+from itertools import groupby
+
+from fewlabel.augment.views import Augmentation
+from fewlabel.data.images.decode import none_readable
+from fewlabel.data.images.origins import Images
+from fewlabel.data.images.survey import cached_side
+from fewlabel.features.extract import Features, Views
+from fewlabel.features.pacing import chunk_size, in_chunks
+from fewlabel.features.store import FeatureStore
+from fewlabel.index.planner import FEWEST_IMAGES, Plan, seconds_after_reading
+from fewlabel.index.planning import cpu_slowness
+from fewlabel.index.whitening import VIEWED_IMAGES
+from fewlabel.models.bundle import Bundle
+from fewlabel.runtime.progress import say
+from fewlabel.storage.plan import ReadingPlan
+
+_AS_IT_IS = -1  # in place of a view's number
+
+Reading = tuple[int, str]  # the number of a view, and the image's name
+
+
+@dataclass(frozen=True)
+class Layers:
+    ensemble: Bundle  # at the plan's size
+    images: Features  # [N, T]
+    views: Features  # [M, T], each by the name of its image
+    plan: ReadingPlan  # with the counts that were reached
+
+
+def extract_layers(
+    ensemble: Bundle, images: Images, plan: Plan, store: FeatureStore, seed: int
+) -> Layers:
+    """The work goes in a fixed order, so the two counts say exactly what was read."""
+    reading, work = plan.reading, plan.work
+    assert reading
+    ensemble = ensemble.at_size(reading.image_size)
+    order = reading_order([*images][: reading.image_count], reading.view_count)
+    augmentation = _for_shape(plan.recipe.augment, ensemble.encoder.shape(reading.image_size))
+    side = cached_side(reading.image_size, work.survey.long_edge)
+    read: dict[int, list[Features]] = {}
+    image_count = view_count = 0
+    ends = work.length.budget.at(1)
+    if plan.is_resumed and reading.seconds:  # it gets the time that it was planned with
+        ends = time.monotonic() + reading.seconds
+
+    def seconds_left(done: int, seconds_each: float) -> float:
+        if reading.seconds is None or not any(part.names for part in read[_AS_IT_IS]):
+            return float("inf")
+        after = seconds_after_reading(work, image_count, view_count, seconds_each, cpu_slowness())
+        return ends - time.monotonic() - after
+
+    height, width = ensemble.encoder.shape(reading.image_size)
+    say(f"Reading the images, and augmented views of them, at {width} by {height} px.")
+    size = 2 * max(1, chunk_size(ensemble, store.hardware) // 2)
+    for chunk in in_chunks(order, size, seconds_left, least=2 * FEWEST_IMAGES, title="Reading"):
+        for number, own in groupby(sorted(chunk, key=_view_number), _view_number):
+            chosen = {name: images[name] for _, name in own}
+            views = None if number == _AS_IT_IS else Views(augmentation, side, seed, number)
+            found = store.read(ensemble, chosen, views=views, may_be_empty=True)
+            read.setdefault(number, []).append(found)
+            image_count += 0 if views else len(chosen)
+            view_count += len(chosen) if views else 0
+    if not any(part.names for part in read[_AS_IT_IS]):
+        raise none_readable(images, store.skipped)
+    plain, *changed = (Features.joined(parts) for parts in read.values())
+    reached = ReadingPlan(
+        image_size=reading.image_size, image_count=image_count, view_count=view_count
+    )
+    return Layers(ensemble, plain, Features.joined(changed), reached)
+
+
+def reading_order(names: list[str], view_count: int) -> list[Reading]:
+    """First each image with a view, then the images that get none, and then further views."""
+    viewed = names[:VIEWED_IMAGES]
+    views = [(at // len(viewed), viewed[at % len(viewed)]) for at in range(view_count)]
+    plain = [(_AS_IT_IS, name) for name in names]
+    pairs = [each for pair in zip(plain, views[: len(viewed)], strict=False) for each in pair]
+    return [*pairs, *plain[len(pairs) // 2 :], *views[len(viewed) :]]
+
+
+def _view_number(reading: Reading) -> int:
+    return reading[0]
+
+
+def _for_shape(augmentation: Augmentation, shape: tuple[int, int]) -> Augmentation:
+    """A quarter turn would squeeze a long image into its width."""
+    is_square = shape[0] == shape[1]
+    return augmentation if is_square else augmentation.model_copy(update={"transpose": 0.0})

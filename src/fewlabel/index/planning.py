@@ -1,0 +1,137 @@
+"""Measuring what the planner needs, and saving its plan in the run's folder."""
+
+import time
+from dataclasses import replace
+
+import torch
+
+from fewlabel.data.images.origins import Images
+from fewlabel.features.extract import seconds_per_image
+from fewlabel.features.store import FeatureStore
+from fewlabel.index import planner
+from fewlabel.index.adapt import TuningSetup
+from fewlabel.index.augmentation import choose_preset
+from fewlabel.index.backbones import Backbones
+from fewlabel.index.planner import Afterwards, Plan, Rates, Workload
+from fewlabel.recipes.presets import preset_keys
+from fewlabel.recipes.recipe import Recipe, recipe_from, with_keys
+from fewlabel.recipes.settings import RunSettings
+from fewlabel.runtime.process_group import current_group
+from fewlabel.runtime.progress import duration, say
+from fewlabel.storage.record import RunFolder
+
+_LEAST_STEP_COST = 1.5  # beside reading an image; where even that is too much, no step is timed
+_TIMING_SECONDS, _TIMING_SHARE = 5.0, 0.003  # for timing steps, at most
+_USUAL_FLOPS = 100e9  # a second, on a machine of slowness one
+_LATE_SHARE, _LATE_SECONDS = 0.1, 10.0  # a run keeps its budget if it is late by less than either
+
+
+def make_plan(
+    backbones: Backbones,
+    images: Images,
+    settings: RunSettings,
+    store: FeatureStore,
+    folder: RunFolder,
+    afterwards: Afterwards,
+) -> Plan:
+    """A new plan, or the one that an earlier command saved in the `folder`."""
+    record, recipe = folder.record, settings.recipe
+    work = describe_work(backbones, images, settings, store, afterwards)
+    if record.recipe and (record.reading or not settings.makes_index):
+        return Plan(work, recipe_from(record.recipe), record.tuning, record.reading, None, True)
+    if record.recipe:
+        recipe = recipe_from(record.recipe)
+    elif settings.chooses_augmentations:
+        recipe = _with_augmentations(recipe, backbones, images, store)
+    setup = TuningSetup(recipe, backbones, images, store.hardware)
+    if work.length.trains and work.must_tune:
+        setup.check()
+    rates = _measure_rates(work, setup, store)
+    tuning = record.tuning or planner.plan_tuning(work, recipe, rates)
+    ends = reading = None
+    if tuning and work.length.timed:
+        ends = time.monotonic() + planner.seconds_for_tuning(work, rates)
+    if settings.makes_index:
+        reading = planner.plan_reading(work, rates, tuning)
+        reading = reading.model_copy(update={"image_size": backbones.long_edge(reading.image_size)})
+        _warn_if_late(work, rates)
+    folder.save_stage(recipe=recipe.flat(), tuning=tuning, reading=reading)
+    return Plan(work, recipe, tuning, reading, ends)
+
+
+def describe_work(
+    backbones: Backbones,
+    images: Images,
+    settings: RunSettings,
+    store: FeatureStore,
+    afterwards: Afterwards,
+) -> Workload:
+    hardware = store.hardware
+    work = Workload(
+        length=settings.length,
+        survey=backbones.survey,
+        images=len(images),
+        sizes=backbones.sizes,
+        from_scratch=backbones.pretrained is None,
+        must_tune=settings.must_tune,
+        gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
+        width=backbones.width if settings.makes_index else 0,
+        most_views=settings.most_views,
+        afterwards=afterwards,
+    )
+    # The facts are the first process's, but each keeps the start of its own clock.
+    return replace(current_group().from_first(work), length=settings.length)
+
+
+def _with_augmentations(
+    recipe: Recipe, backbones: Backbones, images: Images, store: FeatureStore
+) -> Recipe:
+    model = backbones.frozen
+    preset, reason = choose_preset(
+        model, backbones.first(model.image_size).encoder.width, images, store
+    )
+    say(f"Using --augment {preset}, since {reason}.")
+    return with_keys(recipe, preset_keys([preset]))
+
+
+def _measure_rates(work: Workload, setup: TuningSetup, store: FeatureStore) -> Rates:
+    """The first process's. A run with a stated number of steps needs none."""
+    budget, processes, rates = work.length.budget, current_group(), Rates()
+
+    def now(rates: Rates) -> Rates:
+        return processes.from_first(replace(rates, seconds_left=budget.seconds - budget.spent()))
+
+    if not budget.limited:
+        return rates
+    if work.width or work.afterwards.labels:
+        model = setup.backbones.frozen
+        seconds = seconds_per_image(model, store.hardware_for(model)) / processes.size
+        reading = seconds / setup.backbones.trial_size**2
+        rates = Rates(reading=reading, tuning=_LEAST_STEP_COST * reading, slowness=cpu_slowness())
+    rates = now(rates)
+    if work.length.trains and (work.must_tune or planner.plan_tuning(work, setup.recipe, rates)):
+        size, patience = work.sizes[0], min(_TIMING_SECONDS, _TIMING_SHARE * budget.seconds)
+        batch_size = planner.trial_batch_size(work, setup.recipe)
+        seconds = setup.time_step(size, batch_size, patience=patience)
+        rates = now(replace(rates, tuning=seconds / batch_size / size**2))
+    return rates
+
+
+def _warn_if_late(work: Workload, rates: Rates) -> None:
+    budget = work.length.budget.seconds
+    late = planner.least_seconds(work, rates) - rates.seconds_left
+    if late > max(_LATE_SHARE * budget, _LATE_SECONDS):
+        say(
+            f"This run cannot end within its budget of {duration(budget)}. On this machine it "
+            f"needs about {duration(budget + late)}, even for the fewest images."
+        )
+
+
+def cpu_slowness() -> float:
+    """How long computing takes just now, whatever else is running, beside a usual machine."""
+    side, repeats = 384, 16
+    matrix, began = torch.ones(side, side), time.perf_counter()
+    for _ in range(repeats):
+        torch.mm(matrix, matrix)
+    # Beyond the usual speed, the later steps are bound by memory and by Python.
+    return max(0.7, (time.perf_counter() - began) * _USUAL_FLOPS / (2 * repeats * side**3))

@@ -1,0 +1,269 @@
+"""The index that `fit` builds without labels, and the labels' vote on its spaces."""
+
+import json
+import signal
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from learners import self_training
+from narrow import frozen_by_default
+from PIL import Image
+from safetensors.torch import load_file
+
+import fewlabel
+from fewlabel.classify.space import Space
+from fewlabel.data.images.scan import scan
+from fewlabel.features.store import FeatureStore
+from fewlabel.index.whitening import learn_whitening
+from fewlabel.models.bundle import identify, load_bundle, save_bundle
+from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.models.remixed import remixed
+from fewlabel.recipes.build import random_start
+from fewlabel.runtime.hardware import select_hardware
+
+pytestmark = pytest.mark.usefixtures("five_folds")
+CPU = {"device": "cpu", "precision": "float32"}
+LABELS = {f"{tint}/{number}.png": tint for tint, number in product(range(3), range(4))}
+
+
+@pytest.fixture(scope="module")
+def tints(tmp_path_factory):
+    """A faint tint tells the classes apart, under lighting that varies far more."""
+    root, random = tmp_path_factory.mktemp("tints"), np.random.default_rng(0)
+    for part, tint, number in product(("train", "test"), range(3), range(30)):
+        pixels = 128 + 4 * np.eye(3)[tint] + random.normal(0, 4, (16, 16, 3))
+        (root / part / str(tint)).mkdir(parents=True, exist_ok=True)
+        picture = Image.fromarray((pixels * random.uniform(0.6, 1.4)).astype(np.uint8))
+        picture.save(root / f"{part}/{tint}/{number}.png")
+    save_bundle(random_start("convnet", image_size=16, seed=0), root / "convnet")
+    return root
+
+
+@pytest.fixture(scope="module")
+def joined(tints, dinov2):
+    """A ViT and a convnet, with no time for a tuning."""
+    with frozen_by_default():
+        options = {"init": [dinov2, tints / "convnet"], "test": tints / "test", "image_size": 16}
+        return fewlabel.fit(tints / "train", LABELS, tints / "run", **options, **CPU), options
+
+
+@pytest.mark.xdist_group("joined")
+def test_two_encoders_are_joined(joined, tints, cli):
+    result, options = joined
+    encoder = load_bundle(result.model).encoder
+    assert len(encoder.members) == 2
+    assert result.kept == "learnt" and sum(result.votes) == pytest.approx(1)
+    assert result.test.accuracy > result.start.test.accuracy
+    words = ["pretrain", tints / "train", "--out", tints / "other"]
+    refused = cli(*words, "--init", "a", "--init", "b", "--steps", 3)
+    assert refused.status == 2 and "Give one --init" in refused.err
+    assert fewlabel.fit(tints / "train", LABELS, tints / "run", **options, **CPU) == result
+    with pytest.raises(fewlabel.InputError, match="--init was"):
+        fewlabel.fit(
+            tints / "train", LABELS, tints / "run", **options | {"init": tints / "convnet"}
+        )
+
+
+@pytest.mark.xdist_group("joined")
+def test_stored_members_give_what_the_whole_model_computes(joined, tints):
+    run, folder = joined[0].model, tints / "test"
+    stored = FeatureStore(select_hardware(**CPU)).read(load_bundle(run), scan(folder))
+    whole = fewlabel.embed(run, folder, **CPU)
+    assert stored.names == whole.paths
+    np.testing.assert_allclose(stored.features, whole.embeddings, atol=2e-3)
+
+
+@pytest.mark.xdist_group("joined")
+def test_a_joined_model_can_be_refitted_and_adapted(joined, tints, tmp_path, narrow):
+    options = {"init": joined[0].model, "report": False, **CPU}
+    again = fewlabel.fit(tints / "train", LABELS, tmp_path / "again", steps=0, **options)
+    assert again.votes == joined[0].votes and again.unlabelled_used == joined[0].unlabelled_used
+    before, after = (fewlabel.predict(run.model, tints / "test") for run in (joined[0], again))
+    assert before.labels == after.labels
+    adapted = fewlabel.fit(tints / "train", LABELS, tmp_path / "tuned", steps=1, **options)
+    assert (adapted.steps, len(adapted.votes)) == (1, 3)
+
+
+@pytest.fixture
+def fit(tints, dinov2, tmp_path, narrow, monkeypatch):
+    monkeypatch.setenv("FEWLABEL_CACHE", str(tmp_path / "cache"))
+
+    def run(name, labels=LABELS, **options):
+        options = {"init": dinov2, "image_size": 16, "report": False, **CPU} | options
+        return fewlabel.fit(tints / "train", labels, tmp_path / name, **options)
+
+    return run
+
+
+def index_weights(run):
+    weights = load_file(Path(run.model, "model.safetensors"))
+    return {name: each for name, each in weights.items() if name.startswith("encoder.")}
+
+
+def test_the_default_adapts_the_last_blocks_with_both_methods_and_resumes(
+    fit, dinov2, tints, tmp_path, signal_at, capsys
+):
+    unbroken = fit("unbroken")
+    assert "Training msn-nn" in capsys.readouterr().err and unbroken.steps > 20
+    fewlabel.cache(clear=True)
+    signal_at(7, signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt):
+        fit("run")
+    signal_at(None)
+    torch.testing.assert_close(index_weights(fit("run")), index_weights(unbroken), atol=0, rtol=0)
+
+    model, start = load_bundle(tmp_path / "run"), load_bundle(dinov2).encoder.eval()
+    (member,) = model.encoder.ensemble.eval().networks
+    assert member.spec.shared_blocks == 1
+    assert not torch.equal(member.adapted.blocks[1].mlp.fc1.weight, start.blocks[1].mlp.fc1.weight)
+    images = torch.randn(3, 3, 16, 16)
+    torch.testing.assert_close(member(images), start(images))
+
+
+def test_no_label_enters_the_index(fit):
+    others = {name: str(int(name[-5]) % 2) for name in list(LABELS)[:7]}
+    first = fit("first", steps=2)
+    fewlabel.cache(clear=True)
+    second = fit("second", others, steps=2)
+    torch.testing.assert_close(index_weights(first), index_weights(second), atol=0, rtol=0)
+
+
+def test_more_labels_reuse_the_index_with_no_flag(fit, monkeypatch, no_spare_time):
+    first = fit("first")
+    with monkeypatch.context() as patch:
+        patch.setattr("fewlabel.features.store.extract", None)
+        patch.setattr("fewlabel.index.build.learn_whitening", None)
+        second = fit("second", LABELS | {"0/9.png": "0"}, budget="5m")
+        assert (first.labelled, second.labelled) == (12, 13)
+        torch.testing.assert_close(index_weights(first), index_weights(second), atol=0, rtol=0)
+        for options in ({"budget": "20m"}, {"seed": 1}, {"augment": "overhead"}):
+            with pytest.raises(TypeError, match="not callable"):  # another index is begun
+                fit(str(options), **options)
+
+
+def test_the_saved_counts_give_the_same_model_whatever_the_cache(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewlabel.index.extract.chunk_size", lambda *_: 16)
+    monkeypatch.setattr("fewlabel.index.extract.FEWEST_IMAGES", 20)
+    hurried = fit("hurried", steps=0, budget=1e-3)
+    counts = json.loads((file := tmp_path / "hurried" / "run.json").read_text())
+    assert (counts["reading"]["image_count"], counts["reading"]["view_count"]) == (24, 24)
+    expected = load_file(tmp_path / "hurried" / "model.safetensors")
+    expected = {name: each.clone() for name, each in expected.items()}
+
+    fit("thorough", steps=0)  # which leaves all the images in the cache, and another index
+    del counts["result"]
+    file.write_text(json.dumps(counts))
+    assert fit("hurried", steps=0, budget=1e-3) == hurried
+    torch.testing.assert_close(load_file(tmp_path / "hurried" / "model.safetensors"), expected)
+
+
+def test_a_second_encoder_that_cannot_be_had_is_an_error(data, dinov2, monkeypatch):
+    monkeypatch.setattr("fewlabel.recipes.settings.DEFAULT_START", str(dinov2))
+    monkeypatch.setattr("fewlabel.index.backbones.COMPANION", "no/such-model")
+    with pytest.raises(fewlabel.InputError, match=r"no/such-model.*--init facebook/dinov2-small"):
+        fewlabel.fit(data / "train", data / "labels.csv", **CPU)
+
+
+def test_a_pretrained_default_backbone_keeps_its_companion(tints, dinov2, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewlabel.index.backbones.DEFAULT_START", identify(str(dinov2)))
+    monkeypatch.setattr("fewlabel.index.backbones.COMPANION", str(tints / "convnet"))
+    fewlabel.pretrain(tints / "train", tmp_path, init=dinov2, steps=0, image_size=16)
+    result = fewlabel.fit(tints / "train", LABELS, init=tmp_path, steps=0, report=False)
+    assert (len(result.votes), result.unlabelled_used) == (3, 78)
+
+
+def test_a_class_that_shows_in_one_of_many_bands_is_found(dinov2):
+    random, classes = np.random.default_rng(0), np.arange(140) % 2
+    images = random.normal(1000, 200, (140, 16, 16, 7)) * random.uniform(0.9, 1.1, (140, 1, 1, 1))
+    images[..., 4] += 150 * classes[:, None, None]
+    images = images.astype(np.uint16)
+    labels = [*map(str, classes[:8]), *[None] * 92]
+    options = {"init": dinov2, "steps": 0, "report": False}
+    run = fewlabel.fit(images[:100], labels, **options, **CPU).model
+    found = fewlabel.predict(run, images[100:], **CPU).labels
+    assert np.mean(np.array(found) == classes[100:].astype(str)) >= 0.9
+
+
+@torch.no_grad()
+def test_each_member_gets_its_own_normalisation():
+    other, pixels = random_start("convnet", image_size=16, seed=0), torch.rand(2, 3, 16, 16)
+    own, given = Preprocessing(mean=(0.5, 0.4, 0.3), std=(0.5, 0.6, 0.7)), Preprocessing()
+    member = remixed(other.spec, other.encoder.eval(), own, given)[1]
+    torch.testing.assert_close(
+        member(given.normalise(pixels)), other.encoder(own.normalise(pixels))
+    )
+
+
+def test_whitening_finds_what_views_share_in_any_layer():
+    torch.manual_seed(0)
+    shared = torch.randn(400, 4)
+    plain, view = (
+        torch.cat([torch.randn(400, 28), shared + 0.1 * torch.randn(400, 4)], dim=1)
+        for _ in range(2)
+    )
+    found = learn_whitening(plain, [[16, 16]], view, range(400))
+    before = torch.cosine_similarity(plain, view).mean()
+    assert torch.cosine_similarity(*map(found.whitened, (plain, view))).mean() > 1.5 * before
+
+
+@pytest.mark.parametrize("unlabelled", [0, 300])
+@pytest.mark.parametrize("useful", [0, 1])
+def test_the_labels_give_the_vote_to_the_representation_that_knows(useful, unlabelled):
+    torch.manual_seed(0)
+    numbers, parts = torch.arange(615) % 3, torch.randn(2, 615, 8)
+    parts[useful] += 5 * torch.eye(8)[numbers]
+    features, labels = torch.cat([*parts], dim=1), [*map(str, numbers.tolist())]
+    learner = self_training(features[:15], labels[:15], features[15:][:unlabelled], widths=[8, 8])
+    assert learner.votes()[useful] == 1
+    assert np.mean(np.equal(learner.fit().predict(features[315:]), labels[315:])) > 0.97
+
+
+@pytest.mark.parametrize("weights", ["balanced", {"1": 20.0}])
+def test_class_weights_favour_a_rare_class_among_unlabelled_images(weights):
+    torch.manual_seed(0)
+    numbers = torch.cat([torch.arange(10) % 2, (torch.arange(600) % 10 == 0).long()])
+    features, labels = torch.randn(610, 4) + 2 * torch.eye(4)[numbers], [*"01"] * 5
+    plain, weighted = (
+        self_training(features[:10], labels, features[10:], weights=each).fit().predict(features)
+        for each in (None, weights)
+    )
+    assert weighted.count("1") > plain.count("1")
+
+
+@pytest.mark.xdist_group("joined")
+def test_fine_tuning_drops_paths_of_the_first_encoder(joined):
+    encoder = load_bundle(joined[0].model).encoder
+    encoder.drop_paths(0.3)
+    assert encoder.members[0][1].blocks[-1].ls2.drop == 0.3
+
+
+def test_rows_that_the_index_lacks_get_their_true_neighbours():
+    rows = torch.randn(400, 8, generator=torch.Generator().manual_seed(0))
+    space = Space.of(rows[:390]).extended(rows[390:]).starting_with([395, 7])
+    assert torch.equal(space.rows[:2], rows[[395, 7]])
+    vectors = torch.nn.functional.normalize(space.rows - rows[:390].mean(dim=0))
+    nearest = (vectors @ vectors[0]).topk(16).indices[1:]
+    assert torch.equal(space.neighbours[0], nearest)
+    torch.testing.assert_close(vectors[space.neighbours[1]] @ vectors[1], space.similarities[1])
+
+
+@pytest.mark.parametrize("classes", [200, 201])
+def test_many_classes_still_learn_from_unlabelled_images(classes):
+    generator = torch.Generator().manual_seed(0)
+    numbers = torch.arange(11 * classes) % classes
+    centres = torch.randn(classes, 32, generator=generator)
+    features = centres[numbers] + 0.6 * torch.randn(len(numbers), 32, generator=generator)
+    labels = [f"{number:03}" for number in numbers.tolist()]
+    known, pool, new = features.split([classes, 7 * classes, 3 * classes])
+    alone, taught = (
+        np.mean(
+            np.equal(
+                self_training(known, labels[:classes], own).fit().predict(new), labels[-len(new) :]
+            )
+        )
+        for own in (None, pool)
+    )
+    assert taught > alone
