@@ -38,7 +38,13 @@ gpu: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# With no GPU, PyTorch's CPU build saves 4 GB, if one of pip's sources has it. timm needs torchvision,
+# which works only beside its own build of torch, so that is the one to look for.
 .venv/installed: pyproject.toml | $(BIN)/python
+	if ! nvidia-smi >/dev/null 2>&1; then \
+		cpu=$$($(BIN)/python -m pip index versions torchvision 2>/dev/null | grep -o '[0-9.]*+cpu' | head -n 1); \
+		if [ -n "$$cpu" ]; then $(BIN)/python -m pip install "torchvision==$$cpu"; fi; \
+	fi
 	$(BIN)/python -m pip install --editable .
 	touch $@
 
