@@ -13,6 +13,7 @@ from fewlabel.exporting.shared import description, difference, trial_images
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 from fewlabel.models.encoder import Encoder
+from fewlabel.runtime.progress import say
 
 _MOST_BYTES = 2_000_000_000  # of a protocol buffer
 
@@ -54,6 +55,7 @@ def require_supported(bundle: Bundle) -> None:
 def write(bundle: Bundle, path: Path) -> float:
     import onnxruntime
 
+    say("Tracing the model and converting it to ONNX. This can take a minute.")
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks are for developers
@@ -77,6 +79,7 @@ def write(bundle: Bundle, path: Path) -> float:
     program.model.metadata_props.update({k: json.dumps(v) for k, v in description(bundle).items()})
     program.save(path, external_data=False)
 
+    say("Checking the file against the original.")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     gaps = []
     for count in (1, 3):
