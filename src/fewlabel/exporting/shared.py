@@ -12,6 +12,9 @@ from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 
 _TOLERANCE = 1e-4  # of the largest value, or of one
+_OF_BANDS = {
+    "count", "picked", "ranges", "stack", "calibrated", "names", "units", "colours", "image_metres",
+}  # fmt: skip
 
 
 def description(bundle: Bundle) -> dict[str, Any]:
@@ -32,11 +35,13 @@ def description(bundle: Bundle) -> dict[str, Any]:
         "values": "8-bit pictures are RGB, divided by 255. Deeper values are clipped to low..high "
         "of bands.ranges, by channel, and scaled to 0..1. bands.picked counts from 1. "
         "Transparent pixels are laid on white, and no-data pixels take the mean. "
-        "DICOM values are rescaled; the file's first window, if any, then makes them 8-bit, and "
-        "MONOCHROME1 is inverted.",
+        "If bands.calibrated, a file's scale and offset apply first, bands.names gives the "
+        "channels' order, and DICOM values are rescaled, with padding black. Otherwise, and for MR "
+        "and X-ray, a DICOM file's first window makes it 8-bit. MONOCHROME1 is inverted. "
+        "A stack of auto means a z-stack's maximum.",
         # The side of the windows that it learnt from, and at what power slides were read.
         "tiling": asdict(bundle.tiling) if bundle.tiling else None,
-        "bands": bundle.bands.model_dump(include={"count", "picked", "ranges", "stack"}),
+        "bands": bundle.bands.model_dump(include=_OF_BANDS),
         "mean": mean,
         "std": std,
     }

@@ -19,7 +19,9 @@ class ModelPredictOptions(shared.TileOptions, shared.OverwriteOption, shared.Ima
     sort_into: values.OptionalPath = option(
         "DIR", "Gets a folder of links for each class.", default=None
     )
-    min_confidence: float = option("P", "Leave the label blank below this confidence.", default=0.0)
+    min_confidence: float = option(
+        "P", "Leave the label blank below this confidence, or if unfamiliar.", default=0.0
+    )
     max_error: float | None = option(
         "E", "Answer only where the error should stay under this.", default=None
     )
