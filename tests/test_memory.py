@@ -129,7 +129,7 @@ def test_running_out_of_memory_halves_the_micro_batch_and_goes_on(cli, data, tmp
     ]
     assert weights[0] == weights[1]
     outcome = cli("embed", tmp_path, data / "train", "--out", tmp_path / "e.npz")
-    assert outcome.status == 1 and "Out of memory" in outcome.err
+    assert outcome.status == 0  # embedding halves its batches too
 
 
 @pytest.mark.usefixtures("narrow")
