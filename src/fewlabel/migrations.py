@@ -35,7 +35,7 @@ def model_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """model.safetensors, without format 4's second classifier.
 
     Before format 4, an image was unfamiliar if its whitened length was over one. That is today's
-    novelty detector with its other two signals switched off.
+    novelty detector with its other signal switched off.
     """
     kept = {
         name.replace("encoder.encoders.", "encoder.ensemble.encoders.", 1): each
@@ -44,12 +44,11 @@ def model_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     }
     if "classifier.whitening" not in kept or "classifier.edge" in kept:
         return kept
-    width, directions = kept["classifier.whitening"].shape
+    directions = kept["classifier.whitening"].shape[1]
     return kept | {
-        "classifier.known": torch.zeros(3, width),
         "classifier.classes": torch.zeros(1, directions),
-        "classifier.usual": torch.tensor([1.0, _NEVER, _NEVER]),
-        "classifier.spread": torch.ones(3),
+        "classifier.usual": torch.tensor([1.0, _NEVER]),
+        "classifier.spread": torch.ones(2),
         "classifier.edge": torch.tensor(0.0),
     }
 

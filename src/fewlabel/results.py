@@ -404,7 +404,7 @@ class ExportResult:
     classes: list[str] | None
     difference: float  # the largest found between the export's outputs and the original's
     notes: list[str]
-    agreement: float | None = None  # with a joined model, of the plain one that stands in for it
+    agreement: float | None = None  # with the model that it was distilled from, if it was
     int8: Quantised | None = None
 
 

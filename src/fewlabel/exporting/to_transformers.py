@@ -13,7 +13,7 @@ from fewlabel.errors import InputError
 from fewlabel.exporting import shared
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.public import read_tensors
-from fewlabel.models.vit import ViT
+from fewlabel.models.vit import ViT, require_vit
 from fewlabel.runtime.files import write_tensors
 
 _RENAMES = {
@@ -32,7 +32,7 @@ _BICUBIC = 3  # as Pillow numbers it
 
 def require_supported(bundle: Bundle) -> ViT:
     refusal = "Only a plain ViT is written for transformers. Use --format onnx or timm."
-    vit = bundle.encoder.require_vit(refusal)
+    vit = require_vit(bundle.encoder, refusal)
     if vit.spec.mlp_width % vit.spec.width:
         raise InputError(refusal)
     return vit

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.methods.batch import Batch
 from fewlabel.models.encoder import Encoder
-from fewlabel.models.vit import ViT
+from fewlabel.models.vit import ViT, require_vit
 from fewlabel.runtime.config import Settings
 
 Widths = Annotated[tuple[PositiveInt, ...], Field(min_length=1)]  # of a head's layers
@@ -89,7 +89,8 @@ class MethodSettings(Settings, ABC):
         return False
 
     def require_vit(self, encoder: Encoder) -> ViT:
-        return encoder.require_vit(
+        return require_vit(
+            encoder,
             f"--method {self.name} works on patch tokens, so it needs a plain ViT. Give --init "
-            "a ViT, or use --init none with an architecture such as vit-tiny/8."
+            "a ViT, or use --init none with an architecture such as vit-tiny/8.",
         )

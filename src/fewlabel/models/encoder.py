@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from fewlabel.errors import InputError, first_line
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.progress import say
-
-if TYPE_CHECKING:
-    from fewlabel.models.vit import ViT
 
 Weights = dict[str, Tensor]
 
@@ -149,10 +146,6 @@ class Encoder(nn.Module, ABC):
 
     def to_timm(self, image_size: int) -> TimmModel:
         raise InputError("timm does not have this model's architecture. Use --format onnx.")
-
-    def require_vit(self, refusal: str) -> "ViT":
-        """This encoder, for work on a ViT's own tokens or weights. Other kinds raise `refusal`."""
-        raise InputError(refusal)
 
     def drop_paths(self, rate: float) -> None:
         """Stochastic depth: in training, skip branches with a chance that rises to `rate`."""

@@ -259,5 +259,9 @@ class ViT(Encoder):
         }
         return TimmModel(_TIMM_NAME, arguments, weights)
 
-    def require_vit(self, refusal: str) -> "ViT":
-        return self
+
+def require_vit(encoder: Encoder, refusal: str) -> ViT:
+    """The encoder, for work on a ViT's own tokens or weights. Other kinds raise `refusal`."""
+    if not isinstance(encoder, ViT):
+        raise InputError(refusal)
+    return encoder

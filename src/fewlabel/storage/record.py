@@ -143,7 +143,9 @@ class RunFolder:
             self._replaces_model = saved.result is not None
             self.record = saved.model_copy(update={"data": asked.data, "result": None})
         _prepare(path, is_run=saved is not None)
-        if saved and not saved.recipe:  # no plan, so no step that could be taken up again
+        if saved and not (
+            saved.recipe or saved.tuning
+        ):  # no plan, so no step that could be taken up again
             on_first((path / CHECKPOINT).unlink)(missing_ok=True)
 
     def save_stage(self, **results: Any) -> None:
