@@ -145,12 +145,12 @@ def test_new_rows_follow_the_old_ones_or_are_refused(data, tmp_path):
         opened(path, data)
 
 
-def test_images_confirmed_together_are_one_group(serving, data, tmp_path):
+def test_images_confirmed_together_are_marked_so(serving, data, tmp_path):
     with serving() as client:
-        for ids in ([0], [1, 2, 3], [4, 5], [6]):
-            assert client.post("/token/answer", json={"ids": ids, "label": "a"}).status_code == 200
+        for verb, ids in (("answer", [0]), ("confirm", [1, 2, 3]), ("confirm", [4])):
+            assert client.post(f"/token/{verb}", json={"ids": ids, "label": "a"}).status_code == 200
     labelled = as_fit_reads(tmp_path / "labels.csv", data)
-    assert len(labelled) == 7 and len(set(labelled.related(labelled.images))) == 4
+    assert (len(labelled), len(labelled.groups), len({*labelled.groups.values()})) == (5, 4, 2)
 
 
 @given(st.lists(st.text(" aA\n\t\"',=#é", min_size=1, max_size=4), min_size=1, max_size=3))
@@ -163,7 +163,7 @@ def test_whatever_is_typed_reads_back(data, tmp_path_factory, typed):
 
 def test_what_cannot_be_served_is_refused_at_once(cli, data, dinov2, tmp_path):
     words = ["label", dinov2, data / "train", "--no-browser", "--labels"]
-    assert "CSV UTF-8" in cli(*words, tmp_path / "labels.xlsx").err
+    assert "only CSV files" in cli(*words, tmp_path / "labels.xlsx").err
     with socket.create_server(("127.0.0.1", 0)) as taken:
         outcome = cli(*words, tmp_path / "labels.csv", "--port", taken.getsockname()[1])
     assert outcome.status == 2 and "--port" in outcome.err and not any(tmp_path.iterdir())
@@ -190,7 +190,9 @@ def test_the_browser_is_given_a_private_file_and_not_the_token(monkeypatch, caps
     monkeypatch.setattr(server, "make_app", lambda *_, **__: None)
     monkeypatch.setattr(server, "make_server", lambda *_, **__: SimpleNamespace(serve_forever=look))
     with server.listen(0) as listener:
-        server.serve(SimpleNamespace(file=SimpleNamespace(path="a.csv")), listener, browser=True)
+        server.serve(
+            SimpleNamespace(file=SimpleNamespace(path="a.csv")), listener, None, browser=True
+        )
     address = capsys.readouterr().err.split()[2]
     assert f"url={address}" in seen["text"] and address.split("/")[3] not in seen["argument"]
     assert not seen["mode"] & 0o077 and not seen["page"].exists()

@@ -116,6 +116,14 @@ def test_an_audit_sample_is_a_test_set(finished, cli, data, tmp_path):
     assert (result.test.count, result.images, result.unlabelled_used) == (20, 190, 178)
 
 
+def test_an_audit_draws_no_image_that_the_model_learnt_from(finished, data, tmp_path):
+    images, run, _ = finished
+    learnt = [row["path"] for row in rows(data / "labels.csv")]
+    for number, name in enumerate([*learnt, "down/down50.png"]):  # under other names, too
+        shutil.copy(images / name, tmp_path / f"{number}.png")
+    assert fewlabel.suggest(run, tmp_path, audit=True).paths == [f"{len(learnt)}.png"]
+
+
 def test_test_images_of_a_labelled_group_are_not_scored(data, dinov2, tmp_path):
     def table(name, numbers):
         lines = [

@@ -78,11 +78,8 @@ def _chosen(
     store: FeatureStore, images: Images, labelled: Labelled, options: SuggestOptions
 ) -> tuple[list[str], int]:
     """The names to label, and how many images they were chosen from."""
-    is_named = options.model.lower() != "none"
-    if are_embeddings(images) and is_named:
+    if are_embeddings(images) and options.names_model:
         say(f"IMAGES holds embeddings, so {options.model} is not used.")
-    if not (are_embeddings(images) or is_named):
-        raise InputError("Only embeddings need no MODEL. Name one, such as facebook/dinov2-small.")
     images, deadline = in_sample_order(images, options.seed), _deadline(options)
     settings = settings_for(options.model, options.images, stack=options.stack, seed=options.seed)
     seconds = _INDEX_SHARE * (deadline - time.monotonic())
@@ -113,8 +110,6 @@ def _chosen(
 def _for_audit(
     store: FeatureStore, images: Images, free: Images, options: SuggestOptions
 ) -> tuple[list[str], int]:
-    if options.model.lower() == "none":
-        raise InputError("--audit needs the model that is to be audited. Give its run as MODEL.")
     bundle = load_bundle(options.model)
     classifier, bundle = classifier_of(bundle), ready_for(bundle, images)
     free = in_sample_order(free, options.seed)

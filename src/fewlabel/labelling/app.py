@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 from flask import Flask, Response, abort, jsonify, request
 from pydantic import Field, ValidationError
@@ -13,13 +14,16 @@ from pydantic import Field, ValidationError
 from fewlabel.data.images.decode import decoded_or_reason
 from fewlabel.data.images.preview import as_jpeg
 from fewlabel.errors import InputError
-from fewlabel.labelling.presenter import Json, Presenter
+from fewlabel.labelling.presenter import GridRequest, Json, Presenter
 from fewlabel.labelling.session import LabellingSession
+from fewlabel.options.learning import FitOptions
+from fewlabel.results import FitResult
 from fewlabel.runtime.config import Settings
 
 _LONGEST_EDGES = {"small": 256, "large": 1280, "full": 16_384}  # browsers show no more than that
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
@@ -31,12 +35,23 @@ class _Images(Settings):
     keep: list[str] = Field(default_factory=list)  # classes that a change leaves as they are
 
 
+class _Grid(Settings):
+    ids: list[int]
+    label: str
+    exceptions: list[int] = Field(default_factory=list)
+
+
 class _Class(Settings):
     old: str
     label: str = ""
 
 
-def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) -> Flask:
+def make_app(
+    session: LabellingSession,
+    token: str,
+    finish: Callable[[], None],
+    fit: Callable[[FitOptions], FitResult] | None = None,
+) -> Flask:
     root, presenter, lock = f"/{token}", Presenter(session), threading.Lock()
     mimetypes.add_type("text/javascript", ".js")  # Windows may say otherwise, and modules need it
     app = Flask(__name__, static_url_path=f"{root}/static")
@@ -51,8 +66,8 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
 
     @app.after_request
     def add_headers(response: Response) -> Response:
-        response.headers.update(_HEADERS)
-        response.headers.setdefault("Cache-Control", "no-store")
+        for name, value in _HEADERS.items():
+            response.headers.setdefault(name, value)
         return response
 
     @app.errorhandler(InputError)
@@ -84,10 +99,11 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
         with turn():
             return presenter.gallery()
 
-    @app.get(f"{root}/similar/<int:number>")
-    def similar(number: int) -> list[Json]:
+    @app.post(f"{root}/grid")
+    def grid() -> Json:
+        asked = GridRequest.model_validate(request.get_json())
         with turn():
-            return presenter.similar(*presenter.names([number]))
+            return presenter.grid(asked)
 
     @app.get(f"{root}/image/<int:number>/<size>")
     def image(number: int, size: str) -> Response:
@@ -110,12 +126,22 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
         asked = _Images.model_validate(request.get_json())
         names = presenter.names(asked.ids)
         with turn():
-            if verb == "answer":
-                session.answer(names, asked.label)
+            if verb == "answer" and names[1:]:
+                session.confirm(names, asked.label)
+            elif verb == "answer":
+                session.answer(names[0], asked.label)
             elif verb == "change":
                 session.change(names, asked.label, asked.keep)
             else:
                 (session.clear if verb == "clear" else session.skip)(names)
+            return state()
+
+    @app.post(f"{root}/confirm")
+    def confirm() -> Json:
+        asked = _Grid.model_validate(request.get_json())
+        names, exceptions = presenter.names(asked.ids), presenter.names(asked.exceptions)
+        with turn():
+            session.confirm(names, asked.label, exceptions)
             return state()
 
     @app.post(f"{root}/<any(rename, merge, remove):verb>")
@@ -140,10 +166,27 @@ def make_app(session: LabellingSession, token: str, finish: Callable[[], None]) 
         with turn():
             return state(actions[verb]() or ())
 
+    @app.post(f"{root}/save")
+    def save() -> Json:
+        with turn():
+            session.save(fit or abort(404))
+            return state()
+
+    @app.get(f"{root}/report")
+    def report() -> Response:
+        """The page's last stop. The report states a policy of its own, which allows no script."""
+        if not (session.saved and session.saved.report):
+            abort(404)
+        policy = {"Content-Security-Policy": "frame-ancestors 'none'"}
+        text = Path(session.saved.report).read_bytes()
+        response = Response(text, mimetype="text/html", headers=policy)
+        response.call_on_close(finish)
+        return response
+
     @app.post(f"{root}/finish")
     def end() -> Response:
         with lock:  # with no refresh: a file that cannot be read must not keep the user here
-            response = jsonify(state())
+            response = jsonify(presenter.state([], is_last=True))
         response.call_on_close(finish)
         return response
 

@@ -1,8 +1,10 @@
 """What the labels so far say of the model that `fit` would make from them."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from fewlabel.classify.final import FittedClassifier
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.index.index import Index
 from fewlabel.models.classifier import Classifier
@@ -10,7 +12,7 @@ from fewlabel.pipeline.label_step import fit_labels
 from fewlabel.results import Advice, Doubt
 from fewlabel.tasks import Task
 
-_LEAST_ANSWERS = 30
+_LEAST_ANSWERS, _LEAST_SINGLE_ANSWERS = 30, 20
 _LEAST_FOR_A_CLASS = 3
 _MOST_IN_SPARSE_CLASSES = 0.1  # of the answers
 
@@ -31,7 +33,7 @@ def assess(index: Index, labelled: Labelled, *, seed: int) -> Assessment:
     """By the label step of `fit`. Every image of `labelled` must be readable."""
     if not labelled.is_varied:
         return Assessment()
-    fitted = fit_labels(index, labelled, weights=None, seed=seed)
+    fitted = fit_labels(index, labelled.interleaved(), weights=None, seed=seed)
     if why_no_estimate(labelled) or not fitted.judged.estimate:
         return Assessment(fitted.judged.classifier)
     return Assessment(fitted.judged.classifier, fitted.judged, fitted.doubts)
@@ -43,20 +45,21 @@ def why_no_estimate(labelled: Labelled) -> str:
     Cross-validation sees only classes that have several labels. While many answers are the first
     of their class, others are still to be found, and it would report the easy ones alone.
     """
-    answers: dict[str, set[str]] = {}
-    groups = labelled.related(labelled.labels) or labelled.labels
-    given = set(zip(labelled.labels.values(), groups, strict=True))
-    for label, group in given:
-        for name in labelled.syntax.classes_in(label):
-            answers.setdefault(name, set()).add(group)
-    count = len(given)
     if not labelled.is_varied:
         return "An estimate needs labels of two classes."
-    if count < _LEAST_ANSWERS:
-        grouped = " A group of images is one answer." if count < len(labelled) else ""
+    # Related images are one answer. Those of a grid are not related, but the model picked them.
+    picked = {n for n, group in labelled.groups.items() if group.startswith(CONFIRMED_TOGETHER)}
+    groups = labelled.related(labelled.labels) or labelled.labels
+    pairs = zip(labelled.labels.items(), groups, strict=True)
+    given = {(label, name if name in picked else group) for (name, label), group in pairs}
+    if len(given) < _LEAST_ANSWERS:
+        grouped = " Related images are one answer." if len(given) < len(labelled) else ""
         return f"An estimate would mislead before {_LEAST_ANSWERS} answers.{grouped}"
-    sparse = [len(own) for own in answers.values() if len(own) < _LEAST_FOR_A_CLASS]
-    if sum(sparse) > _MOST_IN_SPARSE_CLASSES * sum(map(len, answers.values())):
+    if len(given) - len(picked) < _LEAST_SINGLE_ANSWERS:
+        return f"An estimate would mislead before {_LEAST_SINGLE_ANSWERS} answers outside grids."
+    answers = Counter(name for label, _ in given for name in labelled.syntax.classes_in(label))
+    sparse = [count for count in answers.values() if count < _LEAST_FOR_A_CLASS]
+    if sum(sparse) > _MOST_IN_SPARSE_CLASSES * answers.total():
         return (
             f"An estimate would mislead while {len(sparse)} of the {len(answers)} classes have "
             f"under {_LEAST_FOR_A_CLASS} answers."

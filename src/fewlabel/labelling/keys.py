@@ -41,16 +41,21 @@ class ClassKeys:
         return cache_folder() / self._name
 
     def _assigned(self, classes: list[str]) -> dict[str, str]:
-        # A digit that starts a name belongs to that name. It is a key only if all such names are
-        # one digit long: with the classes 1 and 12, the first digit must wait for a second.
+        # A name that starts with a digit gets no key, unless it is that digit and no class is a
+        # longer number: with the classes 1 and 12, the first digit must wait for a second.
         numbered = [name for name in classes if name.startswith(_DIGITS)]
-        are_digits = all(name in _DIGITS for name in numbered)
-        keys = {name: name if are_digits else "" for name in numbered}
-        free = [digit for digit in _DIGITS if not any(n.startswith(digit) for n in numbered)]
+        are_digits = all(name in _DIGITS for name in numbered if name.isdecimal())
+        keys: dict[str, str] = {}
         for name in sorted(classes, key=lambda name: name not in self._current):
             key = self._remembered.get(name)
-            if name not in keys and (key == "" or key in free):
-                keys[name] = free.pop(free.index(key)) if key else ""
+            is_kept = key is not None and name not in _DIGITS
+            if is_kept and not (key and key in keys.values()):
+                keys[name] = key or ""
+        for name in numbered:
+            is_own = are_digits and name in _DIGITS and name not in keys.values()
+            keys.setdefault(name, name if is_own else "")
+        taken = {*keys.values(), *(name[0] for name in numbered)}
+        free = [digit for digit in _DIGITS if digit not in taken]
         for name in classes:
             if name not in keys:
                 keys[name] = free.pop(0) if free else ""

@@ -1,11 +1,43 @@
 """Which image comes next."""
 
+import hashlib
 from collections.abc import Container, Iterable, Iterator, Sequence
-from itertools import chain
+from heapq import nsmallest
+from itertools import chain, islice
 
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM
 from fewlabel.data.labels.label_file import LabelFile
 
 _MOST_CHOSEN = 500  # a plain list of every image, with more blank rows than this, is no choice
+_LARGEST_SAMPLE, _SAMPLE_SHARE = 100, 0.2
+_MOST_TAKEN = 0.1  # of the sample, that may have been labelled in another way
+
+
+class Sample:
+    """A random part of the collection that is asked about blind, and in order.
+
+    It is set aside from the start. Drawn later, it would hold only what the grids had left over.
+    """
+
+    def __init__(self, names: Sequence[str], file: LabelFile, seed: int) -> None:
+        def rank(name: str) -> bytes:  # so that it stays much the same when images are added
+            return hashlib.sha256(f"{seed} {name}".encode()).digest()
+
+        size = min(_LARGEST_SAMPLE, int(_SAMPLE_SHARE * len(names)))
+        self._names, self._file = nsmallest(size, names, key=rank), file
+
+    def waiting(self) -> list[str]:
+        """Its images without a label, or none once they could not stand for the collection."""
+        labelled = self._file.labelled
+        taken = [
+            n for n in self._names if n in labelled.labels and labelled.chosen.get(n) != RANDOM
+        ]
+        is_picked_over = any(
+            labelled.groups.get(name, "").startswith(CONFIRMED_TOGETHER) for name in taken
+        )
+        if is_picked_over or len(taken) > _MOST_TAKEN * len(self._names):
+            return []
+        return [name for name in self._names if name not in labelled.labels]
 
 
 class Order:
@@ -28,13 +60,15 @@ class Order:
             self.skipped.pop(name, None)
         self._returned = [*names, *filter(self.is_free, self._returned)]
 
-    def upcoming(self, suggested: Sequence[str], count: int) -> list[str]:
-        found: dict[str, None] = {}
-        for name in filter(self.is_free, self._candidates(suggested)):
-            found[name] = None
-            if len(found) == count:
-                break
-        return list(found)
+    def upcoming(self, suggested: Sequence[str], count: int, *, but: Container[str]) -> list[str]:
+        """The next images. Those of `but` come only if the user or the file asks for them."""
+        others = (name for name in chain(suggested, self._names) if name not in but)
+        free = filter(self.is_free, chain(self._returned, self.asked, others))
+        return [*islice(_without_repeats(free), count)]
+
+    def is_wanted(self, name: str) -> bool:
+        """Whether the user or the file has asked for this image, so that no other may go first."""
+        return name in self._returned or name in self.asked
 
     @property
     def asked(self) -> list[str]:
@@ -45,5 +79,10 @@ class Order:
             return file.asked if file.is_predictions or file.how_chosen(file.asked[0]) else []
         return file.asked
 
-    def _candidates(self, suggested: Sequence[str]) -> Iterator[str]:
-        return chain(self._returned, self.asked, suggested, self._names)
+
+def _without_repeats(names: Iterable[str]) -> Iterator[str]:
+    seen = set()
+    for name in names:
+        if name not in seen:
+            seen.add(name)
+            yield name

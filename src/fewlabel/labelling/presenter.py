@@ -2,16 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import Field
 
 from fewlabel.data.labels.columns import AUDIT, RANDOM
 from fewlabel.errors import InputError
 from fewlabel.labelling.session import LabellingSession
+from fewlabel.runtime.config import Settings
 from fewlabel.tasks import task_for
 
-_QUEUE, _GRID, _LATEST = 10, 24, 16
+_QUEUE, _LATEST = 10, 16
 
 Json = dict[str, Any]
+
+
+class GridRequest(Settings):
+    kind: Literal["surest", "unsure", "similar", "unfamiliar"]
+    size: int = Field(default=48, ge=1, le=200)
+    start: int = Field(default=0, ge=0)  # so many images are passed over
+    label: str | None = None  # whose guesses to show; by default, the next in turn
+    after: str | None = None  # the label of the grid before
+    examples: list[int] = Field(default_factory=list)  # to find more like
 
 
 class Presenter:
@@ -24,14 +36,17 @@ class Presenter:
             raise InputError("There is no such image. Reload the page.")
         return [self._names[number] for number in dict.fromkeys(numbers)]
 
-    def state(self, held: Sequence[str], returned: Sequence[str] = ()) -> Json:
+    def state(
+        self, held: Sequence[str], returned: Sequence[str] = (), *, is_last: bool = False
+    ) -> Json:
         """`held` are the images that the page will show next, and `returned` go before them."""
         session = self._session
         file, suggester, last = session.file, session.suggester, session.last
-        queue = session.order.upcoming(suggester.suggested, _QUEUE)
+        queue = session.queue(_QUEUE, () if returned else held)
         suggester.shown = [name for name in (*held, *queue) if not session.is_blind(name)]
         suggester.wake()
-        counts, doubtful, standing = file.labelled.counts(), session.doubts(), session.standing()
+        counts, doubtful = file.labelled.counts(), session.doubts()
+        standing = session.standing(is_last=is_last)
         return {
             "file": file.path.name,
             "toggles": not file.syntax.is_exclusive,
@@ -48,6 +63,7 @@ class Presenter:
             "last": {
                 "text": last.text,
                 "image": self._numbers[last.images[0]] if last.images else None,
+                "is_grid": last.is_grid,
             },
             "can_undo": bool(session.history.done),
             "can_redo": bool(session.history.undone),
@@ -59,13 +75,54 @@ class Presenter:
             "advice": standing.advice.replace("`", ""),
             "progress": suggester.progress,
             "problem": suggester.problem,
+            "is_current": suggester.is_current or not suggester.learns,
+            "has_grids": suggester.learns and not session.options.random,
+            "can_confirm": suggester.guessed() is not None,
+            "model": {
+                "folder": str(session.saving_to or session.model_folder()),
+                "is_saving": bool(session.saving_to),
+                "stage": suggester.stage,
+                "is_saved": bool(session.saved),
+                "has_report": bool(session.saved and session.saved.report),
+                "problem": session.not_saved,
+            },
         }
 
-    def similar(self, name: str) -> list[Json]:
-        def is_wanted(other: str) -> bool:
-            return self._session.order.is_free(other) and not self._session.is_blind(other)
+    def grid(self, asked: GridRequest) -> Json:
+        """Images to answer at once, and any that is to be asked about blind before them."""
+        session, label, counts = self._session, asked.label, dict[str, int]()
+        if asked.kind == "similar":
+            examples = self.names(asked.examples)
+            known = [*filter(None, map(session.file.labelled.labels.get, examples))]
+            label = label or next(iter(known), None)
+            names = session.similar(examples, label)
+        elif asked.kind == "unfamiliar":
+            names, label = session.unfamiliar(), None
+        else:
+            guessed = session.guessed(surest=asked.kind == "surest")
+            counts = {own: len(guessed[own]) for own in sorted(guessed)}
+            if label not in guessed:
+                label = self._next_in_turn(guessed, asked.size, asked.after)
+            names = guessed.get(label or "", [])
+        start = asked.start if asked.start < len(names) else 0
+        return {
+            "label": label,
+            "items": [
+                {"id": self._numbers[name], "name": name}
+                for name in names[start : start + asked.size]
+            ],
+            "start": start,
+            "total": len(names),
+            "counts": [*counts.items()],
+            "blind": self._offers(session.blind_before_grid()),
+        }
 
-        return self._offers([name, *self._session.suggester.similar(name, is_wanted, _GRID - 1)])
+    @staticmethod
+    def _next_in_turn(guessed: dict[str, list[str]], size: int, after: str | None) -> str | None:
+        """Classes take turns, so that none outgrows the others. The fullest grids go first."""
+        in_turn = sorted(guessed, key=lambda label: (label <= (after or ""), label))
+        others = [label for label in in_turn if label != after] or in_turn
+        return max(others, key=lambda label: min(len(guessed[label]), size), default=None)
 
     def gallery(self) -> Json:
         """The labelled images by class, the doubtful ones first."""

@@ -4,7 +4,7 @@ import secrets
 import socket
 import threading
 import webbrowser
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,8 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 from fewlabel.errors import InputError
 from fewlabel.labelling.app import make_app
 from fewlabel.labelling.session import LabellingSession
+from fewlabel.options.learning import FitOptions
+from fewlabel.results import FitResult
 from fewlabel.runtime.progress import say
 
 _LOOPBACK = "127.0.0.1"
@@ -34,9 +36,15 @@ def listen(port: int) -> socket.socket:
         ) from error
 
 
-def serve(session: LabellingSession, listener: socket.socket, *, browser: bool) -> None:
+def serve(
+    session: LabellingSession,
+    listener: socket.socket,
+    fit: Callable[[FitOptions], FitResult],
+    *,
+    browser: bool,
+) -> None:
     token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
-    app = make_app(session, token, finish=lambda: server.shutdown())
+    app = make_app(session, token, finish=lambda: server.shutdown(), fit=fit)
     server = make_server(
         _LOOPBACK, port, app, threaded=True, request_handler=_Quiet, fd=listener.fileno()
     )

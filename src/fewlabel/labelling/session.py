@@ -1,29 +1,34 @@
 """The labelling session, apart from the web: what each of the user's actions does."""
 
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 from filelock import Timeout
 
+from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
 from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import AUDIT, CONFIRMED_TOGETHER, RANDOM, SUGGESTED
+from fewlabel.data.labels.columns import AUDIT, CONFIRMED_TOGETHER, RANDOM, SUGGESTED, Columns
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
-from fewlabel.errors import InputError, counted, some_of
+from fewlabel.data.labels.working_copy import update_copy
+from fewlabel.data.scenes.cutting import large_image_notes
+from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.build import growing_indexes
 from fewlabel.index.index import Index
 from fewlabel.labelling.history import History, Step
 from fewlabel.labelling.keys import ClassKeys
-from fewlabel.labelling.order import Order
+from fewlabel.labelling.order import Order, Sample
 from fewlabel.labelling.standing import (
     Standing,
     as_addition,
+    fit_options,
     is_sample,
     of_predictions,
     of_sample,
@@ -32,11 +37,18 @@ from fewlabel.labelling.standing import (
 from fewlabel.labelling.suggester import Suggester
 from fewlabel.models.bundle import Bundle, columns_for, load_bundle, ready_for, saved_tiling
 from fewlabel.options.labelling import LabelOptions
+from fewlabel.options.learning import FitOptions
 from fewlabel.recipes.settings import settings_for
-from fewlabel.results import Doubt, LabelResult, skipped_list
+from fewlabel.results import Doubt, FitResult, LabelResult, skipped_list
 from fewlabel.runtime.files import holding
 from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import say
+from fewlabel.runtime.system import shell_command
+
+_ANSWERS_A_BLIND_ONE = 3  # or one grid
+_FIRST_BLIND_AFTER = 10  # labels; before that, each had better teach the model
+_MOST_REFUSALS = 2  # of guesses for one image, after which it is asked about by itself
+_DEFAULT_SIZE = 224  # px, the most at which the default encoders see an image
 
 
 class LabellingSession:
@@ -57,7 +69,10 @@ class LabellingSession:
         self.history, self.last = History(), Step("")
         self._keys, self._unreadable = ClassKeys(file.path), store.skipped
         self._has_classifier = own is not None
-        self._checked: dict[str, str] = {}  # labels that were given or confirmed in the gallery
+        self._sample, self._blind = Sample(list(images), file, options.seed), dict[str, None]()
+        self.saving_to: Path | None = None  # the folder, while the model is being saved
+        self.saved: FitResult | None = None
+        self.not_saved = ""  # why
         # Classes that are listed even without a label. All others last only as long as their rows.
         self._offered = own.classifier.classes if own and own.classifier else ()
         self.suggester = Suggester(
@@ -85,6 +100,11 @@ class LabellingSession:
         self._offered = tuple(name for name in self._offered if name not in gone)
         only_checks = self._has_classifier and self.file.is_predictions
         self.suggester.learns = not (only_checks or self._only_measures())
+        # A file's blank rows and a model's answers are what the user came to label.
+        is_wanted = self.suggester.learns and not (self.options.random or self.file.is_predictions)
+        waiting = self._sample.waiting() if is_wanted else []
+        asked = set(self.order.asked)
+        self._blind = dict.fromkeys(name for name in waiting if name not in asked)
 
     def guesses_with_own(self) -> bool:
         """Whether the given model's classifier knows more than one from this file would."""
@@ -100,11 +120,57 @@ class LabellingSession:
         """Why an image without a label is offered. A blank row says so itself, or nobody knows."""
         if self.file.how_chosen(name) or name in self.order.asked:
             return self.file.how_chosen(name)
-        return RANDOM if self.options.random else SUGGESTED
+        return RANDOM if self.is_blind(name) else SUGGESTED
 
     def is_blind(self, name: str) -> bool:
         """Whether the model must not sway this image's label, which is to measure it."""
-        return self.options.random or self.file.how_chosen(name) in (RANDOM, AUDIT)
+        is_drawn = self.file.how_chosen(name) in (RANDOM, AUDIT)
+        return self.options.random or is_drawn or name in self._blind
+
+    def queue(self, length: int, held: Sequence[str] = ()) -> list[str]:
+        """The next images, of which every fourth is blind. The page has fixed those `held`."""
+        held = [*filter(self.order.is_free, held)]
+        blind = [name for name in self._free_blind() if name not in held]
+        chosen = self.order.upcoming(self.suggester.suggested, length + len(held), but=self._blind)
+        chosen, queue = [name for name in chosen if name not in held], list[str]()
+        answers, has_begun = len(self.history.since_blind()), self._has_begun()
+        while len(queue) < length and (held or chosen or blind):
+            is_due = has_begun and answers >= _ANSWERS_A_BLIND_ONE
+            goes_first = not chosen or (is_due and not self.order.is_wanted(chosen[0]))
+            queue.append((held or (blind if blind and goes_first else chosen)).pop(0))
+            answers = 0 if queue[-1] in self._blind else answers + 1
+        return queue
+
+    def blind_before_grid(self) -> list[str]:
+        """The image to ask about before the next grid, if there is one."""
+        is_due = self._has_begun() and any(step.is_grid for step in self.history.since_blind())
+        return self._free_blind()[:1] if is_due else []
+
+    def guessed(self, *, surest: bool = True) -> dict[str, list[str]]:
+        """The images that a grid may show, by the model's guess for them."""
+        if not (found := self.suggester.guessed()):
+            return {}
+        pool, classifier = found
+        refused, classes = self.history.refused(), self.classes()
+        names = [
+            name
+            for name in self._for_grids(pool.names)
+            if len(refused.get(name, ())) < _MOST_REFUSALS
+        ]
+        return {
+            label: own if surest else own[::-1]
+            for label, own in pool.by_guess(classifier, names, refused).items()
+            if all(name in classes for name in self.file.syntax.classes_in(label))
+        }
+
+    def similar(self, examples: Sequence[str], label: str | None) -> list[str]:
+        """The images most like these, but for any that are known not to have this label."""
+        refused, found = self.history.refused(), [*examples, *self.suggester.similar(examples)]
+        return [n for n in self._for_grids(dict.fromkeys(found)) if label not in refused.get(n, ())]
+
+    def unfamiliar(self) -> list[str]:
+        pool = self.suggester.pool
+        return self._for_grids(pool.least_familiar(self.file.labelled)) if pool else []
 
     def doubts(self) -> list[Doubt]:
         """The doubtful labels that still stand and have not been checked, the worst first."""
@@ -114,18 +180,24 @@ class LabellingSession:
             for doubt in self.suggester.assessment.doubts
             if labels.get(doubt.path) == doubt.label
             and all(name in classes for name in self.file.syntax.classes_in(doubt.likely))
-            and self._checked.get(doubt.path) != doubt.label
+            and not self.file.is_checked(doubt.path)
             and not self.is_blind(doubt.path)
         ]
 
-    def standing(self) -> Standing:
+    def standing(self, *, is_last: bool = False) -> Standing:
+        """The page shows the model's latest word, but the last must be about the last labels."""
         labelled = self.file.labelled
         if self.file.is_predictions:
             return of_predictions(self.file)
         if self._only_measures():
             return of_sample(labelled, self.options)
+        is_stale = is_last and not self.suggester.is_current
         standing = of_training(
-            labelled, self.suggester.assessment, len(self.doubts()), self.options
+            labelled,
+            None if is_stale else self.suggester.assessment,
+            self.options,
+            doubts=len(self.doubts()),
+            has_more=any(map(self.order.is_free, self.images)),
         )
         return (
             as_addition(standing, self.options)
@@ -133,24 +205,35 @@ class LabellingSession:
             else standing
         )
 
-    def answer(self, names: Sequence[str], typed: str) -> None:
-        """Images that were confirmed together are a group, or they would flatter the estimate."""
+    def answer(self, name: str, typed: str) -> None:
+        """An exception from a grid is marked as a grid's images are."""
+        (label, shown), is_blind = self._class_for(typed), name in self._blind
+        group = f"{CONFIRMED_TOGETHER}{name}" if name in self.history.refused() else ""
+        change = self.file.assign([name], label, group=group, chosen=self.how_chosen(name))
+        self._record(
+            Step(f"{shown} for {name}", change, (name,), is_single=True, is_blind=is_blind)
+        )
+
+    def confirm(self, names: Sequence[str], typed: str, exceptions: Sequence[str] = ()) -> None:
+        """Answer a grid. Its group tells the estimate that the model picked these images."""
         label, shown = self._class_for(typed)
-        group = f"{CONFIRMED_TOGETHER}{names[0]}" if names[1:] else ""
-        change = self.file.assign(names, label, group=group, chosen=self.how_chosen(names[0]))
-        self._record(Step(f"{shown} for {_some(names)}", change, tuple(names)))
+        group = f"{CONFIRMED_TOGETHER}{names[0]}" if names else ""
+        change = self.file.assign(names, label, group=group, chosen=SUGGESTED)
+        text = f"{shown} for {_some(names)}" + (
+            f", but not {len(exceptions)}" if exceptions else ""
+        )
+        refused = dict.fromkeys(exceptions, label)
+        self._record(Step(text, change, (*names, *exceptions), refused=refused, is_grid=True))
 
     def change(self, names: Sequence[str], typed: str, keep: Collection[str] = ()) -> None:
         """Images that have any of the classes `keep` have them afterwards too."""
         label, shown = self._class_for(typed)
         old = {self.file.labelled.labels.get(name) for name in names} - {label, None}
         instead = f", in place of “{old.pop()}”" if len(old) == 1 else ""
-        change = self.file.relabel(names, label, keep=keep)
-        self._checked |= {name: self.file.labelled.labels.get(name, label) for name in names}
+        change = self.file.relabel(names, label, keep=keep, checked=True)
+        is_kept = all(edit.before["label"] == edit.after["label"] for edit in change.values())
         shown += ", and other classes as they were," if keep else ""
-        text = (
-            f"{shown} for {_some(names)}{instead}" if change else f"Kept {shown} for {_some(names)}"
-        )
+        text = f"{'Kept ' if is_kept else ''}{shown} for {_some(names)}{instead}"
         self._record(Step(text, change, tuple(names)))
 
     def clear(self, names: Sequence[str]) -> None:
@@ -159,7 +242,8 @@ class LabellingSession:
 
     def skip(self, names: Sequence[str]) -> None:
         self.order.skip(names)
-        self._record(Step(f"Skipped {_some(names)}", images=tuple(names), is_skip=True))
+        text, is_blind = f"Skipped {_some(names)}", names[0] in self._blind
+        self._record(Step(text, images=tuple(names), is_skip=True, is_blind=is_blind))
 
     def skipped(self) -> list[str]:
         return [name for name in self.order.skipped if name not in self.file.labelled.labels]
@@ -203,18 +287,66 @@ class LabellingSession:
     def redo(self) -> list[str]:
         return self._reverse(self.history.undone, self.history.done, is_undo=False)
 
+    def model_folder(self) -> Path:
+        """A new folder beside the labels."""
+        path = self.file.path
+        names = (f"{path.stem}-model{f'-{n}' if n > 1 else ''}" for n in count(1))
+        return next(each for each in map(path.with_name, names) if not each.exists())
+
+    def save(self, fit: Callable[[FitOptions], FitResult]) -> None:
+        """Begin the `fit` that would otherwise be the user's next command."""
+        if self.saving_to or self.saved:
+            return
+        if not self.standing().may_save:
+            raise InputError("These labels cannot make a model. Finish without one.")
+        self.saving_to, self.not_saved = (folder := self.model_folder()), ""
+
+        def run() -> None:
+            try:
+                self.saved = fit(fit_options(self.options, self.file, folder))
+            except Exception as error:  # whatever it is, the page must tell of it
+                self.not_saved = f"The model was not saved: {first_line(error)}"
+            self.saving_to = None
+
+        self.suggester.after_growing(run)
+
     def result(self) -> LabelResult:
-        now = self.standing()
+        now = self.standing(is_last=True)
+        estimate, advice, command = now.estimate, f"{now.basis} {now.advice}".strip(), now.command
+        if saved := self.saved:
+            estimate, advice = saved.estimate, f"The model is saved in {saved.model}."
+            advice += f" Its report is {saved.report}." if saved.report else ""
+            words = ["fewlabel", "predict", saved.model, str(self.options.images)]
+            command = shell_command([*words, "--out", "predictions.csv"])
         return LabelResult(
             str(self.file.path),
             self.file.added,
             self.file.labelled.counts(),
-            now.estimate,
+            estimate,
             skipped_list(self._unreadable),
-            f"{now.basis} {now.advice}",
-            now.command,
+            advice,
+            command,
             len(self.file.labelled),
         )
+
+    def _has_begun(self) -> bool:
+        return len(self.file.labelled) >= _FIRST_BLIND_AFTER
+
+    def _free_blind(self) -> list[str]:
+        return [*filter(self.order.is_free, self._blind)]
+
+    def _for_grids(self, names: Iterable[str]) -> list[str]:
+        """What is left of the sample joins the grids only when they have no other image."""
+        if self.options.random:
+            return []
+        drawn = {name for name in self.file.asked if self.file.how_chosen(name) in (RANDOM, AUDIT)}
+        refused = self.history.refused()
+        has_others = any(
+            self.order.is_free(name) and name not in self._blind and name not in refused
+            for name in self.images
+        )
+        kept_back = drawn | self._blind.keys() if has_others else drawn
+        return [name for name in names if self.order.is_free(name) and name not in kept_back]
 
     def _only_measures(self) -> bool:
         """Whether the file is a sample to measure a finished model on, and nothing else."""
@@ -246,9 +378,10 @@ class LabellingSession:
         self._record(Step(f"{text} ({counted(len(change), 'label')})", change, offered=before))
 
     def _record(self, step: Step) -> None:
-        if step.change or step.is_skip or step.offered is not None:
+        if step.change or step.is_skip or step.refused or step.offered is not None:
             self.history.add(step)
         self.last = step
+        self.refresh()
 
     def _reverse(self, source: list[Step], target: list[Step], *, is_undo: bool) -> list[str]:
         if not source:
@@ -264,12 +397,13 @@ class LabellingSession:
             text = f"{text}. {kept}" if change else f"Nothing was changed. {kept}"
         if change or not spared:
             target.append(replace(step, change=change, offered=offered))
-        self.last = Step(text, images=step.images)
+        self.last = Step(text, images=step.images, is_grid=step.is_grid)
+        self.refresh()
         if not is_undo:
             self.order.skip(step.images if step.is_skip else ())
             return []
         returned = [name for name in step.images[:1] if name not in self.file.labelled.labels]
-        self.order.bring_back(returned)
+        self.order.bring_back([] if step.is_grid else returned)
         return returned
 
 
@@ -279,7 +413,7 @@ def _some(names: Sequence[str]) -> str:
 
 @contextmanager
 def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
-    source, path, seed = options.images, options.labels.resolve(), options.seed
+    source, path, seed = options.images, options.answers.resolve(), options.seed
     assert isinstance(source, Path)
     every = scan(source, tiling=options.tiling(saved_tiling(options.model)))
     if odd := [name for name in every if not can_name(name)]:
@@ -287,14 +421,23 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     images = in_sample_order({name: every[name] for name in every if can_name(name)}, seed)
     if options.random:
         images = {name: images[name] for name in random.Random(seed).sample([*images], len(images))}
-    bundle = ready_for(load_bundle(options.model), every, options.bands, options.stack)
-    columns = columns_for(options.model, options.columns)
-    own = bundle if bundle.classifier and bundle.classifier.syntax == columns.syntax else None
+    columns, own = columns_for(options.model, options.columns), None
+    if options.names_model:  # the default is left to load behind the page
+        bundle = ready_for(load_bundle(options.model), every, options.bands, options.stack)
+        own = bundle if bundle.classifier and bundle.classifier.syntax == columns.syntax else None
+        bands = bundle.bands
+    else:
+        bands = measure_bands(every, options.bands, stack=options.stack)
+        for note in large_image_notes(every, _DEFAULT_SIZE):
+            say(note)
     store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
-    viewer = Viewer(bundle.bands, options.show_bands)
+    viewer = Viewer(bands, options.show_bands)
     settings = settings_for(options.model, source, stack=options.stack, seed=seed)
     indexes = growing_indexes(in_sample_order(every, seed), options, settings, store)
     with _locked(path):
+        if options.answers != options.labels:
+            update_copy(path, options.labels, images, source, columns)
+            columns = Columns(syntax=columns.syntax)
         file = LabelFile(path, every, source, columns)
         session = LabellingSession(store, own, images, file, viewer, options, indexes)
         with session.suggester.working():

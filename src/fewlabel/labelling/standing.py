@@ -3,19 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from fewlabel.classify.advice import ENOUGH_RANDOM
+from fewlabel.classify.advice import ENOUGH_RANDOM, check_first
 from fewlabel.data.labels.columns import AUDIT, RANDOM
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import counted
 from fewlabel.labelling.assessment import Assessment, why_no_estimate
+from fewlabel.options.declaration import flag
 from fewlabel.options.labelling import LabelOptions
-from fewlabel.options.learning import DEFAULT_START
+from fewlabel.options.learning import FitOptions
+from fewlabel.options.shared import (
+    BandOptions,
+    ColumnOptions,
+    DeviceOptions,
+    SeedOption,
+    TileOptions,
+)
 from fewlabel.results import Estimate
 from fewlabel.runtime.run_files import RUN_RECORD
 from fewlabel.runtime.system import shell_command
 from fewlabel.tasks import task_for
+
+_NONE_LEFT = "No image is left to label."
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Standing:
     command: str = ""
     estimate: Estimate | None = None
     may_stop: bool = False
+    may_save: bool = False  # whether `command` makes a model that the page can save
 
 
 def is_sample(labelled: Labelled) -> bool:
@@ -34,14 +46,20 @@ def is_sample(labelled: Labelled) -> bool:
 
 
 def of_training(
-    labelled: Labelled, assessment: Assessment, doubts: int, options: LabelOptions
+    labelled: Labelled,
+    assessment: Assessment | None,  # None if it would be out of date
+    options: LabelOptions,
+    *,
+    doubts: int,
+    has_more: bool,  # images to label
 ) -> Standing:
     task = task_for(labelled.syntax)
     command = fit_command(options, task.wording.flags) if labelled.is_varied else ""
     lack = why_no_estimate(labelled)
-    if lack or assessment.judged is None:
-        lack = lack or "The model is at work on one."
-        return Standing("No estimate yet", lack, "Label more images.", command)
+    if lack or assessment is None or assessment.judged is None:
+        text = "" if not lack else "Label more images." if has_more else _NONE_LEFT
+        lack = lack or "The model has not caught up with these labels."
+        return Standing("No estimate yet", lack, text, command, None, not has_more, bool(command))
     drawn = labelled.how_chosen(labelled.labels).count(RANDOM)
     if drawn == len(labelled):
         source = "which are a random sample"
@@ -50,10 +68,13 @@ def of_training(
     else:
         source = "which are not a random sample"
     advice = assessment.advice(task, doubts=doubts)
-    may_stop = advice.action != "label"
-    text = f"These labels are enough to run fit. {advice.text}" if may_stop else advice.text
+    if advice.action != "label":
+        text = f"These labels are enough to run fit. {advice.text}"
+    else:
+        text = advice.text if has_more else check_first(doubts) + _NONE_LEFT
     basis = f"As fit would estimate it from your {len(labelled):,} labels, {source}."
-    return Standing("", basis, text, command, assessment.judged.estimate, may_stop)
+    may_stop = advice.action != "label" or not has_more
+    return Standing("", basis, text, command, assessment.judged.estimate, may_stop, may_save=True)
 
 
 def as_addition(standing: Standing, options: LabelOptions) -> Standing:
@@ -62,11 +83,11 @@ def as_addition(standing: Standing, options: LabelOptions) -> Standing:
         f"This file has none of the labels that {options.model} learnt from. To keep those, add "
         "their rows before you run fit."
     )
-    return replace(standing, advice=f"{lack} {standing.advice}")
+    return replace(standing, advice=f"{lack} {standing.advice}", may_save=False)
 
 
 def of_sample(labelled: Labelled, options: LabelOptions) -> Standing:
-    known = {"RUN": options.model, "IMAGES": str(options.images), "SAMPLE": str(options.labels)}
+    known = {"RUN": options.model, "IMAGES": str(options.images), "SAMPLE": str(options.answers)}
     words = task_for(labelled.syntax).wording.sample_command.split()
     command = shell_command(
         [*(known.get(word, word) for word in words), *_column_flags(options), *options.tile_flags]
@@ -96,17 +117,35 @@ def of_predictions(file: LabelFile) -> Standing:
 
 
 def fit_command(options: LabelOptions, flags: Sequence[str] = ()) -> str:
-    words = ["fewlabel", "fit", str(options.images), "--labels", str(options.labels), *flags]
+    words = ["fewlabel", "fit", str(options.images), "--labels", str(options.answers), *flags]
     words += ["--bands", *map(str, options.bands)] if options.bands else []
     words += ["--stack", options.stack] if options.stack else []
     words += options.tile_flags
-    if Path(options.model, RUN_RECORD).exists():
-        words += ["--init", options.model, "--steps", "0"]
-    elif options.model != DEFAULT_START:
-        words += ["--init", options.model]
+    words += ["--seed", str(options.seed)] if options.seed else []
+    words += [word for name, value in _start(options).items() for word in (flag(name), str(value))]
     return shell_command([*words, *_column_flags(options), "--out", "NEW_RUN"])
 
 
+def fit_options(options: LabelOptions, file: LabelFile, out: Path) -> FitOptions:
+    """What `fit_command` says, for the page to run."""
+    groups = (BandOptions, TileOptions, SeedOption, DeviceOptions)
+    same = {name: value for group in groups for name, value in options.values_of(group).items()}
+    same |= options.values_of(ColumnOptions) if options.answers == options.labels else {}
+    multi_label = not file.syntax.is_exclusive
+    return FitOptions(
+        options.images, file.path, out, multi_label=multi_label, **same, **_start(options)
+    )
+
+
+def _start(options: LabelOptions) -> dict[str, Any]:
+    """The options with which `fit` finds the page's index."""
+    if Path(options.model, RUN_RECORD).exists():
+        return {"init": options.model, "steps": 0}
+    return {"init": options.model} if options.names_model else {}
+
+
 def _column_flags(options: LabelOptions) -> list[str]:
+    if options.answers != options.labels:  # a copy has the usual columns
+        return []
     flags = ["--path-column", options.path_column] if options.path_column else []
     return flags + (["--label-column", options.label_column] if options.label_column else [])

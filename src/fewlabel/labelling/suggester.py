@@ -8,11 +8,14 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import first_line
 from fewlabel.features.digests import digests
@@ -20,14 +23,16 @@ from fewlabel.features.extract import Features
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.index import Index
 from fewlabel.labelling.assessment import Assessment, assess
-from fewlabel.losses.numerics import unit
+from fewlabel.labelling.pool import Pool
 from fewlabel.models.bundle import Bundle
+from fewlabel.models.classifier import Classifier
 from fewlabel.runtime.progress import reporting_to, say, silence
 from fewlabel.tasks import task_for
 
 _MOST_CANDIDATES = 5000  # images to choose among
 _ROUND, _LABELS_A_ROUND = 25, 12
 _GUESSES = 3
+_FEWEST_FREE, _FURTHER = 500, 128  # with fewer images left to offer, so many more are read
 _MOST_DIGESTS = 500  # labelled images that are compared with those the model learnt from
 
 
@@ -41,14 +46,26 @@ class Guess:
 class _State:
     """What was made of one index. Features of different indexes cannot be compared."""
 
-    index: Index | None = None
+    pool: Pool | None = None
     labelled: Labelled = field(default_factory=lambda: Labelled({}, {}))
+    asked: Labelled | None = None  # those labels, with any of unreadable images
     assessment: Assessment = field(default_factory=Assessment)
     shown: dict[str, Tensor] = field(default_factory=dict)  # features of the images on show
 
 
 class _Stopped(BaseException):
     """The page has finished, so work that is under way is dropped."""
+
+
+class _Interruptible(TorchFunctionMode):
+    """Calls `check` before each of this thread's tensor operations, for work with no progress."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._check = check
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._check()
+        return func(*args, **(kwargs or {}))
 
 
 class Suggester:
@@ -70,7 +87,9 @@ class Suggester:
         self._labelled, self._passed, self._suggests, self._seed = labelled, passed, suggests, seed
         self._state, self._is_growing = _State(), True
         self._own_features, self._digests = dict[str, Tensor](), dict[str, int]()
-        self._suggested_at: tuple[int, Index | None] = (0, None)
+        self._suggested_from: Index | None = None
+        self._threads: list[threading.Thread] = []
+        self._stage = ""  # of the work on the index, or of what follows it
         self._wake, self._wanted, self._stop = (threading.Event() for _ in range(3))
         self.index: Index | None = None  # the latest
         self.shown: Sequence[str] = ()  # set by the page
@@ -81,17 +100,27 @@ class Suggester:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        jobs = (self._keep_growing, self._keep_fitting)
-        threads = [threading.Thread(target=self._guarded, args=[job]) for job in jobs]
-        for thread in threads:
-            thread.start()
+        self._start(self._keep_growing)
+        self._start(self._keep_fitting)
         try:
             yield
         finally:
             for event in (self._stop, self._wanted, self._wake):
                 event.set()
-            for thread in threads:
+            for thread in self._threads:
                 thread.join()
+
+    def after_growing(self, job: Callable[[], None]) -> None:
+        """Run `job` in the background, once the index is that of `fit`."""
+
+        def wait_and_run() -> None:
+            self._threads[0].join()
+            self._check_stop()
+            self._stage = ""
+            with reporting_to(self._note_stage):
+                job()
+
+        self._start(wait_and_run)
 
     def wake(self) -> None:
         self._wake.set()
@@ -101,12 +130,38 @@ class Suggester:
         return self._state.assessment
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """How many images the guesses rest on, and how many they may come to."""
-        index = self._state.index
-        seen = len(index.names) if index else 0
-        is_behind = self._is_growing or index is not self.index
-        return seen, len(self._images) if self.learns and is_behind else seen
+    def pool(self) -> Pool | None:
+        return self._state.pool
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the assessment is of the labels as they are now."""
+        return self._state.asked == self._labelled()
+
+    @property
+    def progress(self) -> str:
+        """What the model is doing besides following the labels, or a blank."""
+        pool, total = self.pool, len(self._images)
+        if self.problem or not self.learns:
+            return ""
+        if not pool:
+            return "The model is starting. You need not wait for it."
+        if not self._is_growing and pool.index is self.index:
+            return ""
+        seen = min(len(pool.names), total)
+        return (
+            f"The model has seen {seen:,} of {total:,} images, and is still learning{self.stage}."
+        )
+
+    @property
+    def stage(self) -> str:
+        return self._stage and f" ({self._stage})"
+
+    def guessed(self) -> tuple[Pool, Classifier] | None:
+        """The images that the model has read, with a classifier for their features."""
+        state = self._state
+        classifier = state.assessment.classifier
+        return (state.pool, classifier) if state.pool and classifier else None
 
     def guesses(self, name: str, classes: Container[str], *, own: bool) -> list[Guess]:
         """The likeliest classes, by the given model's `own` classifier or else by the labels'.
@@ -128,13 +183,9 @@ class Suggester:
         ]
         return found if found and found[0].label == best[0][1] else []
 
-    def similar(self, name: str, wanted: Callable[[str], bool], count: int) -> list[str]:
+    def similar(self, examples: Sequence[str]) -> list[str]:
         state = self._state
-        if state.index is None or (features := _features(state, name)) is None:
-            return []
-        order = (unit(state.index.features) @ unit(features)).argsort(descending=True)
-        nearest = (state.index.names[row] for row in order.tolist())
-        return [*islice((other for other in nearest if other != name and wanted(other)), count)]
+        return state.pool.like(examples, state.shown) if state.pool else []
 
     def grow(self) -> bool:
         """Make the next, larger index. Returns whether there was one."""
@@ -157,20 +208,40 @@ class Suggester:
             return
         labelled, state = self._labelled(), self._state
         known, features = index.read(labelled.images), index.read(shown).by_name()
-        readable = labelled.only(known.names)
-        if index is state.index:
+        readable, pool = labelled.only(known.names), state.pool
+        if pool and pool.index is index:
             state = self._state = replace(state, shown=features)
-        if index is not state.index or readable != state.labelled:
-            assessment = assess(index, readable, seed=self._seed)
+        with _Interruptible(self._check_stop):
+            if not (pool and pool.index is index):
+                pool = Pool.of(index)
+            is_same = pool is state.pool and readable == state.labelled
+            assessment = state.assessment if is_same else assess(index, readable, seed=self._seed)
+        if not is_same:
             self._check_against_own(readable)
-            self._state = _State(index, readable, assessment, features)
+        self._state = _State(pool, readable, labelled, assessment, features)
         if self._suggests:
-            self._suggest(index, labelled, known)
+            self._suggest(pool, labelled, known)
+            self._read_further(pool, labelled)
+
+    def _start(self, job: Callable[[], None]) -> None:
+        # A second Ctrl-C need not wait for a daemon, as while a model is being downloaded.
+        thread = threading.Thread(target=self._guarded, args=[job], daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _check_stop(self, *_: object) -> None:
+        if self._stop.is_set():
+            raise _Stopped
+
+    def _note_stage(self, title: str, done: int, total: int) -> None:
+        self._check_stop()
+        self._stage = f"{title.lower()}, {done / max(total, 1):.0%}" if done < total else ""
 
     def _keep_growing(self) -> None:
         self._wanted.wait()
-        while not self._stop.is_set() and self.grow():
-            pass
+        with reporting_to(self._note_stage):
+            while not self._stop.is_set() and self.grow():
+                self._stage = ""
 
     def _keep_fitting(self) -> None:
         while not self._stop.is_set():
@@ -180,12 +251,8 @@ class Suggester:
                 self._wake.wait()
 
     def _guarded(self, job: Callable[[], None]) -> None:
-        def stop_if_finished(title: str, done: int, total: int) -> None:
-            if self._stop.is_set():
-                raise _Stopped
-
         try:
-            with silence(), reporting_to(stop_if_finished), suppress(_Stopped):
+            with silence(), reporting_to(self._check_stop), suppress(_Stopped):
                 job()
         except Exception as error:  # whatever it is, answers must go on being saved
             self.problem = f"The model has stopped ({first_line(error)}). Labels are still saved."
@@ -202,26 +269,38 @@ class Suggester:
         found = [self._digests[name] for name in images if name in self._digests]
         self.adds_to_model = not classifier.was_labelled(found).any()
 
-    def _suggest(self, index: Index, labelled: Labelled, known: Features) -> None:
-        def is_free(name: str) -> bool:
-            return name in self._images and name not in labelled.images and name not in self._passed
+    def _is_free(self, name: str, labelled: Labelled) -> bool:
+        return name in self._images and name not in labelled.images and name not in self._passed
 
-        labels_then, index_then = self._suggested_at
-        is_due = (
-            abs(len(known.names) - labels_then) >= _LABELS_A_ROUND
-            or index is not index_then
-            or sum(map(is_free, self.suggested)) <= _ROUND - _LABELS_A_ROUND
-        )
-        free = [*islice(filter(is_free, index.names), _MOST_CANDIDATES)] if is_due else []
-        if free:
-            every = Features.joined([known, index.read({n: self._images[n] for n in free})])
+    def _suggest(self, pool: Pool, labelled: Labelled, known: Features) -> None:
+        left = sum(self._is_free(name, labelled) for name in self.suggested)
+        if pool.index is self._suggested_from and left > _ROUND - _LABELS_A_ROUND:
+            return
+        free = [name for name in pool.names if self._is_free(name, labelled)][:_MOST_CANDIDATES]
+        if free and not {*free} <= {*self.suggested}:
+            every = Features.joined([known, pool.only(free)])
             labels, probe = labelled.of(known.names), task_for(labelled.syntax).probe
-            rows = rows_to_label(every.features, labels, _ROUND, seed=self._seed, probe=probe)
-            self.suggested = [every.names[row] for row in rows]
-            self._suggested_at = len(known.names), index
+            with _Interruptible(self._check_stop):
+                rows = rows_to_label(every.features, labels, _ROUND, seed=self._seed, probe=probe)
+            self.suggested, self._suggested_from = [every.names[row] for row in rows], pool.index
+
+    def _read_further(self, pool: Pool, labelled: Labelled) -> None:
+        """An index holds only part of a large collection. The rest is read as it is needed."""
+        if self._is_growing and len(labelled) < _FEWEST_FREE:
+            return
+        if sum(self._is_free(name, labelled) for name in pool.names) >= _FEWEST_FREE:
+            return
+        unread = {
+            name: origin
+            for name, origin in self._images.items()
+            if not (name in pool.rows or name in labelled.images or name in self._store.skipped)
+        }
+        if more := first(unread, _FURTHER):
+            self._state = replace(self._state, pool=pool.extended(pool.index.read(more)))
+            self.wake()
 
 
 def _features(state: _State, name: str) -> Tensor | None:
-    if state.index and name in state.index.rows:
-        return state.index.features[state.index.rows[name]]
+    if state.pool and name in state.pool.rows:
+        return state.pool.features[state.pool.rows[name]]
     return state.shown.get(name)

@@ -20,6 +20,7 @@ from fewlabel.runtime.files import atomic
 
 _BYTE_ORDER_MARK = "\ufeff"
 _LONGEST_CLASS = 200
+_CHECKED = "checked"  # the column that marks a label which the user has looked at again
 
 Cells = Mapping[str, str]  # of one row, by column; "label" stands for the file's own name for it
 
@@ -123,6 +124,9 @@ class LabelFile:
         how = plain(self.cell(name, "chosen"))
         return how if how in WAYS_CHOSEN else ""
 
+    def is_checked(self, name: str) -> bool:
+        return not is_blank(self.cell(name, _CHECKED))
+
     def refresh(self) -> None:
         if stamp(self.path) != self._stamp:
             self._read()
@@ -157,7 +161,9 @@ class LabelFile:
         self.asked = [name for name in self.asked if name not in change]
         return change
 
-    def relabel(self, names: Sequence[str], label: str, *, keep: Collection[str] = ()) -> Change:
+    def relabel(
+        self, names: Sequence[str], label: str, *, keep: Collection[str] = (), checked: bool = False
+    ) -> Change:
         """Replace these images' labels. A blank one clears them, and leaves their rows.
 
         An image that has any of the classes `keep` has them afterwards too.
@@ -167,18 +173,22 @@ class LabelFile:
         for name in names:
             old = self.labelled.labels.get(name, "")
             kept = [each for each in classes_in(old) if each in keep]
-            if (new := self.syntax.label_of([*classes_in(label), *kept]) if kept else label) != old:
-                rows[name] = self._answer(new)
+            new = self.syntax.label_of([*classes_in(label), *kept]) if kept else label
+            if new != old or checked != self.is_checked(name):
+                rows[name] = self._answer(new) | {_CHECKED: "yes" if checked else ""}
         return self.rewrite(rows)
 
     def replace_class(self, old: str, new: str, *, note_old: bool) -> Change:
-        """With `note_old`, another column keeps what the label no longer tells."""
+        """With `note_old`, another column keeps what the label no longer tells.
+
+        A blank `new` removes the class, and an image that had no other is left without a label.
+        """
         self.refresh()
         rows = {}
         for name, label in (self.labelled.labels | self.predicted).items():
             if old in (classes := self.syntax.classes_in(label)):
-                renamed = filter(None, (new if each == old else each for each in classes))
-                rows[name] = {"label": protect(self.syntax.label_of(renamed))}
+                renamed = [*filter(None, (new if each == old else each for each in classes))]
+                rows[name] = {"label": protect(self.syntax.label_of(renamed)) if renamed else ""}
                 if note_old:
                     earlier = unprotect(self.cell(name, PREVIOUS_LABEL))
                     rows[name][PREVIOUS_LABEL] = protect(f"{earlier} > {old}" if earlier else old)
@@ -283,7 +293,7 @@ class LabelFile:
             next((r for n, r in rows.items() if n > line and any(r)), [])
         )
         self._at = {"label": header.label}
-        for column in ("group", "chosen", PREVIOUS_LABEL):
+        for column in ("group", "chosen", _CHECKED, PREVIOUS_LABEL):
             if plain(column) in header.others:
                 self._at[column] = header.others[plain(column)]
         if header.confidence is not None:

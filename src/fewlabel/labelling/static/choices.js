@@ -27,6 +27,7 @@ export const isNewName = () =>
   Boolean(typedName()) && !classes().some(({ name }) => isSameClass(name, typedName()));
 
 export function guesses() {
+  if (page.view === "grid") return page.grid?.label && page.grid.items.length ? [{ label: page.grid.label }] : [];
   const [item] = page.view === "review" ? [] : targets();
   return item?.guesses.slice(0, hasManyClasses() ? 3 : 1) ?? [];
 }

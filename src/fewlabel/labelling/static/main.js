@@ -2,6 +2,7 @@
 
 import * as actions from "./actions.js";
 import { $ } from "./dom.js";
+import { findSimilar, showGuesses } from "./grids.js";
 import { onKey } from "./keyboard.js";
 import * as navigation from "./navigation.js";
 import { page, update } from "./page.js";
@@ -10,16 +11,21 @@ import { poll } from "./sync.js";
 import { drawClasses } from "./views/classes.js";
 import { drawAlerts, drawControls } from "./views/controls.js";
 import { openEditor } from "./views/editor.js";
+import { drawEnding, openEnding } from "./views/ending.js";
 import { drawGallery } from "./views/gallery.js";
+import { drawGrid } from "./views/grid.js";
 import { drawStage } from "./views/stage.js";
 import { drawStanding } from "./views/standing.js";
-import { drawGrid, drawSelection } from "./views/tiles.js";
+import { drawSelection, keepFocus } from "./views/tiles.js";
 
-const VIEWS = [drawStage, drawGrid, drawGallery, drawSelection, drawClasses, drawControls, drawStanding];
+// The grid fits the room that the others leave.
+const VIEWS = [drawStage, drawClasses, drawControls, drawStanding, drawGallery, drawGrid, drawSelection, keepFocus, drawEnding];
 const BUTTONS = {
   "to-label": navigation.showOne,
+  "to-confirm": showGuesses,
   "to-review": navigation.showGallery,
-  similar: navigation.toggleSimilar,
+  similar: findSimilar,
+  all: navigation.selectAllOrNone,
   zoom: navigation.toggleZoom,
   deselect: navigation.deselect,
   dismiss: navigation.dismiss,
@@ -30,7 +36,7 @@ const BUTTONS = {
   redo: actions.redo,
   restore: actions.restoreLost,
   forget: actions.forgetLost,
-  finish: actions.finish,
+  finish: openEnding,
   edit: openEditor,
 };
 
@@ -42,5 +48,6 @@ document.addEventListener("redraw", () => {
   drawAlerts();
   if (page.state) VIEWS.forEach((draw) => draw());
 });
+window.onresize = () => update({});
 window.onbeforeunload = (event) => void (page.unsaved && event.preventDefault());
 poll();

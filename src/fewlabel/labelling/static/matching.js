@@ -1,8 +1,14 @@
-// Which classes a few typed letters may mean.
+// Which classes a label holds, and which a few typed letters may mean.
 
+export const NO_CLASS = "none";
+
+// Of a label that may have several.
+export const classesIn = (label) => (!label || label === NO_CLASS ? [] : label.split(";"));
+
+const folded = (text) => text.toLowerCase().toUpperCase().toLowerCase(); // which makes ss of ß
 // As the server compares classes: two names that are equal in this form are one class.
-const spelling = (name) => name.normalize().replace(/\s/g, "").toLowerCase();
-const plain = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").toLowerCase();
+const spelling = (name) => folded(name.normalize().replace(/\s/g, ""));
+const plain = (text) => folded(text).normalize("NFD").replace(/\p{M}/gu, "");
 const words = (text) => plain(text).match(/\p{L}+|\p{N}+/gu) ?? [];
 const wordsOfName = (name) => words(`${name} ${name.replace(/(\p{Ll})(\p{Lu})/gu, "$1 $2")}`);
 

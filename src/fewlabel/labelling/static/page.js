@@ -3,14 +3,15 @@
 export const page = {
   state: null, // the server's latest
   queue: [], // the image on show, and those that follow
-  view: "one", // or "similar", or "review"
-  similar: [], // the images of the view "similar"
+  view: "one", // or "grid", or "review"
+  asked: null, // the kind of grid on show; in the view "one", the kind to go back to after this image
+  grid: null, // the images of the view "grid", once they have come
   gallery: null, // those of the view "review"
   selected: new Map(), // images by id, in either of these views
-  zoomed: false,
+  zoomed: null, // the image that is magnified
   typed: "",
   marked: 0, // which of the classes on offer Enter gives
-  ticks: null, // with --multi-label, once the user has changed any: see ticks.js
+  ticks: new Map(), // with --multi-label, those that the user has changed: see ticks.js
   warning: "", // why a key or click did nothing
   sending: null, // the last action, until the server tells of it
   unsaved: 0,
@@ -27,8 +28,13 @@ export function update(changes) {
   redraw();
 }
 
+export const selection = (items) => new Map(items.map((item) => [item.id, item]));
+
 // The images that a class would be given to.
 export function targets() {
   if (page.finished) return [];
   return page.view === "one" ? page.queue.slice(0, 1) : [...page.selected.values()];
 }
+
+// The image of the tile that has the keyboard's focus, or else of the one under the pointer.
+export const pointed = () => (document.querySelector(".tile:focus") ?? document.querySelector(".tile:hover"))?.item;

@@ -1,5 +1,6 @@
 // The order of the images. The next few are fixed and fetched ahead, so a key shows one at once.
 
+import { classesIn } from "./matching.js";
 import { page } from "./page.js";
 
 export const AHEAD = 3; // images whose place is fixed; the server may reorder the rest
@@ -19,12 +20,13 @@ export function putFirst(items) {
   page.queue = [...items, ...page.queue.filter(({ id }) => !items.some((item) => item.id === id))];
 }
 
-export function takeQueue({ queue, held, classes }) {
+export function takeQueue({ queue, held, classes, toggles }) {
   if (!page.unsaved) decided.clear();
   const latest = new Map([...queue, ...held].map((item) => [item.id, item]));
   // The guess on show must not change under a finger that is about to accept it.
+  const isClass = (own) => classes.some(({ name }) => name === own);
   const stands = ({ guesses }) =>
-    guesses.length && guesses.every(({ label }) => classes.some(({ name }) => name === label));
+    guesses.length && guesses.flatMap(({ label }) => (toggles ? classesIn(label) : label)).every(isClass);
   const ahead = page.queue
     .slice(0, AHEAD)
     .map((item, at) => ({ ...item, ...latest.get(item.id), ...(!at && stands(item) && { guesses: item.guesses }) }))

@@ -1,5 +1,6 @@
 // Keeping the page and the server in step: sending actions, and polling for other changes.
 
+import { openGrid } from "./grids.js";
 import { page, redraw, update } from "./page.js";
 import { held, putFirst, takeQueue } from "./queue.js";
 import { ask, inTurn } from "./server.js";
@@ -41,5 +42,6 @@ export function refresh() {
 
 export async function poll() {
   await refresh();
+  if (page.view === "grid" && page.grid?.items.length === 0 && !page.unreachable) openGrid(page.asked);
   if (!page.finished) setTimeout(poll, POLL_MS);
 }

@@ -7,6 +7,7 @@ import { ticks } from "../ticks.js";
 import { drawAnswer, togglesHint } from "./toggles.js";
 
 const LONGEST_IN_COLUMNS = 40; // characters of a name
+const LABELS_BEFORE_GRIDS = 20;
 
 function classButton(name, key, note, onclick = () => choose(name)) {
   const badge = element("kbd", { textContent: key ?? "", className: /^\d$/.test(key) ? "digit" : "" });
@@ -17,26 +18,30 @@ function classButton(name, key, note, onclick = () => choose(name)) {
 function question() {
   const count = targets().length;
   if (page.view === "review") return count ? `Choose the class of ${counted(count, "image")}.` : "Select images to change.";
+  if (page.view === "grid") return count ? `Choose the class of ${counted(count, "image")}.` : "";
+  if (count && targets()[0].blind) return "What is this? It tests the model, so no guess is shown.";
   return count ? "What is this?" : "";
 }
 
 function hint() {
   if (typedName()) return listed().length ? `Enter ${page.state.toggles ? "ticks" : "gives"} the marked class, and ↑ ↓ move the mark.` : "";
   if (page.state.toggles) return togglesHint();
-  if (page.view === "similar") return `Click any that do not belong. Then choose the class of all ${targets().length}.`;
+  if (page.view === "grid") return "A digit or a name gives another class. Space zooms the image that you point at.";
   if (page.view === "review") return "Click pictures to select them, or a run of them with Shift.";
   if (!targets().length) return "";
   if (!page.state.classes.length) return "Type its class. Shift+Enter makes a new class.";
-  return "Press a digit, or type a few letters. To type a digit first, press /.";
+  const isTime = page.state.can_confirm && page.state.labels >= LABELS_BEFORE_GRIDS && !page.asked;
+  return isTime ? "Confirm, at the top, is quicker now: it shows many guesses at once." : "Press a digit, or type a few letters.";
 }
 
 function drawGuesses() {
   const shown = guesses();
   const marked = typedName() ? null : page.marked;
-  fill("guesses", [shown, marked, question()], () => {
+  fill("guesses", [shown, marked, question(), targets().length], () => {
     if (!shown.length) return [element("p", {}, question())];
     return shown.map(({ label, confidence }, at) => {
-      const note = confidence === null ? (at ? "" : "a guess") : percent(confidence);
+      const chance = confidence === null ? (at ? "" : "a guess") : percent(confidence);
+      const note = page.view === "grid" ? `for ${counted(targets().length, "image")}` : chance;
       const button = classButton(label, at === marked ? "Enter" : "", note);
       button.classList.toggle("marked", at === marked);
       return button;
@@ -46,8 +51,7 @@ function drawGuesses() {
 
 function drawList() {
   const classes = listed();
-  const areShort = classes.every(({ name }) => name.length <= LONGEST_IN_COLUMNS);
-  $("classes").classList.toggle("columns", hasManyClasses() && areShort && !typedName());
+  $("classes").classList.toggle("columns", hasManyClasses() && !typedName());
   fill("classes", [classes.map(({ name, key }) => [name, key]), typedName()], () => {
     const buttons = classes.map(({ name, key }) => classButton(name, key, ""));
     if (!isNewName()) return buttons;
@@ -59,6 +63,7 @@ function drawList() {
   classes.forEach(({ name, count }, at) => {
     const button = $("classes").children[at];
     button.lastChild.textContent = count.toLocaleString();
+    button.classList.toggle("long", name.length > LONGEST_IN_COLUMNS);
     if (states) button.ariaPressed = states.get(name) ?? "false";
     button.disabled = !targets().length;
     const isMarked = Boolean(typedName()) && at === page.marked;
@@ -76,7 +81,7 @@ export function drawClasses() {
   }
   $("typed").disabled = page.finished;
   write("hint", page.warning || hint());
-  $("hint").classList.toggle("warning", Boolean(page.warning) || page.view === "similar");
+  $("hint").classList.toggle("warning", Boolean(page.warning));
   (page.state.toggles ? drawAnswer : drawGuesses)();
   drawList();
 }

@@ -26,13 +26,15 @@ export function drawControls() {
   const [item] = targets();
   const reviewing = view === "review";
   const buttons = {
-    "to-label": { disabled: finished, ariaPressed: String(!reviewing) },
+    "to-label": { disabled: finished, ariaPressed: String(!reviewing && !page.asked) },
+    "to-confirm": { hidden: !state.has_grids, disabled: finished, ariaPressed: String(Boolean(page.asked) && !finished) },
     "to-review": { disabled: finished, ariaPressed: String(reviewing) },
-    skip: { hidden: reviewing, disabled: !item || view !== "one" },
-    similar: { hidden: reviewing, disabled: finished || (view === "one" && (!item || item.blind)), ariaPressed: String(view === "similar") },
+    skip: { hidden: reviewing, disabled: view === "grid" ? !page.grid?.items.length : !item },
+    similar: { hidden: !state.has_grids, disabled: !item || Boolean(item.blind) },
+    all: { hidden: view !== "grid", disabled: !page.grid?.items.length },
     clear: { hidden: !reviewing, disabled: !item },
     deselect: { hidden: !reviewing, disabled: !item },
-    zoom: { disabled: !item, ariaPressed: String(page.zoomed) },
+    zoom: { disabled: !item, ariaPressed: String(Boolean(page.zoomed)) },
     again: { hidden: !state.skipped || reviewing || finished },
     undo: { disabled: finished || !(state.can_undo || page.unsaved) },
     redo: { disabled: finished || !state.can_redo },
@@ -42,8 +44,9 @@ export function drawControls() {
   };
   for (const [id, properties] of Object.entries(buttons)) Object.assign($(id), properties);
   write("again", `Offer ${state.skipped} skipped`);
+  write("all-or-none", item ? "Select none" : "Select all");
   write("doubt-count", String(state.doubtful));
-  document.querySelector("main").classList.toggle("reviewing", reviewing);
+  document.querySelector("main").classList.toggle("tiled", view !== "one");
   document.querySelector("main").classList.toggle("finished", finished);
   drawLastAction();
 }

@@ -1,6 +1,6 @@
 // The dialog that renames, merges and removes classes.
 
-import { sendAndWait } from "../actions.js";
+import { sendAndReload } from "../actions.js";
 import { $, counted, element } from "../dom.js";
 import { page } from "../page.js";
 
@@ -24,7 +24,7 @@ function submitting(verb, label) {
   return (event) => {
     event.preventDefault();
     if (page.waiting) return;
-    sendAndWait(verb, { old: $("edited").value, label: label() }).then(
+    sendAndReload(verb, { old: $("edited").value, label: label() }).then(
       () => $("editor").close(),
       (error) => ($("refusal").textContent = error.message),
     );

@@ -41,7 +41,7 @@ function sections({ doubtful, latest, skipped, classless, classes }) {
 }
 
 export function drawGallery() {
-  $("gallery").hidden = page.view !== "review" || page.zoomed;
+  $("gallery").hidden = page.view !== "review" || Boolean(page.zoomed);
   if (page.view !== "review" || !page.gallery) return;
   // The model's second thoughts wait while the user is choosing among the pictures.
   if (page.selected.size && $("gallery").limits === JSON.stringify(limits)) return;

@@ -30,8 +30,8 @@ function magnified(item) {
 }
 
 function ending() {
-  const { file, skipped, advice, command } = page.state;
-  if (page.finished) return [`Finished. Your labels are in ${file}.`, advice, command];
+  const { file, skipped, command } = page.state;
+  if (page.finished) return [`Finished. Your labels are in ${file}.`, command && "The next command is:", command];
   if (page.unsaved) return ["…"];
   if (skipped) return [`No image is left, but for ${counted(skipped, "skipped one")}.`];
   return ["No image is left.", "Review your labels, or finish."];
@@ -42,14 +42,15 @@ function endingCard([title, text = "", command = ""]) {
 }
 
 export function drawStage() {
-  const item = targets().at(-1);
+  const item = page.zoomed ?? targets().at(-1);
   const shown = page.view === "one" || page.zoomed;
   $("stage").hidden = !shown;
-  $("stage").classList.toggle("zoomed", page.zoomed);
-  write("name", page.view === "similar" && !shown ? "" : item?.name);
+  $("stage").classList.toggle("zoomed", Boolean(page.zoomed));
+  $("caption").hidden = page.view === "grid" && !shown;
+  write("name", item?.name);
   write("origin", page.view === "review" ? item?.label : page.view === "one" ? item?.origin : "");
   if (!shown) return;
-  fill("stage", item ? [item.id, page.zoomed] : ending(), () => {
+  fill("stage", item ? [item.id, Boolean(page.zoomed)] : ending(), () => {
     if (!item) return [endingCard(ending())];
     return [page.zoomed ? magnified(item) : picture(item, "large")];
   });

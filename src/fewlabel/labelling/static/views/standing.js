@@ -13,12 +13,12 @@ let hadRoom = null;
 
 // The details give way to a long list of classes, unless the user opens them.
 function makeRoom() {
-  const hasRoom = !hasManyClasses() && matchMedia("(min-width: 721px)").matches;
+  const hasRoom = !hasManyClasses() && matchMedia("(min-width: 721px) and (min-height: 521px)").matches;
   if (hasRoom !== hadRoom) $("standing").open = hadRoom = hasRoom;
 }
 
 export function drawStanding() {
-  const { labels, images, file, title, estimate, basis, advice, command, may_stop, progress: [seen, planned] } = page.state;
+  const { labels, images, file, title, estimate, basis, advice, command, may_stop, progress, is_current } = page.state;
   write("count", `${labels.toLocaleString()} of ${images.toLocaleString()} labelled`);
   write("saved", page.unsaved ? "Saving…" : `Saved in ${file}`);
   write("estimate", estimate ? accuracy(estimate) : title);
@@ -27,7 +27,7 @@ export function drawStanding() {
   $("verdict").classList.toggle("stop", may_stop);
   write("advice", advice);
   write("command", command);
-  const looked = `The model has looked at ${seen.toLocaleString()} of ${planned.toLocaleString()} images.`;
-  write("progress", seen < planned && !page.finished ? looked : "");
+  write("progress", page.finished ? "" : progress);
+  $("estimate").classList.toggle("stale", Boolean(estimate) && !is_current);
   makeRoom();
 }

@@ -1,6 +1,6 @@
-// Small pictures that a click selects, and the grid of similar ones.
+// Small pictures that a click selects.
 
-import { $, element, fill } from "../dom.js";
+import { $, element } from "../dom.js";
 import { select } from "../navigation.js";
 import { page } from "../page.js";
 
@@ -9,7 +9,7 @@ export function tiles(items, captions = () => []) {
   let previous = null;
   return items.map((item, at) => {
     const picture = element("img", { loading: "lazy", src: `image/${item.id}/small`, alt: item.name });
-    const tile = element("button", { className: "tile", title: item.name, value: item.id }, picture, ...captions(item));
+    const tile = element("button", { className: "tile", title: item.name, value: item.id, item }, picture, ...captions(item));
     tile.onclick = (event) => {
       const from = event.shiftKey ? (previous ?? at) : at;
       previous = at;
@@ -19,9 +19,26 @@ export function tiles(items, captions = () => []) {
   });
 }
 
-export function drawGrid() {
-  $("grid").hidden = page.view !== "similar" || page.zoomed;
-  fill("grid", page.similar.map(({ id }) => id), () => tiles(page.similar));
+let focused = null; // the place of the tile that the keyboard is on
+
+const placeOf = (tile) => ({
+  id: tile.value,
+  section: tile.closest("section").dataset.section,
+  at: [...document.querySelectorAll(".tile")].indexOf(tile),
+});
+
+document.addEventListener("focusin", ({ target }) => {
+  if (target.matches(".tile")) focused = target.matches(":focus-visible") ? placeOf(target) : null;
+  else if (target !== $("typed")) focused = null;
+});
+document.addEventListener("pointerdown", () => (focused = null));
+
+// Typing, zooming and rebuilding all take the focus away. If its tile has gone, the next one gets it.
+export function keepFocus() {
+  if (!focused || document.activeElement !== document.body) return;
+  const every = [...document.querySelectorAll(".tile")];
+  const same = every.find((tile) => tile.value === focused.id && placeOf(tile).section === focused.section);
+  (same ?? every[Math.min(focused.at, every.length - 1)])?.focus();
 }
 
 export function drawSelection() {

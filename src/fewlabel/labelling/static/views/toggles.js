@@ -1,8 +1,9 @@
 // With --multi-label: what Enter would save, and the ticks in the list of classes.
 
 import { counted, element, fill } from "../dom.js";
+import { NO_CLASS } from "../matching.js";
 import { page, targets } from "../page.js";
-import { areTouched, canSave, NO_CLASS, save, saveNone, spelt, ticked } from "../ticks.js";
+import { areTouched, canSave, save, saveNone, spelt, ticked } from "../ticks.js";
 
 function button(key, text, note, onclick) {
   const parts = [element("kbd", {}, key), element("span", {}, text), element("small", {}, note)];
@@ -30,7 +31,7 @@ export function drawAnswer() {
 
 export function togglesHint() {
   if (page.view === "review" && !targets().length) return "Click pictures to select them, or a run of them with Shift.";
-  if (page.view === "similar") return `Click any that do not belong. Then save the classes of all ${targets().length}.`;
+  if (page.view === "grid") return `Enter saves the ticked classes for the ${targets().length} selected images.`;
   if (!targets().length) return "";
   if (!page.state.classes.length) return "Type each class, and press Shift+Enter to make it. Then Enter saves them all.";
   return "Tick every class with its digit, or a few letters. Enter saves them.";
