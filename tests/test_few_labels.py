@@ -85,20 +85,29 @@ def test_calibration_finds_the_true_temperature_and_never_certainty():
     assert calibration_error(torch.tensor([0.9, 0.9]), torch.tensor([1, 0])) == pytest.approx(0.4)
 
 
-def test_the_saved_classifier_is_calibrated_and_knows_a_stranger():
-    learner, (test, truth) = (
-        self_training(*blobs([60] * 4, noise=1.6)),
-        blobs([500] * 4, noise=1.6),
-    )
-    fitted = fit_and_estimate(learner, seed=0)
+def test_the_saved_classifier_is_calibrated():
+    """One draw's error is 0.045, give or take 0.025, so the mean of several is bounded."""
+    (test, truth), errors = blobs([500] * 4, noise=1.6), []
 
     def error(classifier):
         right = torch.tensor([*map(str.__eq__, classifier.predict(test), truth)])
         return calibration_error(classifier.probabilities(test).amax(dim=1), right)
 
-    assert error(fitted.classifier) < 0.05 < error(learner.fit())
-    assert [point.labels for point in fitted.curve] == [48, 96, 192]
-    assert fitted.curve[0].accuracy < fitted.curve[-1].accuracy
+    for _ in range(6):
+        learner = self_training(*blobs([60] * 4, noise=1.6))
+        fitted = fit_and_estimate(learner, seed=0, curve=False)
+        errors.append([error(fitted.classifier), error(learner.fit())])
+    calibrated, plain = torch.tensor(errors).mean(dim=0)
+    assert calibrated < 0.065 and plain > 0.09
+
+
+def test_the_learning_curve_rises():
+    curve = fit_and_estimate(self_training(*blobs([60] * 4, noise=1.6)), seed=0).curve
+    assert [point.labels for point in curve] == [48, 96, 192]
+    assert curve[0].accuracy < curve[-1].accuracy
+
+
+def test_the_saved_classifier_knows_a_stranger():
     learner = self_training(*blobs([20] * 4, noise=0.4))
     classifier = with_alarm(fit_and_estimate(learner, seed=0).classifier, learner.features)
     assert classifier.unfamiliar(blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
