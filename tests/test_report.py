@@ -1,5 +1,6 @@
 import re
 import shutil
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,9 @@ from fewlabel.classify.final import fit_and_estimate
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.classifier import Classifier
 from fewlabel.reporting.atlas import grid_places
-from fewlabel.reporting.confusions import confusion_matrix
+from fewlabel.reporting.classes import confusion_matrix
 from fewlabel.reporting.heat import heat_map
+from fewlabel.reporting.training import training_curves
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 
@@ -22,24 +24,19 @@ def sections(path):
     return re.findall(r'<section id="(\w+)"', Path(path).read_text())
 
 
-@pytest.mark.parametrize(
-    ("method", "recipe", "own", "masks"),
-    [
-        ("msn", None, ["prototypes"], True),
-        ("nnclr", None, ["neighbours"], False),
-        (None, None, ["prototypes"], True),
-        ("mae", None, [], True),
-        ("ibot", None, [], True),
-    ],
-)
 @pytest.mark.usefixtures("narrow")
-def test_a_fit_shows_its_method(method, recipe, own, masks, data, dinov2, tmp_path):
-    options = {"init": dinov2, "steps": 2, "method": method, "recipe": recipe}
-    result = fewlabel.fit(data / "train", data / "labels.csv", tmp_path / "run", **options)
-    first = ["classes", "matrix", "heat", "doubts", "uncertain", "map", "training", "views"]
-    found = [name for name in sections(result.report) if name != "mistakes"]  # there may be none
-    assert found == [*first, *own, "masking"]
-    assert ("px, masked" in Path(result.report).read_text()) == masks
+def test_a_report_says_what_it_is_about_and_folds_the_training_away(data, dinov2, tmp_path):
+    result = fewlabel.fit(data / "train", data / "labels.csv", tmp_path, init=dinov2, steps=3)
+    found = [name for name in sections(result.report) if name not in ("mistakes", "doubts")]
+    assert [name for name in found if name != "training"] == [
+        *("classes", "uncertain", "heat", "matrix", "map", "method", "views")
+    ]
+    page = Path(result.report).read_text()
+    text = re.sub("<.*?>", "", page.partition("</style>")[2])
+    for fact in (date.today().isoformat(), str(data / "train"), "local weights", "3 steps of MSN"):
+        assert fact in text
+    assert "`" not in text and "run.json" not in text
+    assert page.index('id="map"') < page.index("<details>") < page.index('id="views"')
 
 
 def test_a_report_is_written_again_wherever_the_images_are(cli, data, dinov2, tmp_path):
@@ -48,7 +45,7 @@ def test_a_report_is_written_again_wherever_the_images_are(cli, data, dinov2, tm
     result = cli(*words, "--init", dinov2, "--steps", 0, "--no-report", "--json").json
     assert result["report"] is None
     page = Path(cli("report", run, "--json").json["out"])
-    assert "map" in sections(page) and "measured on 18 test images" in page.read_text()
+    assert "map" in sections(page) and "Measured on 18 test images" in page.read_text()
     moved = images.rename(tmp_path / "moved")
     assert "--images" in cli("report", run).err and "map" in sections(page)
     assert cli("report", run, "--overwrite").status == 0 and "map" not in sections(page)
@@ -74,22 +71,13 @@ def test_a_failed_report_costs_no_result(
 
 def test_pretraining_has_a_report(data, tmp_path):
     fewlabel.pretrain(data / "train", tmp_path / "run", init=None, steps=2)
-    expected = ["map", "training", "views", "prototypes", "masking"]
+    expected = ["map", "method", "views", "masking"]  # two steps make no curve
     assert sections(fewlabel.report(tmp_path / "run").out) == expected
 
 
-@pytest.mark.usefixtures("narrow")
-def test_neighbours_are_followed_through_training_without_changing_it(data, tmp_path, monkeypatch):
-    def weights(name):
-        fewlabel.pretrain(data / "train", tmp_path / name, init=None, method="nnclr", steps=8)
-        return (tmp_path / name / "model.safetensors").read_bytes()
-
-    followed = weights("followed")
-    page = Path(fewlabel.report(tmp_path / "followed").out).read_text()
-    captions = re.findall(r"<figcaption>(step \d+|at the end)<", page)
-    assert captions == 3 * ["step 0", "step 1", "step 3", "at the end"]
-    monkeypatch.setattr("fewlabel.train.loop._SNAPSHOTS_AT", ())
-    assert weights("plain") == followed
+def test_a_curve_needs_three_points():
+    metrics = [{"step": step, "loss": 1 / step} for step in (1, 2, 3)]
+    assert [len([*training_curves(metrics[:count])]) for count in (1, 2, 3)] == [0, 0, 1]
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -114,7 +102,7 @@ def test_a_wrong_label_is_doubted_and_no_other():
 
 def test_the_matrix_has_true_classes_as_rows():
     matrix = confusion_matrix(tally(predicted=list("aaabc"), truth=list("abbbb")))
-    assert matrix.shares == [[1, 0, 0], [0.5, 0.25, 0.25], [None] * 3]
+    assert matrix.counts == [[1, 0, 0], [2, 1, 1], [0, 0, 0]]
 
 
 @pytest.mark.parametrize("architecture", ["vit-mini/8", "convnet", "resnet10t"])
@@ -140,7 +128,6 @@ def test_the_map_keeps_a_kind_together(count):
     kinds = torch.arange(count) % 4
     places = grid_places(torch.eye(8)[kinds] + 0.05 * torch.randn(count, 8))
     by_place = dict(zip(places, kinds.tolist(), strict=True))
-    beside = [
-        kind == by_place[x + 1, y] for (x, y), kind in by_place.items() if (x + 1, y) in by_place
-    ]
-    assert len(by_place) == count and sum(beside) > 0.7 * len(beside)
+    pairs = [((x, y), other) for x, y in by_place for other in ((x + 1, y), (x, y + 1))]
+    beside = [by_place[one] == by_place[other] for one, other in pairs if other in by_place]
+    assert len(by_place) == count and sum(beside) > 0.75 * len(beside)

@@ -11,16 +11,14 @@ import pytest
 from samples import write_classes
 
 import fewlabel
-from fewlabel.classify.advice import advise, headline
-from fewlabel.classify.estimate import recall_intervals, tally
+from fewlabel.classify.advice import advise, headline, is_like_guessing
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.preview import Viewer
-from fewlabel.reporting.classes import ClassRow
-from fewlabel.reporting.confusions import commonest, ranked_confusions
+from fewlabel.data.labels.syntax import ONE_CLASS, SEVERAL_CLASSES
+from fewlabel.reporting.classes import Confusion, ranked_confusions
 from fewlabel.reporting.finding import find_run_images
-from fewlabel.reporting.mistakes import common_confusions
-from fewlabel.reporting.verdict import _gain
-from fewlabel.reporting.wording import letters, percent
+from fewlabel.reporting.page import letters
+from fewlabel.reporting.verdict import comparison, percent
 from fewlabel.results import Doubt, Scores, wilson
 from fewlabel.storage.evidence import Evidence
 from fewlabel.storage.record import read_record
@@ -43,7 +41,7 @@ def command(report):
 def test_a_later_report_finds_each_set_of_images_even_if_they_moved(dinov2, tmp_path, monkeypatch):
     """The labelled images lie outside IMAGES. The test images lie inside, and one is misfiled."""
     monkeypatch.setattr("fewlabel.pipeline.outputs._MOST_DOUBTS", 1)
-    monkeypatch.setattr("fewlabel.classify.estimate.HeldOut.doubts.__kwdefaults__", {"every": True})
+    monkeypatch.setattr("fewlabel.classify.estimate._DOUBTFUL", 99)
     root = tmp_path / "data"
     for seed, name in enumerate(("images", "images/test", "labelled")):
         write_classes(root / name, count=4, seed=seed)
@@ -53,9 +51,9 @@ def test_a_later_report_finds_each_set_of_images_even_if_they_moved(dinov2, tmp_
     parts = ("mistakes", "heat", "doubts", "uncertain")
     first = {name: pictured(result.report, name) for name in parts}
     assert first["doubts"] == [result.doubtful_labels[0].path]
-    assert "only 1 of 12" in section(result.report, "doubts")
+    assert "1 most doubtful of 12" in section(result.report, "doubts")
     assert all("/images/test/" in name for name in first["mistakes"]) and first["mistakes"]
-    assert "Right answers" in (heat := section(result.report, "heat")) and "Wrong answers" in heat
+    assert "rightly given" in (heat := section(result.report, "heat")) and "taken for" in heat
     assert len(first["uncertain"]) == 12 and not any("test" in n for n in first["uncertain"])
 
     fewlabel.report(tmp_path / "run")
@@ -77,7 +75,7 @@ def test_labelled_images_are_not_uncertain_and_commands_can_be_pasted(
     cli, data, dinov2, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fewlabel.reporting.uncertain._SHOWN", 100)
+    monkeypatch.setattr("fewlabel.reporting.gallery._LEAST_CERTAIN", 100)
     labels = tmp_path / "Jo's $labels.csv"
     labels.write_text((data / "labels.csv").read_text().replace("label", "the kind", 1))
     options = {"init": dinov2, "steps": 0, "label_column": "the kind"}
@@ -97,13 +95,15 @@ def test_without_a_test_the_mistakes_are_of_held_out_labels(data, dinov2, tmp_pa
     labels["down/down00.png"] = "across"
     report = fewlabel.fit(data / "train", labels, tmp_path, init=dinov2, steps=0).report
     assert set() < set(pictured(report, "mistakes")) <= set(labels)
-    assert "Wrong answers" in section(report, "heat")
+    totals = re.findall(r'"found"><b>\d+ of (\d+)<', section(report, "classes"))
+    assert sum(map(int, totals)) == len(labels)  # each once, however often it was held out
+    assert "taken for" in section(report, "heat")
 
 
-@pytest.mark.parametrize(("right", "answer"), [(90, "Yes."), (74, "chance."), (50, "No.")])
+@pytest.mark.parametrize(("right", "answer"), [(90, "Yes."), (74, "The difference"), (50, "No.")])
 def test_a_gain_is_claimed_only_beyond_the_interval(right, answer):
     start, learnt = (Scores(32, wilson(each / 100, 100), None) for each in (70, right))
-    assert _gain(start, learnt).endswith(answer)
+    assert comparison(start, learnt).startswith(answer)
 
 
 def test_an_earlier_run_checks_the_images_as_far_as_it_can(data, capsys):
@@ -114,31 +114,33 @@ def test_an_earlier_run_checks_the_images_as_far_as_it_can(data, capsys):
         find_run_images(record.model_copy(update={"evidence": evidence}), data / "train")
 
 
-def test_confusions_that_tie_are_all_common():
-    truth = [*"abcdefgh" * 2, *"z" * 10]
-    counts = tally([*"abcdefgh", *"z" * 8, *"z" * 9, "a"], truth)
-    ranked, recall = ranked_confusions(counts), recall_intervals(counts)
-    own = {name: commonest([c for c in ranked if c.label == name], 1) for name in recall}
-    rows = [ClassRow(name, 2, recall[name], None, own[name]) for name in recall]
-    common = {(each.label, each.predicted) for each in common_confusions(ranked, rows)}
-    assert common == {(name, "z") for name in "abcdefgh"}
+def test_the_mistake_that_costs_its_class_most_comes_first():
+    counts = [("a", "a", 90), ("a", "b", 10), ("none", "a", 4), ("none", "none", 4), ("b", "a", 1)]
+    assert ranked_confusions(counts, ONE_CLASS) == [
+        *(Confusion("none", "a", 4, 8), Confusion("b", "a", 1, 1), Confusion("a", "b", 10, 100))
+    ]
+    assert ranked_confusions(counts[:3], SEVERAL_CLASSES)[1] == Confusion("none", "a", 4, 100)
+
+
+def said(accuracy, recall=None):
+    return headline(accuracy, recall or {}, [], {}, kind="test")
 
 
 def test_nearly_all_is_not_written_as_all():
     shares = (0, 0.004, 0.5, 0.994, 0.996, 0.99999, 1)
     assert [*map(percent, shares)] == ["0%", "<1%", "50%", "99%", "99.6%", "99.9%", "100%"]
-    assert "996 in 1,000 " in headline(wilson(0.996, 1000), {})
-    assert headline(wilson(0.996, 50), {}).startswith("At least 92 in 100 images probably ")
-    assert "93 in 100 " in headline(wilson(0.93, 1000), {})
-    assert "that were checked" in headline(wilson(1, 20), {})
+    assert "996 in 1,000 " in said(wilson(0.996, 1000))
+    assert said(wilson(0.996, 50)).startswith("At least 92 in 100 images probably ")
+    assert "93 in 100 " in said(wilson(0.93, 1000))
+    assert "that was checked" in said(wilson(1, 20))
     assert [letters(number) for number in (0, 25, 26, 701, 702)] == ["A", "Z", "AA", "ZZ", "AAA"]
 
 
 @pytest.mark.parametrize(("rare", "at_chance"), [(0.0, True), (0.5, False)])
 def test_always_naming_the_common_class_is_called_guessing(rare, at_chance):
     recall = {"good": wilson(1, 950), "faulty": wilson(rare, 50)}
-    assert ("guessing" in headline(wilson(0.95, 1000), recall)) == at_chance
-    advice = advise({"good": 50, "faulty": 5}, recall, sampled=1000)
+    assert ("guessing" in said(wilson(0.95, 1000), recall)) == at_chance
+    advice = advise({"good": 50, "faulty": 5}, recall, is_guessing=is_like_guessing(recall))
     assert advice.text.startswith("Do not use") == at_chance and advice.action == "label"
 
 

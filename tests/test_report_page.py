@@ -49,10 +49,10 @@ def page(browser, fifty):
 
 
 def test_fifty_classes_fit_in_five_megabytes_and_can_be_told_apart(page, fifty):
-    assert fifty.stat().st_size < 5e6 and page.locator("img").count() > 200
+    assert fifty.stat().st_size < 5e6 and page.locator("img").count() > 40
     assert "not clearly better than guessing" in page.inner_text("h1")
     assert page.inner_text(".step").startswith("Do not use")
-    assert len(set(page.locator(".matrix tbody th").all_inner_texts())) == 50
+    assert len(set(page.locator(".matrix tbody th").all_inner_texts())) == 20
     keys = page.locator(".legend b").all_inner_texts()
     assert len(set(keys)) == len(keys) > 12
     assert set(page.locator("#map text").all_text_contents()) == set(keys)
@@ -62,7 +62,7 @@ def test_fifty_classes_fit_in_five_megabytes_and_can_be_told_apart(page, fifty):
 def test_a_phone_shows_every_figure(page):
     page.set_viewport_size(PHONE)
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
-    assert page.locator("td, tbody th").evaluate_all(_ILLEGIBLE, 12) == []
+    assert page.locator(".classes :is(td, tbody th)").evaluate_all(_ILLEGIBLE, 12) == []
 
 
 def test_print_keeps_the_bars_the_columns_and_the_legend(page):
@@ -90,12 +90,14 @@ def test_the_report_stands_alone_and_shows_names_as_text(browser, data, dinov2, 
     shutil.rmtree(images)
     with watched(browser, viewport=PHONE) as (page, trouble):
         page.goto(alone.as_uri())
-        assert result.verdict == page.inner_text("h1")
+        assert not page.is_visible("#views")
+        page.click("summary")
+        assert page.is_visible("#views") and result.verdict == page.inner_text("h1")
         assert HOSTILE in page.locator(".classes th").all_inner_texts()
         assert HOSTILE_FILE in page.text_content("#map") and "<b>run" in page.inner_text(".run")
         assert f"broken{HOSTILE_FILE}" in page.inner_text("#skipped")
         assert page.locator("script, [onerror]").count() == 0
-        for part in ("heat", "uncertain", "views", "prototypes", "masking"):
+        for part in ("heat", "uncertain", "views"):
             widths = page.locator(f"#{part} img").evaluate_all(
                 "all => all.map(i => i.naturalWidth)"
             )

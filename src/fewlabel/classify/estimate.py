@@ -13,6 +13,8 @@ from fewlabel.classify.retrieval import numbered
 from fewlabel.models.classifier import Answers
 from fewlabel.results import Estimate, Measurement, wilson
 
+_DOUBTFUL = 0.5  # of a label's probability by chance; at 1, twice as many right labels are doubted
+
 Tally = list[tuple[str, str, int]]  # the true class, the predicted one, and how often
 
 
@@ -43,36 +45,39 @@ class HeldOut:
     def accuracy(self) -> float:
         return statistics.fmean(self.hits)
 
-    def answers(self, groups: Groups, weight: Tensor | None = None) -> Answers:
-        """What a model keeps of these. Without a `weight` [M], all count alike."""
+    def answers(self, groups: Groups, weight: Tensor) -> Answers:
+        """What a model keeps of these. `weight` [M] is the share that each stands for."""
         confidence, predicted = self.logits.softmax(dim=1).max(dim=1)
         rows = torch.tensor(self.rows)
         group = numbered(groups)[rows] if groups else rows.clone()
-        weight = torch.full((len(rows),), 1 / len(rows)) if weight is None else weight
         return Answers(confidence, predicted, self.truth, weight, rows, group)
 
-    def named(self) -> tuple[list[str], list[str]]:
-        """The predicted classes, and the true ones."""
-        truth = [self.classes[number] for number in self.truth.tolist()]
-        return top_classes(self.logits, self.classes), truth
+    def predicted(self) -> list[tuple[int, str]]:
+        """Each row, with the class that it was given on the whole."""
+        rows, chances, _ = self._by_row()
+        return list(zip(rows.tolist(), top_classes(chances, self.classes), strict=True))
 
-    def doubts(self, *, every: bool = False) -> list[tuple[int, str, float]]:
-        """Rows whose label is less likely than by chance, or else `every` row; the least first.
+    def doubts(self) -> list[tuple[int, str, float]]:
+        """Rows whose label is far less likely than by chance, the least likely first.
 
         Each comes with the likeliest other class and its probability, so calibrate the logits.
         """
-        rows, places = torch.tensor(self.rows).unique(return_inverse=True)
-        chances = self.logits.double().softmax(dim=1)
-        means = chances.new_zeros(len(rows), len(self.classes)).index_add_(0, places, chances)
-        means /= places.bincount()[:, None]
-        truth = torch.zeros_like(rows).scatter_(0, places, self.truth)[:, None]
-        own = means.gather(1, truth)[:, 0]
-        confidences, guesses = means.scatter(1, truth, -1).max(dim=1)
+        rows, chances, truth = self._by_row()
+        own = chances.gather(1, truth[:, None])[:, 0]
+        confidences, guesses = chances.scatter(1, truth[:, None], -1).max(dim=1)
         return [
             (int(rows[at]), self.classes[guesses[at]], float(confidences[at]))
             for at in own.argsort(stable=True).tolist()
-            if every or own[at] < 1 / len(self.classes)
+            if own[at] < _DOUBTFUL / len(self.classes)
         ]
+
+    def _by_row(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows [R], their mean probabilities [R, classes], and their true classes [R]."""
+        rows, places = torch.tensor(self.rows).unique(return_inverse=True)
+        chances = self.logits.double().softmax(dim=1)
+        totals = chances.new_zeros(len(rows), len(self.classes)).index_add_(0, places, chances)
+        truth = torch.zeros_like(rows).scatter_(0, places, self.truth)
+        return rows, totals / places.bincount()[:, None], truth
 
 
 def measure(predicted: Sequence[str], truth: Sequence[str]) -> Measurement:
@@ -88,13 +93,19 @@ def recall(predicted: Sequence[str], truth: Sequence[str]) -> dict[str, float]:
     return {name: right[name] / total for name, total in sorted(Counter(truth).items())}
 
 
-def recall_intervals(counts: Tally) -> dict[str, Estimate]:
-    """Each class's recall, from a tally of independent images."""
+def found_of_each(counts: Tally) -> dict[str, tuple[int, int]]:
+    """How many images of each class were given it, and how many there were."""
     totals = Counter[str]()
     for truth, _, count in counts:
         totals[truth] += count
     right = {truth: count for truth, guess, count in counts if truth == guess}
-    return {name: wilson(right.get(name, 0) / total, total) for name, total in totals.items()}
+    return {name: (right.get(name, 0), total) for name, total in totals.items()}
+
+
+def recall_intervals(counts: Tally) -> dict[str, Estimate]:
+    """Each class's recall, from a tally of independent images."""
+    found = found_of_each(counts)
+    return {name: wilson(right / total, total) for name, (right, total) in found.items()}
 
 
 def top_classes(scores: Tensor, classes: Sequence[str]) -> list[str]:

@@ -4,19 +4,17 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fewlabel.classify import intervals
-from fewlabel.classify.advice import advise, headline
+from fewlabel.classify.advice import advise, is_like_guessing
 from fewlabel.classify.calibration import inverse_temperature
-from fewlabel.classify.copies import with_copies
 from fewlabel.classify.estimate import HeldOut
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
-from fewlabel.data.labels.columns import RANDOM, SUGGESTED
+from fewlabel.classify.intervals import Weights, estimate
+from fewlabel.data.labels.columns import RANDOM
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Advice, ClassScores, CurvePoint, Estimate
 
@@ -50,7 +48,6 @@ class FittedClassifier:
     counts: dict[str, int]  # of labels, by class
     unlabelled: int  # images that it learnt from
     random: int  # labels that were drawn at random
-    copies: int  # labelled images that were found to repeat another
     estimate: Estimate | None = None  # for the collection as it is
     balanced_estimate: Estimate | None = None
     recall: dict[str, Estimate] = field(default_factory=dict)  # of the classes that were held out
@@ -59,15 +56,17 @@ class FittedClassifier:
     curve: list[CurvePoint] = field(default_factory=list)
     predicted: list[tuple[int, str]] = field(default_factory=list)  # for each row, when held out
     by_class: ClassScores | None = None  # where an image can have several
-
-    @property
-    def verdict(self) -> str:
-        return headline(self.estimate, self.recall)
+    shares: dict[str, float] = field(default_factory=dict)  # of the collection, as predicted
 
     @property
     def advice(self) -> Advice:
         return advise(
-            self.counts, self.recall, doubts=len(self.doubts), sampled=self.random, curve=self.curve
+            self.counts,
+            self.recall,
+            doubts=len(self.doubts),
+            sampled=self.random,
+            has_unlabelled=self.unlabelled > 0,
+            is_guessing=is_like_guessing(self.recall),
         )
 
 
@@ -84,12 +83,7 @@ def fit_and_estimate(
     known, counts = len(labels), dict(sorted(Counter(labels).items()))
     chosen = chosen or [""] * known
     classifier = learner.fit()
-    unrelated = len(set(groups or range(known)))
-    groups = with_copies(groups, features[:known], labels)
-    copies = unrelated - len(set(groups or range(known)))
-    fitted = FittedClassifier(
-        classifier, counts, len(features) - known, chosen.count(RANDOM), copies
-    )
+    fitted = FittedClassifier(classifier, counts, len(features) - known, chosen.count(RANDOM))
     if not (splits := folds(labels, groups, seed=seed)):
         return fitted
     logits = learner.logits(splits)
@@ -98,20 +92,21 @@ def fit_and_estimate(
     held = replace(held, logits=factor * held.logits)
 
     classes = torch.tensor([held.classes.index(label) for label in labels])
-    shares = torch.cat([classes, classifier.logits(features[known:]).argmax(dim=1)]).bincount()
-    is_random = torch.tensor([how == RANDOM for how in chosen])
-    weights = intervals.collection_weights(classes, is_random, shares / len(features))
-    answers = held.answers(groups, weights[held.rows])
-    is_suggested = torch.tensor([how == SUGGESTED for how in chosen])
-    estimate = partial(intervals.estimate, answers, is_suggested=is_suggested)
+    sizes = torch.cat([classes, classifier.logits(features[known:]).argmax(dim=1)]).bincount()
+    weights = Weights.of(classes, chosen, sizes)
+    answers = held.answers(groups, weights.weight[held.rows].float())
     return replace(
         fitted,
         classifier=replace(classifier, weight=factor * classifier.weight, held_out=answers),
-        estimate=estimate(weights),
-        balanced_estimate=estimate(1 / classes.bincount()[classes]),
-        recall={held.classes[n]: estimate((classes == n).float()) for n in held.truth.unique()},
+        estimate=estimate(answers, weights),
+        balanced_estimate=estimate(answers, weights.balanced()),
+        recall={
+            held.classes[number]: estimate(answers, weights.balanced(only=number))
+            for number in held.truth.unique().tolist()
+        },
         doubts=held.doubts(),
-        predicted=list(zip(held.rows, held.named()[0], strict=True)),
+        predicted=held.predicted(),
+        shares=dict(zip(held.classes, (sizes / len(features)).tolist(), strict=True)),
         curve=_learning_curve(learner, splits[:CURVE_FOLDS], logits[:CURVE_FOLDS], seed)
         if curve
         else [],

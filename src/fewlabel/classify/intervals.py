@@ -1,21 +1,88 @@
-"""Rates with 95% intervals, from held-out answers that are weighted, repeated and related."""
+"""Rates with 95% intervals, from held-out answers that are weighted, repeated and related.
+
+The constants were chosen with benchmarks/trust.py. L labels, M answers, C classes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM, SUGGESTED
 from fewlabel.models.classifier import Answers
 from fewlabel.results import Estimate, wilson
 
 # Held-out answers share their training labels, and the final model is not quite any fold's. So
 # each tells this much as an answer on a new image would.
 HELD_OUT_WORTH = 0.7
-MOST_SUGGESTED = 120  # random labels, that any number of picked ones are worth: they are biased
-_UNHELD_RATIOS = (
-    0.4,
-    0.65,
-    1.0,
-)  # a class with one label does so well beside the rest: low to high
+# Labels that were not drawn at random are biased, so any number of them is worth only this many
+# random ones: in an interval, and when they are weighed against random labels.
+_MOST_PICKED, _MOST_BESIDE_RANDOM = 120, 50
+_MOST_CONFIRMED = 5  # the same for one class's labels from grids, whose bias is that class's own
+# Suggested images are hard, so their errors are discounted. This is the discount for a nearly
+# perfect model. A poor one errs on any image, so it falls with the square of the accuracy.
+_SUGGESTED_DISCOUNT = 0.4
+_CONFIRMED_IMAGES = 1.5  # that a label from a grid stands for: its own, and a little around it
+_UNCHECKED_RATIOS = (0.6, 0.75, 1.0)  # how well an unchecked part does beside the rest: low to high
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The part of a collection that each label stands for.
+
+    After the labels come C further rows, one for the part of each class that no label stands for.
+    """
+
+    weight: Tensor  # [L + C]
+    classes: Tensor  # [L + C]
+    is_suggested: Tensor  # [L + C]
+    is_confirmed: Tensor  # [L + C]
+    is_unseen: Tensor  # [L + C] whether it stands for classes that no label has
+    unlabelled: float  # the share of the images; at 0 it does not matter how labels were chosen
+
+    @classmethod
+    def of(cls, classes: Tensor, chosen: Sequence[str], sizes: Tensor) -> "Weights":
+        """From the labels' `classes` [L], and the collection's number of images of each [C].
+
+        Random labels stand for the collection as it is. Those that were confirmed together are
+        the easy ones, and stand for little but themselves. Others share the rest of a class.
+        """
+        C, unlabelled = len(sizes), 1 - len(classes) / float(sizes.sum())
+        is_random, is_suggested, is_confirmed = (
+            torch.tensor([how == way for how in chosen] + [False] * C)
+            for way in (RANDOM, SUGGESTED, CONFIRMED_TOGETHER)
+        )
+        is_single = F.pad(~is_random[:-C] & ~is_confirmed[:-C], (0, C))
+        is_alone = F.pad(classes.bincount()[classes] == 1, (0, C))
+        classes = torch.cat([classes, torch.arange(C)])
+        singles, confirmed = (
+            classes[own].bincount(minlength=C) for own in (is_single, is_confirmed)
+        )
+        each = (sizes / (singles + confirmed).clamp(min=1)).clamp(max=_CONFIRMED_IMAGES)
+        rest = (sizes - confirmed * each).clamp(min=0)
+        others = is_confirmed * each[classes] + is_single * (rest / singles.clamp(min=1))[classes]
+        others[-C:] = rest * (singles == 0) * (confirmed > 0)
+        others = F.normalize(others.double(), p=1, dim=0)
+        worth = 1 / (others.square().sum() + unlabelled / _MOST_BESIDE_RANDOM + 1e-12)
+        weight = F.normalize(torch.where(is_random, 1.0, worth * others), p=1, dim=0)
+        # As Good and Turing found, classes that a sample has once tell the share of those it lacks.
+        return cls(weight, classes, is_suggested, is_confirmed, is_random & is_alone, unlabelled)
+
+    def balanced(self, only: int | None = None) -> "Weights":
+        """The weights if the labelled classes were equally common, or there were `only` one."""
+        weight = self.weight / self.classes.bincount(self.weight)[self.classes]
+        weight = weight if only is None else weight * (self.classes == only)
+        none = torch.zeros_like(self.is_unseen)
+        return replace(self, weight=weight / weight.sum(), is_unseen=none)
+
+    @property
+    def bias(self) -> float:
+        """What picking labels adds to a rate's variance, in units of 1 / images."""
+        picked = float(self.weight[self.is_suggested | self.is_confirmed].sum())
+        confirmed = float(self.classes.bincount(self.weight * self.is_confirmed).square().sum())
+        return self.unlabelled * (picked**2 / _MOST_PICKED + confirmed / _MOST_CONFIRMED)
 
 
 def weighted_rate(hits: Tensor, weight: Tensor, row: Tensor, group: Tensor) -> tuple[float, float]:
@@ -33,31 +100,24 @@ def weighted_rate(hits: Tensor, weight: Tensor, row: Tensor, group: Tensor) -> t
     return rate, min(max(effective, groups), images)
 
 
-def estimate(answers: Answers, weights: Tensor, is_suggested: Tensor) -> Estimate:
-    """The accuracy on the images that the labels stand for, each with its part of `weights` [L].
+def estimate(answers: Answers, weights: Weights) -> Estimate:
+    """The accuracy on the images that the labels stand for.
 
     A label that was never held out, as a class's only one is not, leaves its part in doubt.
     """
-    weights, repeats = weights / weights.sum(), answers.row.bincount(minlength=len(weights))
-    weight = (weights / repeats.clamp(min=1))[answers.row]
+    repeats = answers.row.bincount(minlength=len(weights.weight))
+    weight = (weights.weight / repeats.clamp(min=1))[answers.row]
     hits, used = answers.predicted == answers.truth, weight > 0
     rate, count = weighted_rate(hits[used], weight[used], answers.row[used], answers.group[used])
-    unheld = weights[repeats == 0]
-    known = 1 - float(unheld.sum())
-    variance = (known**2 / count + float(unheld.square().sum())) / HELD_OUT_WORTH
-    variance += float(weights[is_suggested].sum()) ** 2 / MOST_SUGGESTED
+    discount = _SUGGESTED_DISCOUNT * rate**2 * weights.unlabelled
+    eased = 1 - discount * weights.is_suggested[answers.row]
+    right, wrong = float(weight[hits].sum()), float((eased * weight)[~hits].sum())
+    checked = float(weight.sum())
+    unchecked = float(weights.weight[(repeats == 0) & ~weights.is_unseen].sum())
+    variance = checked**2 / count + float(weights.weight[repeats == 0].square().sum())
+    count = 1 / (variance / HELD_OUT_WORTH + weights.bias)
     low, middle, high = (
-        wilson(rate * (known + (1 - known) * ratio), 1 / variance) for ratio in _UNHELD_RATIOS
+        wilson(min(1.0, right / (right + wrong) * (checked + unchecked * ratio)), count)
+        for ratio in _UNCHECKED_RATIOS
     )
     return Estimate(middle.accuracy, low.low, high.high)
-
-
-def collection_weights(classes: Tensor, is_random: Tensor, shares: Tensor) -> Tensor:
-    """The part of the collection that each label stands for, from the labels' `classes` [L].
-
-    Random labels stand for it as they are. The others are weighted to the classes' `shares`.
-    """
-    counts = classes[~is_random].bincount(minlength=len(shares)).clamp(min=1)
-    others = F.normalize((shares / counts)[classes] * ~is_random, p=1, dim=0)
-    worth = 1 / (others.square().sum() + 1 / MOST_SUGGESTED)  # in random labels
-    return F.normalize(torch.where(is_random, 1.0, worth * others), p=1, dim=0)

@@ -9,6 +9,7 @@ sample and one from `rows_to_audit` are read alike.
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import bdtr, bdtrc
 from torch import Tensor
 
 from fewlabel.models.classifier import Answers
@@ -19,6 +20,7 @@ _LEAST_SPREAD = 0.25  # added to each image's, since a model can be sure and wro
 _SHRINKAGE = 2.0  # in labels: how firmly each predicted class's probabilities are believed
 _UNSEEN_ERRORS = 0.5  # that the intervals allow for, beyond those in the sample
 _PRIOR_RIGHT, _PRIOR_WRONG = 1.0, 1.0  # answers, added to those for each class's labels
+_FALSE_REFUSALS = 0.001  # the most, among samples that are random
 _DRAWS, _ROUNDS, _MOST_CELLS = 400, 40, 1 << 22
 
 
@@ -37,6 +39,20 @@ def rows_to_audit(probabilities: Tensor, count: int, *, seed: int) -> list[int]:
             left -= size
     # Shuffled, so that a file that is only partly filled in is still such a sample.
     return [rows[at] for at in torch.randperm(len(rows), generator=generator).tolist()]
+
+
+def unevenly_drawn(probabilities: Tensor, sampled: Tensor) -> int | None:
+    """A predicted class that has too many or too few images in the sample for chance, if any.
+
+    Leaning towards uncertain images, as `rows_to_audit` does, is allowed for.
+    """
+    strata, size = _strata(probabilities), int(sampled.sum())
+    given = F.one_hot(probabilities.argmax(dim=1), probabilities.shape[1]).double()
+    drawn = strata[sampled].bincount(minlength=_STRATA) / strata.bincount(minlength=_STRATA)
+    shares = (drawn[strata].double() @ given / size).clamp(0, 1).numpy()
+    counts = given[sampled].sum(dim=0).numpy()
+    chances = np.minimum(bdtr(counts, size, shares), bdtrc(counts - 1, size, shares))
+    return int(chances.argmin()) if 2 * len(chances) * chances.min() < _FALSE_REFUSALS else None
 
 
 def from_sample(

@@ -1,30 +1,37 @@
 """`audit`: each class's share of a collection, the model's accuracy there, and drift."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.classify import shares
+from fewlabel.commands import report
 from fewlabel.commands.summaries import interval, skipped_summary
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import SUGGESTED
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.values import as_known
 from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import empty_windows, tiling_of
-from fewlabel.errors import InputError, counted, some_of
+from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.features.answers import Answered, answer_images, from_features
 from fewlabel.features.digests import digests
 from fewlabel.features.predict import classifier_of
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.models.classifier import Classifier
-from fewlabel.options.applying import AuditOptions
+from fewlabel.options.applying import AuditOptions, ReportOptions
 from fewlabel.results import AuditResult, Estimate, Share, skipped_list
 from fewlabel.runtime.hardware import select_hardware
+from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.run_files import REPORT
+from fewlabel.storage.evidence import Audit, today, write_audit
+from fewlabel.storage.record import read_record
 from fewlabel.tasks import task_for
 
 _SMALLEST_SAMPLE = 10
@@ -49,12 +56,12 @@ def run(options: AuditOptions) -> AuditResult:
     answered = _answers(store, bundle, classifier, images)
     labelled = labelled.only(name for name in answered.names if name in labelled.labels)
     was_learnt = classifier.was_labelled(digests(bundle, labelled.images).values())
-    sampled, notes = _sample(answered.names, labelled, was_learnt)
+    sampled, notes = _sample(classifier, answered, labelled, was_learnt)
     sizes = areas({name: images[name] for name in answered.names})
     found, accuracy = _measure(classifier, answered, labelled, sampled, sizes)
     unfamiliar = answered.unfamiliar
     drifted = classifier.alarm.has_drifted(unfamiliar) if classifier.alarm else None
-    return AuditResult(
+    result = AuditResult(
         len(answered.names),
         found,
         accuracy,
@@ -66,6 +73,25 @@ def run(options: AuditOptions) -> AuditResult:
         by_area=bool(sizes),
         empty_windows=empty_windows(images),
     )
+    return replace(result, notes=[*result.notes, *_add_to_report(result, options)])
+
+
+@on_first
+def _add_to_report(result: AuditResult, options: AuditOptions) -> list[str]:
+    """Keep what a sample measured in the run's folder, and write its report again."""
+    folder, source = options.run, options.images
+    try:
+        if not (result.accuracy and result.sample and (record := read_record(folder))):
+            return []
+        collection = source.resolve().name if isinstance(source, Path) else "a batch in memory"
+        figures = result.images, result.sample, result.accuracy, result.shares, result.by_area
+        write_audit(folder, Audit(record.data, today(), collection, *figures))
+        if not (folder / REPORT).exists():
+            return []
+        report.run(ReportOptions(run=folder, device=options.device, precision=options.precision))
+    except (OSError, InputError) as error:  # the run may be read-only, or its images gone
+        return [f"These figures are not in the run's report: {first_line(error)}"]
+    return [f"These figures are now in {folder / REPORT}."]
 
 
 def _answers(
@@ -93,11 +119,15 @@ def _require_sample_of(labelled: Labelled, names: set[str], classifier: Classifi
         )
 
 
-def _sample(names: list[str], labelled: Labelled, was_learnt: Tensor) -> tuple[Tensor, list[str]]:
+def _sample(
+    classifier: Classifier, answered: Answered, labelled: Labelled, was_learnt: Tensor
+) -> tuple[Tensor, list[str]]:
     """Which images' labels [N] can stand for the others, with notes on those that cannot."""
-    ways, notes = labelled.how_chosen(names), []
+    names, notes = answered.names, []
+    ways = labelled.how_chosen(names)
     has_label = torch.tensor([name in labelled.labels for name in names])
-    picked, learnt = torch.tensor([how == SUGGESTED for how in ways]), torch.zeros_like(has_label)
+    picked = torch.tensor([how in (SUGGESTED, CONFIRMED_TOGETHER) for how in ways])
+    learnt = torch.zeros_like(has_label)
     learnt[has_label] = was_learnt
     sampled = has_label & ~picked & ~learnt
     if apart := int((has_label & ~sampled).sum()):
@@ -111,6 +141,15 @@ def _sample(names: list[str], labelled: Labelled, was_learnt: Tensor) -> tuple[T
         notes.append(f"A sample of under {_SMALLEST_SAMPLE} labels is too small to use.")
         return torch.zeros_like(sampled), notes
     if unknown := sum(not ways[row] for row in sampled.nonzero()[:, 0].tolist()):
+        # Images that were left out of the draw, by being picked, are not missed in the sample.
+        among = sampled | ~has_label
+        odd = shares.unevenly_drawn(answered.probabilities[among], sampled[among])
+        if odd is not None:
+            raise InputError(
+                "These labels are not a random sample of IMAGES, so they would give wrong figures: "
+                f"chance cannot explain how many of them look like {classifier.classes[odd]!r}. "
+                f"Draw a sample with: {_DRAW_A_SAMPLE}"
+            )
         notes.append(
             f"The column chosen does not say how {counted(unknown, 'labelled image')} got into "
             "the sample. The intervals hold only if that was by chance."
@@ -144,7 +183,7 @@ def _notes(
     if new := [name for name in found if name not in classifier.classes]:
         yield f"The model has no class {some_of(new)}, so it gets all of those images wrong."
     if drifted is None:
-        yield "This model has no alarm, so it cannot tell drift. Fit it again, on more images."
+        yield "This model cannot tell unfamiliar images. Fit it again, on more images."
     elif drifted:
         holds = "" if has_sample else " Until a sample is labelled, the intervals do not hold."
         yield f"Warning: these images have drifted from those that the model learnt from.{holds}"

@@ -72,7 +72,7 @@ def _report(opened: Run, finished: Finished | None, *, wanted: bool) -> str | No
             if finished and not are_embeddings(inputs.images):
                 gallery = Gallery(opened.store, finished.model, found, finished.collection, seconds)
             elif not are_embeddings(inputs.images):
-                gallery = open_gallery(folder.path, folder.record, found, opened.store)
+                gallery = open_gallery(folder.path, found, opened.store)
             write_report(folder.path, folder.record, page, gallery)
         except Exception as error:  # whatever it is, it must not hide a finished run's result
             warn_of_failed_report(error)
@@ -106,7 +106,7 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
 
 def _estimates(result: FitResult) -> Iterator[str]:
     if result.balanced_estimate:
-        yield f"With every class counting equally: {interval(result.balanced_estimate)}"
+        yield f"If classes were equally common: {interval(result.balanced_estimate)}"
     yield from task_of(result).class_summary(result, _MOST_ROWS)
     if len(points := result.learning_curve) > 1:
         shown = ", ".join(f"{point.accuracy:.0%} from {point.labels:,}" for point in points)
@@ -114,11 +114,11 @@ def _estimates(result: FitResult) -> Iterator[str]:
     if result.estimate and result.random_labels == result.labelled:
         yield "The labels are a random sample of the collection."
     elif result.estimate and not result.test:
-        yield f"Not all labels were drawn at random, so {task_of(result).wording.unsampled}."
+        yield "Not all labels were drawn at random, so they may not be typical of the collection."
     if doubts := result.doubtful_labels:
         yield f"{counted(len(doubts), 'doubtful label')}, the most doubtful first:"
         for doubt in doubts[:_MOST_ROWS]:
             likely = task_of(result).syntax.difference(doubt.label, doubt.likely)
-            yield f"  {doubt.path}: {doubt.label}, but likelier {likely}"
+            yield f"  {doubt.path}: {doubt.label}, but it looks like {likely}"
         if doubts[_MOST_ROWS:]:
             yield f"  and {len(doubts) - _MOST_ROWS:,} more, which --json lists"

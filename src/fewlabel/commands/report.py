@@ -40,7 +40,7 @@ def run(options: ReportOptions) -> ReportResult:
         say("The run's images were not found, so the report has no pictures. Give --images.")
     require_not_among(out, images.every if images else {})
     store = FeatureStore(select_hardware(options.device, options.precision), quick=True)
-    gallery = open_gallery(folder, record, images, store) if images else None
+    gallery = open_gallery(folder, images, store) if images else None
     write_report(folder, record, out, gallery)
     return ReportResult(str(out), out.stat().st_size)
 

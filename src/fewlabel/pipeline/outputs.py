@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewlabel.classify.final import FittedClassifier
-from fewlabel.data.labels.columns import RANDOM
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM
 from fewlabel.data.labels.kin import dicom_file
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.errors import counted, some_of
 from fewlabel.features.predict import write_predictions
 from fewlabel.models.bundle import Bundle
+from fewlabel.pipeline.copies import conflicting_copies
 from fewlabel.pipeline.inputs import Inputs
 from fewlabel.pipeline.label_step import Fitted
 from fewlabel.pipeline.run import Run
@@ -24,12 +25,13 @@ from fewlabel.storage.evidence import (
     by_class,
     some_answers,
     tallied,
+    today,
     with_verdict,
 )
 from fewlabel.storage.record import read_record
 from fewlabel.tasks import Task, task_for
 
-_MOST_DOUBTS = 24
+_MOST_DOUBTS, _MOST_NAMED = 24, 5
 
 
 def save_fit_result(run: Run, model: Bundle, step: Fitted, tested: Tested) -> FitResult:
@@ -77,7 +79,8 @@ def save_fit_result(run: Run, model: Bundle, step: Fitted, tested: Tested) -> Fi
         tallied(on_test),
         doubts[:_MOST_DOUBTS],
         len(doubts),
-        labelled.is_grouped,
+        fitted.shares,
+        today(),
     )
     result = with_verdict(result, evidence)
     save_test_predictions(folder.path, inputs, tested)
@@ -118,25 +121,35 @@ def _estimate_notes(
             f"{kin} are held out together: the "
             f"{len(used):,} labels make {counted(len(groups), 'group')}."
         )
-    if used.groups and test and not test.groups:
+    has_groups = any(not own.startswith(CONFIRMED_TOGETHER) for own in used.groups.values())
+    if has_groups and test and not test.groups:
         yield "The test images have no column group, so they may be related to the labelled ones."
     if test and {*test.chosen.values()} - {RANDOM}:
         yield "The test images were not drawn evenly, so their score is not the collection's."
-    if copies := fitted.copies + len(used.copies.keys() & used.images.keys()):
+    if copies := len(used.copies.keys() & used.images.keys()):
         yield (
             f"{copies:,} of the labelled images are copies or near copies of others. The estimate "
             "holds them out together, and they count for less."
+        )
+    if conflicts := conflicting_copies(used):
+        named = (
+            ", ".join(f"{name} is {used.labels[name]!r}" for name in group[:_MOST_NAMED])
+            for group in conflicts[:_MOST_NAMED]
+        )
+        yield (
+            f"Warning: the copies of {counted(len(conflicts), 'image')} have different labels: "
+            f"{'; '.join(named)}. Correct those labels, and fit again."
         )
 
 
 def _learning_notes(run: Run, model: Bundle) -> Iterator[str]:
     training, init = run.folder.record.training, run.settings.init
     if training and training.collapse:
-        yield "Warning: adapting the backbone collapsed, so the model uses the frozen one."
+        yield "Warning: adapting the network to your images failed, so it is used as it came."
     if model.uses_labels:
-        yield "The start was trained on labels. If on these, the estimate is too high."
+        yield "The --init model was trained on labels. If on these, the estimate is too high."
     if run.inputs.test and init and read_record(Path(init).expanduser()):
-        yield "The start is an earlier run, which saw any test images that were among its own."
+        yield "The --init run saw any test images that were among its own."
 
 
 def _held_out(task: Task, labelled: Labelled, fitted: FittedClassifier) -> list[Answer]:

@@ -4,19 +4,16 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 from PIL import Image
 from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 from torch import Tensor
 
-from fewlabel.losses.numerics import eigenpairs, unit
-from fewlabel.models.classifier import Classifier
-from fewlabel.reporting.gallery import Gallery
-from fewlabel.reporting.pictures import address
+from fewlabel.losses.numerics import unit
+from fewlabel.reporting.gallery import MOST_IMAGES, Gallery, address
 
-_FEWEST_FOR_TSNE, _DIRECTIONS = 100, 32
-_TILE, _MOST_TILES, _TILES_A_SECOND = 56, 600, 100
+_TILE, _FEWEST_TILES, _TILES_A_SECOND = 56, 96, 100
+_ROUNDS, _LAST_RADIUS = 16, 0.7  # the radius is in cells
 
 
 @dataclass(frozen=True)
@@ -38,48 +35,47 @@ class Atlas:
 
 
 def draw_atlas(gallery: Gallery) -> Atlas | None:
-    count = min(_MOST_TILES, max(64, int(_TILES_A_SECOND * gallery.seconds)))
+    count = min(MOST_IMAGES, max(_FEWEST_TILES, int(_TILES_A_SECOND * gallery.seconds)))
     numbers = {name: number for number, name in enumerate(gallery.pool.names[:count])}
-    squares = gallery.squares(numbers, _TILE, gallery.seconds / 4)
-    if not squares:
+    if not (squares := gallery.squares(numbers, _TILE, max(0.25, gallery.seconds / 4))):
         return None
     places = grid_places(gallery.pool.features[[numbers[name] for name in squares]])
     columns, rows = (1 + max(each) for each in zip(*places, strict=True))
     sheet, tiles = Image.new("RGB", (_TILE * columns, _TILE * rows), "white"), []
-    labels = gallery.predictions.labels if gallery.predictions else []
-    marks = _marks(labels, gallery.bundle.classifier)
+    marks = _marks(gallery)
     for (name, square), (column, row) in zip(squares.items(), places, strict=True):
         sheet.paste(square, (_TILE * column, _TILE * row))
-        label = labels[numbers[name]] if labels else ""
-        tiles.append(Tile(column, row, name, label, marks.get(label, "")))
+        tiles.append(Tile(column, row, name, gallery.predicted.get(name, ""), marks.get(name, "")))
     classes = sorted({tile.mark for tile in tiles} - {""})
     return Atlas(address(sheet), columns, rows, tiles, classes)
 
 
-def _marks(labels: list[str], classifier: Classifier | None) -> dict[str, str]:
-    """For each label, its rarest class, which tells most about an image that has several."""
-    classes = [classifier.syntax.classes_in(label) for label in labels] if classifier else []
-    counts = Counter(name for own in classes for name in own)
+def _marks(gallery: Gallery) -> dict[str, str]:
+    """Each image's rarest predicted class, which tells most about an image that has several."""
+    if not (classifier := gallery.bundle.classifier):
+        return {}
+    classes = {name: classifier.syntax.classes_in(own) for name, own in gallery.predicted.items()}
+    counts = Counter(each for own in classes.values() for each in own)
     return {
-        label: min(own, key=counts.__getitem__, default=label)
-        for label, own in zip(labels, classes, strict=True)
+        name: min(own, key=counts.__getitem__, default=gallery.predicted[name])
+        for name, own in classes.items()
     }
 
 
 def grid_places(features: Tensor) -> list[tuple[int, int]]:
-    """The column and row for each of `features` [N, D], on a grid about 3 wide to 2 high."""
+    """The column and row for each of `features` [N, D], on a grid about 3 wide to 2 high.
+
+    Each round blurs the grid, and deals the images to the cells that they then resemble most.
+    The blur shrinks, so the broad order comes first and the fine one last.
+    """
     count = len(features)
     columns = math.ceil(math.sqrt(1.5 * count))
-    cells = np.array([(number % columns, number // columns) for number in range(count)])
-    if count > 2:
-        vectors = unit(features - features.mean(dim=0))
-        _, axes = eigenpairs(vectors.T @ vectors)
-        points = (vectors @ axes.flip(1)[:, :_DIRECTIONS]).numpy()
-        if count >= _FEWEST_FOR_TSNE and points.std(axis=0).max() > 1e-6:
-            from sklearn.manifold import TSNE  # which takes seconds
-
-            points = TSNE(perplexity=20, max_iter=400, random_state=0).fit_transform(points)
-        # Ranks spread the points evenly, so the cells that they are then dealt are near.
-        even = points[:, :2].argsort(axis=0).argsort(axis=0) / count * cells.max(axis=0)
-        cells = cells[linear_sum_assignment(cdist(even, cells, "sqeuclidean"))[1]]
-    return [(column, row) for column, row in cells.tolist()]
+    cells = torch.tensor([(number % columns, number // columns) for number in range(count)])
+    distances = torch.cdist(cells.float(), cells.float())
+    vectors = unit(features - features.mean(dim=0))
+    similarities, places = vectors @ vectors.T, torch.arange(count)
+    for radius in torch.logspace(math.log10(columns / 3), math.log10(_LAST_RADIUS), _ROUNDS):
+        # The floor avoids subnormal numbers, which a CPU computes very slowly.
+        blur = (-0.5 * (distances[places] / radius).square()).clamp(min=-30).softmax(dim=0)
+        places = torch.from_numpy(linear_sum_assignment(similarities @ blur, maximize=True)[1])
+    return [(column, row) for column, row in cells[places].tolist()]

@@ -94,10 +94,8 @@ def _check_by_names(record: RunRecord, found: Images, source: Collection) -> Non
     today = {"images": fingerprint(found)}
     if record.recognising(today, {"images": found}).data.get("images") == today["images"]:
         return
-    examples = record.training and record.training.examples
-    names = [name for row in examples.rows for name in row] if examples else []
     doubts = record.evidence.doubts if record.evidence else []
-    names += [each.path for each in doubts if not each.path.startswith("(")]  # or it lay outside
+    names = [each.path for each in doubts if not each.path.startswith("(")]  # or it lay outside
     if names and found.keys().isdisjoint(names):
         raise _another_collection(source, names)
     say(f"Warning: {source} is not exactly what this run learnt from. Check the report's pictures.")

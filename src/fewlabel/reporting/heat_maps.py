@@ -9,11 +9,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from fewlabel.data.labels.syntax import LabelSyntax
-from fewlabel.reporting.confusions import Confusion
-from fewlabel.reporting.gallery import Gallery
+from fewlabel.data.labels.syntax import NO_CLASS, LabelSyntax
+from fewlabel.reporting.classes import Confusion
+from fewlabel.reporting.gallery import Gallery, address
 from fewlabel.reporting.heat import heat_map
-from fewlabel.reporting.pictures import address
 from fewlabel.storage.evidence import Answer
 
 _OF_EACH_KIND = 4
@@ -49,7 +48,8 @@ def heat_maps(
 def _right_and_wrong(answers: Sequence[Answer], ranked: Sequence[Confusion]) -> list[Answer]:
     """An image of each commonest confusion, and right answers, first of the same classes."""
     first = {(each.label, each.predicted): each for each in reversed(answers)}
-    pairs = ((each.label, each.predicted) for each in ranked)
+    # A class that was missed, and taken for no other, leaves no answer to explain.
+    pairs = ((each.label, each.predicted) for each in ranked if each.predicted != NO_CLASS)
     wrong = [first[pair] for pair in pairs if pair in first][:_OF_EACH_KIND]
     classes = dict.fromkeys([*(each.predicted for each in wrong), *(a.label for a in answers)])
     right = [first[name, name] for name in classes if (name, name) in first][:_OF_EACH_KIND]
@@ -58,9 +58,8 @@ def _right_and_wrong(answers: Sequence[Answer], ranked: Sequence[Confusion]) -> 
 
 def _unchecked(gallery: Gallery, syntax: LabelSyntax) -> list[Answer]:
     """An image of each predicted class, for a run that has no answers with a known truth."""
-    assert gallery.predictions
-    rows = zip(gallery.predictions.labels, gallery.predictions.paths, strict=True)
-    paths = {name: path for label, path in rows for name in syntax.classes_in(label)}
+    rows = gallery.predicted.items()
+    paths = {name: path for path, label in rows for name in syntax.classes_in(label)}
     return [Answer(path, "", name) for name, path in paths.items()][: 2 * _OF_EACH_KIND]
 
 

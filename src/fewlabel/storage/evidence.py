@@ -2,18 +2,25 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import date
 from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
 
 from fewlabel.classify.estimate import Tally, tally
 from fewlabel.data.images.origins import Images, Origin, content
 from fewlabel.data.labels.labelled import Labelled
+from fewlabel.errors import InputError
 from fewlabel.options.learning import TrainingOptions
-from fewlabel.results import Doubt, FitResult
+from fewlabel.results import Doubt, Estimate, FitResult, Share
+from fewlabel.runtime.files import read_json, write_json
 from fewlabel.tasks import Task, task_of
+from fewlabel.tasks.base import Checks
 
-MOST_OF_A_KIND = 3
+_AUDIT_FILE, _AUDIT_VERSION = "audit.json", 1
+_MOST_OF_A_KIND = 3
 _SAMPLE, _BYTES = 8, 1 << 20
 
 
@@ -24,7 +31,22 @@ class Evidence:
     tested: Tally = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)  # the first of the result's
     doubt_count: int = 0
-    grouped: bool = False  # whether the labels have groups
+    shares: dict[str, float] = field(default_factory=dict)  # of the collection, as predicted
+    date: str | None = None  # of the fit
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The latest `audit` of a run's model on a sample."""
+
+    data: dict[str, str | None]  # the run's fingerprints, which a fit on other labels changes
+    date: str
+    collection: str
+    images: int
+    sample: int
+    accuracy: Estimate
+    shares: dict[str, Share]
+    by_area: bool
 
 
 @dataclass(frozen=True)
@@ -36,9 +58,32 @@ class HeadExamples:
     earlier: dict[int, list[list[str]]] = field(default_factory=dict)  # the same, by step
 
 
-def with_verdict(result: FitResult, evidence: Evidence) -> FitResult:
+def today() -> str:
+    return date.today().isoformat()
+
+
+def write_audit(folder: Path, audit: Audit) -> None:
+    write_json(folder / _AUDIT_FILE, asdict(audit), version=_AUDIT_VERSION)
+
+
+def read_audit(folder: Path, data: Mapping[str, str | None]) -> Audit | None:
+    """The audit in this folder, if it is of the model that was fitted on this `data`."""
+    if not (file := folder / _AUDIT_FILE).is_file():
+        return None
+    try:
+        audit = TypeAdapter(Audit).validate_python(read_json(file, version=_AUDIT_VERSION))
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged. Delete it, and run `audit` again.") from error
+    return audit if audit.data == data else None
+
+
+def with_verdict(result: FitResult, evidence: Evidence, audit: Audit | None = None) -> FitResult:
     """The result with its recalls' intervals, verdict and advice, whichever release made it."""
-    return task_of(result).with_verdict(result, evidence.tested, evidence.doubt_count)
+    audited = (audit.accuracy, audit.sample) if audit else (None, 0)
+    checks = Checks(
+        evidence.tested, evidence.held_out, evidence.shares, evidence.doubt_count, *audited
+    )
+    return task_of(result).with_verdict(result, checks)
 
 
 @dataclass(frozen=True)
@@ -70,7 +115,7 @@ def some_answers(answers: Iterable[Answer]) -> list[Answer]:
     seen, kept = Counter[tuple[str, str]](), []
     for answer in dict.fromkeys(answers):
         seen[answer.label, answer.predicted] += 1
-        if seen[answer.label, answer.predicted] <= MOST_OF_A_KIND:
+        if seen[answer.label, answer.predicted] <= _MOST_OF_A_KIND:
             kept.append(answer)
     return kept
 

@@ -19,6 +19,7 @@ from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import (
     Advice,
+    Estimate,
     FitResult,
     Measurement,
     MultiLabelResult,
@@ -31,10 +32,29 @@ class Wording:
     score: str  # what an estimate or a test measures
     prefix: str  # goes before a figure, unless that goes without saying
     estimated: str  # the images that the estimate is for
-    unsampled: str  # what follows if the labels are not a random sample
     uneven: str  # what to do about uneven classes
     flags: tuple[str, ...]  # that give `fit` this task
     sample_command: str  # that measures a model on a sample, with placeholders in capitals
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What is known of a model's answers beyond its result."""
+
+    tested: Tally
+    held_out: Tally
+    shares: dict[str, float]  # of the collection, by the model's answers
+    doubts: int
+    audited: Estimate | None = None  # the accuracy on a random sample
+    sample: int = 0  # its size
+
+    def sampled(self, result: FitResult) -> int:
+        """The most images that any one figure of this model was fairly measured on."""
+        return max(self.sample, result.test.count if result.test else 0, result.random_labels)
+
+
+def has_unlabelled(result: FitResult) -> bool:
+    return result.unlabelled_used > 0 or result.images > result.labelled
 
 
 class Task(ABC):
@@ -95,10 +115,10 @@ class Task(ABC):
     def advise(self, fitted: FittedClassifier) -> Advice: ...
 
     @abstractmethod
-    def with_verdict(self, result: FitResult, tested: Tally, doubts: int) -> FitResult:
+    def with_verdict(self, result: FitResult, checks: Checks) -> FitResult:
         """The result with its recalls' intervals, verdict and advice, whichever release made it.
 
-        Test images, if there are any, outweigh the estimates from the labels.
+        An audit outweighs test images, and those outweigh the estimates from the labels.
         """
 
     @abstractmethod

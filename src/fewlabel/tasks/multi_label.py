@@ -1,13 +1,12 @@
 """Any number of classes for each image, or none."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fewlabel.classify.advice import WEAK_RECALL, advise_on_sound, check_first
-from fewlabel.classify.estimate import Tally
+from fewlabel.classify.advice import advise, weak_classes
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.classify.folds import Groups
 from fewlabel.classify.multi_label.final import fit_and_estimate
@@ -23,17 +22,17 @@ from fewlabel.options.values import ClassWeights
 from fewlabel.results import (
     Advice,
     ClassScores,
-    CurvePoint,
     Estimate,
     FitResult,
     Measurement,
     MultiLabelResult,
     Predictions,
 )
-from fewlabel.tasks.base import Task, Wording
+from fewlabel.tasks.base import Checks, Task, Wording, has_unlabelled
 
 _MEASURE = "fewlabel fit IMAGES --labels LABELS --multi-label --init RUN --steps 0 --test SAMPLE"
 _MEASURE += " --out NEW_RUN"
+_MEASURER = "`fit` as --test"
 _USE_ONNX = "Use --format onnx, which holds its thresholds too."
 # What rests on one class an image, with what to do instead.
 _INSTEAD = {
@@ -52,7 +51,6 @@ class MultiLabel(Task):
         score="F1 score",
         prefix="F1 ",
         estimated="similar images",
-        unsampled="other images may score otherwise",
         uneven="Judge by each class's own scores.",
         flags=("--multi-label",),
         sample_command=_MEASURE,
@@ -124,26 +122,38 @@ class MultiLabel(Task):
             )
 
     def advise(self, fitted: FittedClassifier) -> Advice:
-        doubts = len(fitted.doubts)
-        return _advice(fitted.counts, fitted.by_class, doubts, fitted.random, fitted.curve)
+        return advise(
+            fitted.counts,
+            _lower_scores(fitted.by_class),
+            doubts=len(fitted.doubts),
+            sampled=fitted.random,
+            has_unlabelled=fitted.unlabelled > 0,
+            measurer=_MEASURER,
+        )
 
-    def with_verdict(self, result: FitResult, tested: Tally, doubts: int) -> FitResult:
+    def with_verdict(self, result: FitResult, checks: Checks) -> FitResult:
         details, test = result.multi_label, result.test
         assert details
         scores, overall = details.test or details.estimate, test or result.estimate
-        sampled = test.count if test else result.random_labels
         verdict = "The labels are too few to say how good this model is."
         if scores and overall:
             verdict = (
                 f"The F1 score, which counts missed and wrong classes, is {overall.accuracy:.0%}."
             )
-            if weak := _weak_classes(scores):
+            if weak := weak_classes(_lower_scores(scores)):
                 verdict = f"The model is often wrong about {some_of(weak, limit=3)}. {verdict}"
         return replace(
             result,
             recall_intervals=details.test.recall if details.test else {},
             verdict=verdict,
-            advice=_advice(result.counts, scores, doubts, sampled, result.learning_curve),
+            advice=advise(
+                result.counts,
+                _lower_scores(scores),
+                doubts=checks.doubts,
+                sampled=checks.sampled(result),
+                has_unlabelled=has_unlabelled(result),
+                measurer=_MEASURER,
+            ),
         )
 
     def class_summary(self, result: FitResult, most: int) -> Iterator[str]:
@@ -174,25 +184,14 @@ def _outcomes(predictions: Predictions, truth: Sequence[str]) -> Outcomes:
     return Outcomes(classes, chances, memberships(given, classes), memberships(has, classes))
 
 
-def _weak_classes(scores: ClassScores) -> list[str]:
-    """Those that are often missed or wrongly given, the weakest first."""
-    return [name for name in sorted(scores.recall, key=scores.f1) if scores.f1(name) < WEAK_RECALL]
-
-
-def _advice(
-    counts: Mapping[str, int],
-    scores: ClassScores | None,
-    doubts: int,
-    sampled: int,
-    curve: Sequence[CurvePoint],
-) -> Advice:
+def _lower_scores(scores: ClassScores | None) -> dict[str, Estimate]:
+    """Each class's recall or its precision, whichever is lower."""
     if scores is None:
-        return Advice("label", "Label at least two unrelated images of each class.")
-    if weak := _weak_classes(scores):
-        text = f"Label more images. The model is often wrong about {some_of(weak)}."
-        return Advice("label", check_first(doubts) + text)
-    unmeasured = sorted(counts.keys() - scores.recall.keys())
-    return advise_on_sound(unmeasured, doubts, sampled, curve, measurer="`fit` as --test")
+        return {}
+    return {
+        name: min(recall, scores.precision.get(name, recall), key=lambda each: each.accuracy)
+        for name, recall in scores.recall.items()
+    }
 
 
 def _short(estimate: Estimate) -> str:

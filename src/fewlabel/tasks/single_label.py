@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fewlabel.classify.advice import advise, headline
-from fewlabel.classify.estimate import Tally, measure, recall, recall_intervals
+from fewlabel.classify.advice import advise, headline, is_like_guessing
+from fewlabel.classify.estimate import measure, recall, recall_intervals
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.self_training import SelfTraining
@@ -12,7 +12,7 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.syntax import ONE_CLASS
 from fewlabel.errors import some_of
 from fewlabel.results import Advice, Estimate, FitResult, Measurement, Predictions, wilson
-from fewlabel.tasks.base import Task, Wording
+from fewlabel.tasks.base import Checks, Task, Wording, has_unlabelled
 
 
 class SingleLabel(Task):
@@ -21,7 +21,6 @@ class SingleLabel(Task):
         score="accuracy",
         prefix="",
         estimated="the collection",
-        unsampled="the estimate leans on the model itself",
         uneven="Judge by balanced accuracy, and consider --class-weights balanced.",
         flags=(),
         sample_command="fewlabel audit RUN IMAGES --labels SAMPLE",
@@ -63,34 +62,36 @@ class SingleLabel(Task):
     def advise(self, fitted: FittedClassifier) -> Advice:
         return fitted.advice
 
-    def with_verdict(self, result: FitResult, tested: Tally, doubts: int) -> FitResult:
+    def with_verdict(self, result: FitResult, checks: Checks) -> FitResult:
         estimated = result.estimated_recall_intervals or {
             name: wilson(recall, result.counts[name])
             for name, recall in (result.estimated_recall or {}).items()
         }
-        measured, test = recall_intervals(tested), result.test
+        measured, test = recall_intervals(checks.tested), result.test
         recall = estimated | measured
         if result.estimate and not recall:  # the first release kept no recalls
             recall = dict.fromkeys(result.counts, Estimate(1.0, 0.0, 1.0))
-        overall = wilson(test.accuracy, test.count) if test else result.estimate
+        overall = checks.audited or (wilson(test.accuracy, test.count) if test else result.estimate)
+        counts, kind = (checks.tested, "test") if measured else (checks.held_out, "labelled")
         return replace(
             result,
             recall_intervals=measured,
             estimated_recall_intervals=estimated,
-            verdict=headline(overall, recall),
+            verdict=headline(overall, recall, counts, checks.shares, kind=kind),
             advice=advise(
                 result.counts,
                 recall,
-                doubts=doubts,
-                sampled=test.count if test else result.random_labels,
-                curve=result.learning_curve,
+                doubts=checks.doubts,
+                sampled=checks.sampled(result),
+                has_unlabelled=has_unlabelled(result),
+                is_guessing=is_like_guessing(recall),
             ),
         )
 
     def class_summary(self, result: FitResult, most: int) -> Iterator[str]:
         if recall := result.recall_intervals or result.estimated_recall_intervals:
             source = "On the test images" if result.recall_intervals else "From the labels"
-            yield f"{source}, each class's recall and its 95% interval, the lowest first:"
+            yield f"{source}, the share of each class that is found, with its 95% interval:"
             for name in sorted(recall, key=lambda name: recall[name].accuracy)[:most]:
                 own = recall[name]
                 yield f"  {name}: {own.accuracy:.0%} ({own.low:.0%} to {own.high:.0%})"

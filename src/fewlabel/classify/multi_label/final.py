@@ -9,14 +9,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fewlabel.classify.copies import with_copies
 from fewlabel.classify.final import CURVE_FOLDS, CURVE_SHARES, FittedClassifier, Learner
 from fewlabel.classify.folds import FOLDS, HELD_OUT_ENOUGH, Fold, Groups
-from fewlabel.classify.intervals import HELD_OUT_WORTH, MOST_SUGGESTED
+from fewlabel.classify.intervals import HELD_OUT_WORTH, Weights
 from fewlabel.classify.multi_label.scores import Outcomes
 from fewlabel.classify.multi_label.thresholds import best_thresholds, platt_scaling
 from fewlabel.classify.retrieval import memberships, numbered
-from fewlabel.data.labels.columns import RANDOM, SUGGESTED
+from fewlabel.data.labels.columns import RANDOM
 from fewlabel.data.labels.syntax import SEVERAL_CLASSES
 from fewlabel.models.classifier import Answers, MultiLabelClassifier
 from fewlabel.results import CurvePoint
@@ -24,6 +23,7 @@ from fewlabel.results import CurvePoint
 # What a held-out answer is worth to an F1 over all the classes. Labels that lie in a few clumps
 # predict each other well and other images badly, so the estimate errs most when the model does.
 _OVERALL_WORTH = 0.3
+_UNCHECKED_WORTH = 5  # labels, that images confirmed together are worth to all the others
 _DOUBTFUL = 0.02  # the most that the held-out answer gives to what the label says of a class
 
 
@@ -67,14 +67,11 @@ def fit_and_estimate(
     known, classes, chosen = len(labels), classifier.classes, chosen or [""] * len(labels)
     truth = memberships([*map(SEVERAL_CLASSES.classes_in, labels)])
     assert isinstance(classifier, MultiLabelClassifier)
-    unrelated = len(set(groups or range(known)))
-    groups = with_copies(groups, features[:known], labels)
     fitted = FittedClassifier(
         classifier,
         dict(zip(classes, truth.sum(dim=0).tolist(), strict=True)),
         len(features) - known,
         chosen.count(RANDOM),
-        unrelated - len(set(groups or range(known))),
     )
     if not (splits := folds(labels, groups, seed=seed)):
         return fitted
@@ -88,8 +85,12 @@ def fit_and_estimate(
     collection = torch.cat([probabilities, classifier.probabilities(features[known:])])
     classifier = replace(classifier, thresholds=best_thresholds(collection))
     given = probabilities >= classifier.thresholds
-    bias = (chosen.count(SUGGESTED) / known) ** 2 / MOST_SUGGESTED
-    outcomes = Outcomes(classes, probabilities, given, truth, groups, HELD_OUT_WORTH, bias)
+    weights = Weights.of(
+        torch.zeros(known, dtype=torch.int64), chosen, torch.tensor([len(features)])
+    )
+    weight, unchecked = weights.weight[:known], float(weights.weight[known])
+    bias = weights.bias + unchecked**2 / _UNCHECKED_WORTH
+    outcomes = Outcomes(classes, probabilities, given, truth, groups, HELD_OUT_WORTH, bias, weight)
     measured = (truth & logits.isfinite()).any(dim=0)
     scores, overall = outcomes.by_class(measured), replace(outcomes, worth=_OVERALL_WORTH)
     predicted, confidence = classifier.answers(probabilities)

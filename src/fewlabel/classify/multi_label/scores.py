@@ -24,6 +24,7 @@ class Outcomes:
     groups: Groups = None
     worth: float = 1.0  # of an image, as a share of a new and independent one
     bias: float = 0.0  # added to every variance, in units of 1 / images
+    weight: Tensor | None = None  # [N] the share that each image stands for, if not all alike
 
     def f1(self) -> Estimate:
         """Over all the classes' answers together. With one class an image it is the accuracy."""
@@ -38,14 +39,14 @@ class Outcomes:
     def by_class(self, measured: Tensor) -> ClassScores:
         """Of the `measured` classes [C], which some image must have."""
         columns = {self.classes[at]: at for at in measured.nonzero()[:, 0].tolist()}
-        truth, found = self.truth.double(), self._found
+        truth, given, found = self._weighted(self.truth), self._weighted(self.given), self._found
         shares = (truth / truth.sum(dim=0))[:, measured]
         parts = _precisions(self.probabilities, self.truth)[:, measured] * shares
         return ClassScores(
             self._rate(parts.sum(dim=1), shares.sum(dim=1), by_images=True),
             dict(zip(columns, parts.sum(dim=0).round(decimals=_DIGITS).tolist(), strict=True)),
             {
-                name: self._rate(found[:, at], self.given[:, at].double())
+                name: self._rate(found[:, at], given[:, at])
                 for name, at in columns.items()
                 if self.given[:, at].any()
             },
@@ -54,11 +55,14 @@ class Outcomes:
 
     @property
     def _found(self) -> Tensor:
-        return (self.given & self.truth).double()
+        return self._weighted(self.given & self.truth)
 
     @property
     def _halves(self) -> Tensor:
-        return (self.given.double() + self.truth.double()) / 2
+        return (self._weighted(self.given) + self._weighted(self.truth)) / 2
+
+    def _weighted(self, has: Tensor) -> Tensor:
+        return has.double() if self.weight is None else has * self.weight[:, None]
 
     def _rate(self, parts: Tensor, wholes: Tensor, *, by_images: bool = False) -> Estimate:
         """The ratio of two sums over the images [N], with Wilson's interval.
