@@ -11,16 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import torch
 from common import report
+from indexes import index_of
 
 import fewlabel
-from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.evaluation.subsets import draw_shots
-from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import load_bundle
-from fewlabel.runtime.hardware import select_hardware
+from fewlabel.pipeline.label_step import fit_labels
 
 
 def main() -> None:
@@ -39,15 +36,12 @@ def main() -> None:
             run = fewlabel.fit(
                 args.folder, draws[0], Path(work, "0"), budget=args.budget, **options
             )
-            store = FeatureStore(select_hardware(), quick=True)
-            found = store.read(load_bundle(run.model), every.images)
-            widths, scores = load_bundle(run.model).encoder.voting_widths, []
+            index, scores = index_of(run.model, args.folder), []
         for labels in draws:
-            known = torch.tensor([name in labels for name in found.names])
-            truth = np.array(every.of(found.names))
-            given, others = found.features[known], found.features[~known]
-            learner = SelfTraining(given, truth[known].tolist(), others, widths=widths)
-            scores.append(np.mean(learner.fit().predict(others) == truth[~known]))
+            others = index.read({n: each for n, each in every.images.items() if n not in labels})
+            fitted = fit_labels(index, every.only(labels), weights=None, seed=0)
+            answers = fitted.judged.classifier.predict(others.features)
+            scores.append(np.mean(answers == np.array(every.of(others.names))))
         report(bands=bands or "all", mean=np.mean(scores), std=np.std(scores), votes=run.votes)
 
 

@@ -12,16 +12,14 @@ from pathlib import Path
 
 import torch
 from common import report
+from indexes import index_of
 
 from fewlabel.classify.graph import find_neighbours
 from fewlabel.classify.neighbours import nearest
 from fewlabel.classify.self_training import SelfTraining
+from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
-from fewlabel.data.images.scan import scan
-from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
-from fewlabel.models.bundle import load_bundle
-from fewlabel.runtime.hardware import select_hardware
 
 
 def main() -> None:
@@ -31,15 +29,14 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200_000)
     args = parser.parse_args()
     torch.manual_seed(0)
-    store, bundle = FeatureStore(select_hardware(), quick=True), load_bundle(args.run)
-    real = store.read(bundle, store.stored(bundle, scan(args.images))).features
+    real = index_of(args.run, args.images).features
     rows = torch.randint(len(real), (args.count,))
     others = nearest(unit(real - real.mean(0)), k=50)[1][rows, torch.randint(50, rows.shape)]
     features = real[rows].lerp_(real[others], torch.rand(args.count, 1))
     labels = [str(number % 10) for number in range(50)]
     for name, work in {
         "suggest": lambda: rows_to_label(features, labels, 50, seed=0),
-        "spread labels": lambda: SelfTraining(features[:50], labels, features[50:]).fit(),
+        "spread labels": lambda: SelfTraining([Space.of(features)], labels).fit(),
     }.items():
         began = time.monotonic()
         work()

@@ -7,56 +7,41 @@ that `predict` has. No test image is read.
 """
 
 import argparse
+import math
 import random
 from pathlib import Path
 
 import numpy as np
-import torch
 from collection import DEVELOPMENT, SHOTS, UNSEEN, open_collection
 from common import report
-from fewlabel.features.views import ViewReader
 
-from fewlabel.augment.views import Augmentation, ViewSpec
 from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.images.scan import scan
-from fewlabel.features.extract import prepared_encoder
 from fewlabel.features.store import FeatureStore
-from fewlabel.index.whitening import learn_whitening
-from fewlabel.models.bundle import load_bundle
-from fewlabel.options.learning import DEFAULT_START
+from fewlabel.index.build import quick_index
+from fewlabel.options.learning import FitOptions
+from fewlabel.recipes.settings import resolve_settings
 from fewlabel.runtime.hardware import select_hardware
 
 
-def compare(train: Path, work: Path, args) -> dict:
-    start = load_bundle(DEFAULT_START).at_size(args.image_size)
-    quick, every = FeatureStore(select_hardware(), quick=True), scan(train)
+def compare(train: Path, args) -> dict:
+    every = scan(train)
     names = random.Random(0).sample(sorted(every), min(len(every), args.images * 3 // 2))
     judged, taught = ({n: every[n] for n in part} for part in np.split(names, [len(names) // 3]))
     labels, truth = (np.array([n.partition("/")[0] for n in part]) for part in (taught, judged))
-    test, found = quick.exact().read_pooled([start], judged).features, {}
+    options = FitOptions(train, {}, Path(), steps=0, image_size=args.image_size, seed=0)
+    quick, found = FeatureStore(select_hardware(), quick=True), {}
     for name, store in {"floats": quick.exact(), "int8": quick}.items():
-        pooled, hardware = store.read_pooled([start], taught).features, store.hardware_for(start)
-        views, _ = ViewReader(
-            prepared_encoder(start, hardware).pooled,
-            pooled.shape[1:],
-            start.preprocessing,
-            ViewSpec(args.image_size, Augmentation()),
-            args.image_size,
-            hardware,
-            seed=0,
-        ).read(taught, work / f"{name}.safetensors", deadline=np.inf, save_every=np.inf)
-        whitening = learn_whitening(pooled, [start.encoder.pooled_widths(args.image_size)], views)
-        with torch.no_grad():
-            own, new = whitening(pooled), whitening(test)
-        learner = SelfTraining(own[:2], ["a", "b"], own[2:], widths=whitening.widths)
-        found[name] = []
+        index = quick_index(taught, options, resolve_settings(options), store, math.inf)
+        new, found[name] = quick.exact().read(index.model, judged).features, []
         for draw in range(args.draws):
             order = np.random.default_rng(draw).permutation(len(labels))
             rows = np.concatenate([order[labels[order] == c][:SHOTS] for c in np.unique(labels)])
-            classifier = learner.relabelled(rows.tolist(), labels[rows].tolist()).fit()
+            spaces = [space.starting_with(rows.tolist()) for space in index.spaces]
+            classifier = SelfTraining(spaces, labels[rows].tolist()).fit()
             found[name].append(100 * np.mean(classifier.predict(new) == truth))
-        rings = with_alarm(classifier, own).alarm.excess(new) > 0
+        rings = with_alarm(classifier, index.features).alarm.excess(new) > 0
         found[f"{name}, false alarms"] = 100 * rings.double().mean().item()
     found["change"] = np.subtract(found["int8"], found["floats"])
     return {name: round(float(np.mean(values)), 1) for name, values in found.items()}
@@ -73,8 +58,7 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.only:
         train = open_collection(args.data, name, args.work.parent / "data", test_images=0).train
-        (args.work / name).mkdir(parents=True, exist_ok=True)
-        report(collection=name, **compare(train, args.work / name, args))
+        report(collection=name, **compare(train, args))
 
 
 if __name__ == "__main__":

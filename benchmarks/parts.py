@@ -14,92 +14,64 @@ from pathlib import Path
 import numpy as np
 import torch
 from collection import DEVELOPMENT, UNSEEN, open_collection
+from indexes import index_of
 
 import fewlabel
-from fewlabel.classify.estimate import measure
 from fewlabel.classify.self_training import SelfTraining
+from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.scan import scan
-from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import load_bundle
-from fewlabel.runtime.hardware import select_hardware
+from fewlabel.index.index import Index
 
 # The long tail's own test images hold too few of its rare classes to judge an interval by.
 JUDGED_ON, JUDGING_IMAGES = {"long-tail": "eurosat"}, 1000
 
 
-def variants(spec) -> dict[str, tuple[list[str], bool]]:
-    """The parts of the features that each row uses, and whether it uses unlabelled images."""
-    return {
-        "DINOv2's output": (["output 0"], False),
-        "DINOv2's output, self-trained": (["output 0"], True),
-        "whitened layers": (["whitened"], False),
-        "whitened layers, self-trained": (["whitened"], True),
-        **{f"{head} head alone": ([head], True) for head in spec.heads},
-        **{f"whitened and {head}": (["whitened", head], True) for head in spec.heads},
-        "whitened and both heads": (["whitened", *spec.heads], True),
-    }
-
-
-def stored_features(train: Path, work: Path, out: Path, judges: list[Path]):
-    """Write `out`. Returns the run's model, its training features, and each part's columns."""
-    bundle, store, images = (
-        load_bundle(work / "run-0"),
-        FeatureStore(select_hardware(), quick=True),
-        scan(train),
-    )
-    pool = store.read(bundle, store.stored(bundle, images))
-    truth = [name.partition("/")[0] for name in pool.names]
-    stored = np.load(work / "test.npz")
-    spec, widths = bundle.spec.representation, bundle.encoder.voting_widths
-    sizes = {"whitened": spec.whitened, **spec.heads}
-    sizes |= {f"output {number}": width for number, width in enumerate(widths[1:])}
-    columns = dict(zip(sizes, torch.arange(sum(widths)).split([*sizes.values()]), strict=True))
-    start = pool.features[:, columns["output 0"]]
+def stored_features(train: Path, work: Path, out: Path, judges: list[Path]) -> Index:
+    """The run's index. Its features are also written to `out`."""
+    index = index_of(work / "run-0", train)
+    stored, widths = np.load(work / "test.npz"), index.model.encoder.voting_widths
     if judges:
         embedded = fewlabel.embed(work / "run-0", judges)
         labels = [Path(path).parent.name for path in embedded.paths]
         stored = {"test": embedded.embeddings, "test_labels": labels}
     np.savez(
         out,
-        train=pool.features,
-        train_labels=truth,
-        start_train=start,
-        start_test=stored["test"][:, columns["output 0"]],
+        train=index.features,
+        train_labels=[name.partition("/")[0] for name in index.names],
+        start_train=index.spaces[1].rows,
+        start_test=stored["test"][:, widths[0] : widths[0] + widths[1]],
         widths=widths,
         **stored,
     )
-    return bundle, pool, columns
+    return index
 
 
-def accuracies(work: Path, bundle, pool, columns) -> dict[str, list[float]]:
-    truth, stored = [name.partition("/")[0] for name in pool.names], np.load(work / "test.npz")
-    test, test_truth = torch.tensor(stored["test"]), stored["test_labels"].tolist()
-    spec, widths = bundle.spec.representation, bundle.encoder.voting_widths
-    start = pool.features[:, columns["output 0"]]
-    place = {name: row for row, name in enumerate(pool.names)}
+def accuracies(work: Path, train: Path, index: Index) -> dict[str, list[float]]:
+    stored, images = np.load(work / "test.npz"), scan(train)
+    tests = torch.tensor(stored["test"]).split(index.model.encoder.voting_widths, dim=1)
     draws = [
-        [place[row["path"]] for row in csv.DictReader(path.read_text().splitlines())]
+        [row["path"] for row in csv.DictReader(path.read_text().splitlines())]
         for path in sorted(work.glob("labels-*.csv"))
     ]
     found = defaultdict(list)
 
-    def score(name: str, draws, own, *, taught: bool = True, widths=None) -> None:
-        features = pool.features[:, own]
-        every = SelfTraining(features[:1], truth[:1], features[1:], widths=widths)
-        for rows in draws:
-            labels = [truth[row] for row in rows]
-            learner = (
-                every.relabelled(rows, labels) if taught else SelfTraining(features[rows], labels)
-            )
-            found[name].append(measure(learner.fit().predict(test[:, own]), test_truth).accuracy)
+    def score(title: str, draws, parts, *, taught: bool = True) -> None:
+        for names in draws:
+            every = index.spaces_starting_with(index.read({name: images[name] for name in names}))
+            spaces = [every[n] if taught else Space.of(every[n].rows[: len(names)]) for n in parts]
+            classifier = SelfTraining(spaces, [name.partition("/")[0] for name in names]).fit()
+            answers = classifier.predict(torch.cat([tests[n] for n in parts], dim=1))
+            found[title].append(np.mean(answers == stored["test_labels"]))
 
-    for name, (parts, taught) in variants(spec).items():
-        score(name, draws, torch.cat([columns[part] for part in parts]), taught=taught)
-    score("with the outputs' votes: `fit`", draws, slice(None), widths=widths)
-    for source, features in (("DINOv2", start), ("the run", pool.features)):
-        chosen = [rows_to_label(features, [], len(draws[0]), seed=n) for n in range(len(draws))]
-        score(f"as many labels, suggested by {source}", chosen, slice(None), widths=widths)
+    for title, part in (("DINOv2's output", 1), ("whitened layers", 0)):
+        score(title, draws, [part], taught=False)
+        score(f"{title}, self-trained", draws, [part])
+    score("with the outputs' votes: `fit`", draws, range(len(tests)))
+    count, seeds = len(draws[0]), range(len(draws))
+    chosen = [rows_to_label(index.features, [], count, seed=seed) for seed in seeds]
+    suggested = [[index.names[row] for row in rows] for rows in chosen]
+    score("as many labels, suggested", suggested, range(len(tests)))
     return found
 
 
@@ -117,8 +89,8 @@ def main() -> None:
         train, out = opened(name, test_images=0).train, args.work / "features" / f"{name}.npz"
         other = JUDGED_ON.get(name)
         judges = opened(other, test_images=JUDGING_IMAGES).test if other else []
-        stored = stored_features(train, args.work / name, out, judges)
-        found = {} if args.features_only else accuracies(args.work / name, *stored)
+        index = stored_features(train, args.work / name, out, judges)
+        found = {} if args.features_only else accuracies(args.work / name, train, index)
         for row, values in found.items():
             table[row].append(100 * np.mean(values))
     print("| |", *(f"{name} |" for name in [*args.only, "mean"]))
