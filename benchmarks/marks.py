@@ -52,7 +52,9 @@ def main() -> None:
             mask.save(args.out / "masks" / f"{number}.png")
         folder = args.out / ("test" if number < _TEST_SHARE * args.count else "train") / kind
         folder.mkdir(parents=True, exist_ok=True)
-        ImageEnhance.Brightness(image).enhance(draw.uniform(0.7, 1.2)).save(folder / f"{number}.png")
+        ImageEnhance.Brightness(image).enhance(draw.uniform(0.7, 1.2)).save(
+            folder / f"{number}.png"
+        )
 
 
 if __name__ == "__main__":

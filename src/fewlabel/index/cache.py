@@ -103,7 +103,7 @@ def _load(
         mark_used(_file(key))
         # Copies, since Windows cannot replace or remove a file that is still mapped.
         tensors = {name: each.clone() for name, each in load_file(_file(key)).items()}
-        count = 1 + len(described.encoder.representation.encoders)
+        count = sum(name.startswith("space") and name.endswith(".rows") for name in tensors)
         parts = ("rows", "similarities", "neighbours")
         spaces = [Space(*(tensors.pop(f"space{n}.{part}") for part in parts)) for n in range(count)]
         return described, tensors, spaces

@@ -7,14 +7,17 @@ from itertools import groupby
 from fewlabel.augment.views import Augmentation
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
+from fewlabel.data.images.scan import first
 from fewlabel.data.images.survey import cached_side
 from fewlabel.features.extract import Features, Views
 from fewlabel.features.pacing import chunk_size, in_chunks
 from fewlabel.features.store import FeatureStore
+from fewlabel.index.patterns import learn_patterns
 from fewlabel.index.planner import FEWEST_IMAGES, Plan, seconds_after_reading
 from fewlabel.index.planning import cpu_slowness
 from fewlabel.index.whitening import VIEWED_IMAGES
 from fewlabel.models.bundle import Bundle
+from fewlabel.models.joined import Ensemble
 from fewlabel.runtime.progress import say
 from fewlabel.storage.plan import ReadingPlan
 
@@ -37,7 +40,9 @@ def extract_layers(
     """The work goes in a fixed order, so the two counts say exactly what was read."""
     reading, work = plan.reading, plan.work
     assert reading
-    ensemble = ensemble.at_size(reading.image_size)
+    ensemble = _with_patterns(
+        ensemble.at_size(reading.image_size), first(images, reading.pattern_images), store
+    )
     order = reading_order([*images][: reading.image_count], reading.view_count)
     augmentation = _for_shape(plan.recipe.augment, ensemble.encoder.shape(reading.image_size))
     side = cached_side(reading.image_size, work.survey.long_edge)
@@ -67,10 +72,17 @@ def extract_layers(
     if not any(part.names for part in read[_AS_IT_IS]):
         raise none_readable(images, store.skipped)
     plain, *changed = (Features.joined(parts) for parts in read.values())
-    reached = ReadingPlan(
-        image_size=reading.image_size, image_count=image_count, view_count=view_count
-    )
+    reached = plan.with_counts(image_count, view_count, reading.pattern_images).reading
+    assert reached
     return Layers(ensemble, plain, Features.joined(changed), reached)
+
+
+def _with_patterns(bundle: Bundle, sample: Images, store: FeatureStore) -> Bundle:
+    if not (sample and (patterns := learn_patterns(bundle, sample, store))):
+        return bundle
+    assert isinstance(bundle.encoder, Ensemble)
+    ensemble = bundle.encoder.with_patterns(patterns)
+    return bundle.with_encoder(ensemble, ensemble.spec)
 
 
 def reading_order(names: list[str], view_count: int) -> list[Reading]:

@@ -22,6 +22,9 @@ _ENOUGH_IMAGES, _ENOUGH_BELOW_KNEE, _KNEE = 4000, 500, 0.7
 _UNTIMED_IMAGES = 2000  # are read after a stated number of steps, or as many as those saw
 _TRIAL_PIXELS = 16 * 64**2
 _MOST_VIEWS = 12_000
+# Patterns are sought where an image has enough pixels, and enough patches, to hold a small thing.
+_PATTERN_IMAGES, _PATTERNS_SHARE = (64, 256, 1024), 0.15
+_LEAST_PATTERN_EDGE, _LEAST_PATTERN_PATCHES = 96, 64
 _MOST_NUMBERS = 100_000_000  # of the images' layers, and again of the views': 400 MB each
 
 # Shares of the time. Random weights are worth nothing until they are trained.
@@ -64,6 +67,7 @@ class Workload:
     gpu_bytes: int = 0
     # The rest is for a run that goes on to read the images.
     width: int = 0  # of an image's layers
+    patch_size: int = 0  # of the first backbone, if it gives its patches
     most_views: int = 1  # of each image
     afterwards: Afterwards = Afterwards()
 
@@ -94,11 +98,16 @@ class Plan:
             return self.work.length.budget.seconds >= _COMPILING_PAYS_SECONDS
         return bool(self.tuning and self.tuning.steps >= _COMPILING_PAYS_STEPS)
 
-    def with_counts(self, images: int, views: int) -> "Plan":
+    def with_counts(self, images: int, views: int, pattern_images: int) -> "Plan":
         """The plan that reads exactly so many."""
         assert self.reading
-        counts = {"image_count": images, "view_count": views, "seconds": None}
-        return replace(self, reading=self.reading.model_copy(update=counts))
+        reading = ReadingPlan(
+            image_size=self.reading.image_size,
+            image_count=images,
+            view_count=views,
+            pattern_images=pattern_images,
+        )
+        return replace(self, reading=reading)
 
 
 def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | None:
@@ -137,14 +146,24 @@ def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> Rea
     if tuning and not work.length.timed:
         count = min(count, max(_UNTIMED_IMAGES, tuning.steps * tuning.batch_size))
         size, views = learnt_size(work, tuning.image_size), min(count, VIEWED_IMAGES)
-        return ReadingPlan(image_size=size, image_count=count, view_count=views)
+        patterns = _pattern_images(work, size, affordable=_PATTERN_IMAGES[1])
+        return ReadingPlan(
+            image_size=size, image_count=count, view_count=views, pattern_images=patterns
+        )
     views = min(work.most_views * count, _MOST_VIEWS, most)
     seconds = rates.seconds_left - (_time_for_tuning(work, rates)[0] if tuning else 0)
     if tuning and work.from_scratch:
         size = tuning.image_size
     else:
         size = _reading_size(work, rates, seconds, adapted=tuning is not None)
-    return ReadingPlan(image_size=size, image_count=count, view_count=views, seconds=seconds)
+    affordable = _PATTERNS_SHARE * seconds / _seconds_each(work, rates, size)
+    return ReadingPlan(
+        image_size=size,
+        image_count=count,
+        view_count=views,
+        pattern_images=_pattern_images(work, size, affordable),
+        seconds=seconds,
+    )
 
 
 def trial_batch_size(work: Workload, recipe: Recipe) -> int:
@@ -219,6 +238,14 @@ def _reading_size(work: Workload, rates: Rates, seconds: float, *, adapted: bool
         if 2 * count * each + after <= seconds:
             break
     return size
+
+
+def _pattern_images(work: Workload, size: int, affordable: float) -> int:
+    has_patches = work.patch_size and (size // work.patch_size) ** 2 >= _LEAST_PATTERN_PATCHES
+    if not has_patches or work.survey.long_edge < _LEAST_PATTERN_EDGE:
+        return 0
+    counts = [min(count, work.images) for count in _PATTERN_IMAGES]
+    return max((count for count in counts if count <= affordable), default=counts[0])
 
 
 def _seconds_each(work: Workload, rates: Rates, size: int) -> float:

@@ -6,6 +6,7 @@ nearest neighbours do, across the encoders. N images and M views, of T numbers e
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from fewlabel.classify.neighbours import nearest
 from fewlabel.losses.numerics import eigenpairs, unit
 from fewlabel.models.representation import (
+    Departure,
     PooledShape,
     Projection,
     Representation,
@@ -29,23 +31,24 @@ VIEWED_IMAGES = 6000  # more add little to the whitening
 
 @torch.no_grad()
 def learn_whitening(
-    pooled: Tensor,  # [N, T]
+    pooled: Tensor,  # [N, T]; any numbers after the encoders' are patterns
     widths: Sequence[Sequence[int]],  # for each encoder, of its output and then its layers
     views: Tensor,  # [M, T]
     owners: Sequence[int],  # the image that each view is of
 ) -> Representation:
     pooled, owner = pooled[:VIEWED_IMAGES], torch.tensor(owners)
     sizes = [sum(own) for own in widths]
-    parts = list(zip(pooled.split(sizes, dim=1), views.split(sizes, dim=1), widths, strict=True))
+    *layers, patterns = pooled.tensor_split([*accumulate(sizes)], dim=1)
+    parts = list(zip(layers, views[:, : sum(sizes)].split(sizes, dim=1), widths, strict=True))
     projections = [_whiten_layers(*part, owner) for part in parts]
     shapes = tuple(
         PooledShape(output=own[0], layers=tuple(own[1:]), whitened=projection.matrix.shape[1])
         for own, projection in zip(widths, projections, strict=True)
     )
     sizes = [*(shape.whitened for shape in shapes), shapes[0].output]
-    found = Representation(
-        RepresentationSpec(encoders=shapes, whitened=min(_JOINED[0], sum(sizes)))
-    )
+    whitened, count = min(_JOINED[0], sum(sizes)), patterns.shape[1]
+    found = Representation(RepresentationSpec(encoders=shapes, whitened=whitened, patterns=count))
+    found.patterns = Departure.of(patterns) if count else None
     found.summaries = nn.ModuleList(projections)
     found.output_centres.copy_(
         torch.cat([own[:, :width].mean(dim=0) for own, _, (width, *_) in parts])

@@ -58,6 +58,7 @@ class Adapted(PixelMaskedEncoder):
     def __init__(self, spec: AdaptedSpec, adapted: Encoder, frozen: Encoder) -> None:
         super().__init__()
         self.spec, self.adapted, self.frozen = spec, adapted, frozen
+        self.gives_patches = adapted.gives_patches
         self.width, self.channels, self.patch_size = (
             frozen.width,
             frozen.channels,

@@ -26,6 +26,11 @@ class Layer:
     deviation: bool = False  # among the patches' tokens, in place of their mean
 
 
+# Not pooled: [B, N, D], each patch's layer-normed tokens at `PATCH_LAYERS` depths, side by side.
+PATCHES = Layer(depth=-1, mean=False)
+PATCH_LAYERS = 3  # the earliest of those that are read; later ones know objects more than surfaces
+
+
 def spread_layers(blocks: int) -> list[Layer]:
     """Up to five layers of a transformer, from a third of its depth to the end."""
     depths = {max(1, round(blocks * sixths / 6)) for sixths in range(2, 7)}
@@ -37,9 +42,9 @@ def last_stages(stages: int) -> list[Layer]:
     return [Layer(depth, mean=True) for depth in range(1, stages + 1)][-4:]
 
 
-def mean_token(tokens: Tensor) -> Tensor:
-    """The mean [B, D] of `tokens` [B, N, D], each layer-normed so that none outweighs the rest."""
-    return nn.functional.layer_norm(tokens.float(), tokens.shape[-1:]).mean(dim=1)
+def normed_tokens(tokens: Tensor) -> Tensor:
+    """`tokens` [B, N, D], each layer-normed so that none outweighs the rest."""
+    return nn.functional.layer_norm(tokens.float(), tokens.shape[-1:])
 
 
 def mean_cell(maps: Tensor) -> Tensor:
@@ -91,6 +96,7 @@ class Encoder(nn.Module, ABC):
     patch_size: int  # image sizes are multiples of this; 1 for a convnet
     finetuning_rate, finetuning_layer_decay = 1e-3, 1.0  # the defaults for tuning on labels
     takes_embeddings = False  # in place of images
+    gives_patches = False  # whether `forward_intermediates` has `PATCHES`
     has_one_size = False  # whether it resizes images of any other, so that those save no time
     _recomputes = _compiles = False
 

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fewlabel.losses.numerics import full_precision
 from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import SavedArchitecture
-from fewlabel.models.encoder import Architecture, Encoder, PixelMaskedEncoder
+from fewlabel.models.encoder import PATCHES, Architecture, Encoder, PixelMaskedEncoder
+from fewlabel.models.patterns import Patterns, PatternsSpec
 from fewlabel.models.remixed import RemixedSpec
 from fewlabel.models.representation import Representation, RepresentationSpec
 from fewlabel.models.spectrum import SpectrumSpec
@@ -27,22 +28,27 @@ MemberSpec = Annotated[
 class EnsembleSpec(Architecture):
     members: tuple[MemberSpec, ...]
     aspect: PositiveFloat = 1.0  # the height over the width at which the members see an image
+    patterns: PatternsSpec | None = None  # that are sought in the first member's patches
 
     def build(self) -> "Ensemble":
-        return Ensemble([(spec, spec.build()) for spec in self.members], self.aspect)
+        members = [(spec, spec.build()) for spec in self.members]
+        return Ensemble(members, self.aspect, self.patterns and Patterns(self.patterns))
 
 
 class Ensemble(PixelMaskedEncoder):
-    """Gives each member's output and then its pooled layers, all side by side.
+    """Gives each member's output and pooled layers, and then any patterns, all side by side.
 
     Its input is a square, as every encoder's is. It shrinks one edge of that to give the members
     the image in its own proportions.
     """
 
-    def __init__(self, members: Sequence[Member], aspect: float = 1.0) -> None:
+    def __init__(
+        self, members: Sequence[Member], aspect: float = 1.0, patterns: Patterns | None = None
+    ) -> None:
         super().__init__()
+        specs, self.patterns = [spec for spec, _ in members], patterns
         self.spec = EnsembleSpec.model_validate(
-            {"members": [spec for spec, _ in members], "aspect": aspect}
+            {"members": specs, "aspect": aspect, "patterns": patterns and patterns.spec}
         )
         self.networks = [encoder for _, encoder in members]
         self.encoders = nn.ModuleList(self.networks)
@@ -55,26 +61,41 @@ class Ensemble(PixelMaskedEncoder):
         return (image_size, short) if aspect > 1 else (short, image_size)
 
     def features(self, images: Tensor) -> Tensor:
-        return torch.cat([layer for own in self._layers(images) for layer in own], dim=1)
+        images, parts = self._in_shape(images), []
+        found = [encoder.forward_intermediates(images) for encoder in self.networks]
+        for encoder, (output, layers) in zip(self.networks, found, strict=True):
+            parts += [output.float(), *(layers[layer].float() for layer in encoder.layers)]
+        if self.patterns:
+            parts.append(self.patterns(found[0][1][PATCHES]))
+        return torch.cat(parts, dim=1)
+
+    def patches(self, images: Tensor) -> Tensor:
+        """The first member's, [B, N, D]."""
+        return self.networks[0].forward_intermediates(self._in_shape(images))[1][PATCHES]
 
     @torch.no_grad()
     def layer_widths(self, image_size: int) -> list[list[int]]:
         """For each member, the widths of its output and then of each of its layers."""
-        blank = next(self.parameters()).new_zeros(1, self.channels, image_size, image_size)
-        return [[layer.shape[1] for layer in own] for own in self.eval()._layers(blank)]
+        blank = next(self.parameters()).new_zeros(1, self.channels, *self.shape(image_size))
+        found = [(each, *each.eval().forward_intermediates(blank)) for each in self.networks]
+        return [
+            [output.shape[1], *(layers[layer].shape[1] for layer in encoder.layers)]
+            for encoder, output, layers in found
+        ]
 
-    def _layers(self, images: Tensor) -> list[list[Tensor]]:
-        size, layers = images.shape[-1], []
+    def _in_shape(self, images: Tensor) -> Tensor:
+        size = images.shape[-1]
         height, width = self.shape(size)
         with full_precision(images):
             if height < size:
                 images = _shrinking(size, height).to(images) @ images
             if width < size:
                 images = images @ _shrinking(size, width).to(images).T
-        for encoder in self.networks:
-            output, found = encoder.forward_intermediates(images)
-            layers.append([output.float(), *(found[layer].float() for layer in encoder.layers)])
-        return layers
+        return images
+
+    def with_patterns(self, patterns: Patterns | None) -> "Ensemble":
+        members = list(zip(self.spec.members, self.networks, strict=True))
+        return Ensemble(members, self.spec.aspect, patterns).eval()
 
     def stages(self) -> list[list[nn.Parameter]]:
         """The other members count as the first one's stem."""
@@ -99,7 +120,8 @@ class Ensemble(PixelMaskedEncoder):
             each.require_size(size, option=option)
 
     def _with(self, networks: Sequence[Encoder]) -> "Ensemble":
-        return Ensemble(list(zip(self.spec.members, networks, strict=True)), self.spec.aspect)
+        members = list(zip(self.spec.members, networks, strict=True))
+        return Ensemble(members, self.spec.aspect, self.patterns)
 
 
 def _shrinking(before: int, after: int) -> Tensor:

@@ -72,7 +72,7 @@ class Remixed(PixelMaskedEncoder):
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         output, found = self.encoder.forward_intermediates(self._pictures(images))
-        found = {layer: self._by_image(each).flatten(1) for layer, each in found.items()}
+        found = {layer: self._by_image(found[layer]).flatten(1) for layer in self.layers}
         return self._by_image(output).mean(dim=1), found
 
     def _pictures(self, images: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ B images, T numbers in all the pooled layers.
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.losses.numerics import full_precision, unit
@@ -30,6 +30,25 @@ class Projection(nn.Module):
 
     def forward(self, vectors: Tensor) -> Tensor:
         return unit((vectors - self.centre) @ self.matrix)
+
+
+class Departure(nn.Module):
+    """How vectors differ from the usual one. The result is under one long, and longer for more."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.centre, self.usual = nn.Buffer(torch.zeros(width)), nn.Buffer(torch.ones(()))
+
+    @classmethod
+    def of(cls, vectors: Tensor) -> "Departure":
+        departure = cls(vectors.shape[1])
+        departure.centre.copy_(vectors.median(dim=0).values)
+        departure.usual.copy_((vectors - departure.centre).norm(dim=1).median().clamp(min=1e-6))
+        return departure
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        centred = vectors - self.centre
+        return centred / (centred.square().sum(dim=-1, keepdim=True) + self.usual**2).sqrt()
 
 
 class Head(nn.Module):
@@ -58,11 +77,12 @@ class PooledShape(Settings):
 class RepresentationSpec(Settings):
     encoders: tuple[PooledShape, ...]
     whitened: PositiveInt
+    patterns: NonNegativeInt = 0  # the last of the T numbers
     heads: dict[str, PositiveInt] = {}  # noqa: RUF012 (widths by method; pydantic copies defaults)
 
 
 class Representation(nn.Module):
-    """The features are the whitened ones, each head's, and each encoder's output, side by side."""
+    """The features are the whitened ones, any heads', the outputs and any patterns, side by side."""
 
     def __init__(self, spec: RepresentationSpec) -> None:
         super().__init__()
@@ -70,7 +90,8 @@ class Representation(nn.Module):
         self.summaries = nn.ModuleList(
             Projection(sum(shape.widths), shape.whitened) for shape in spec.encoders
         )
-        self.output_centres = nn.Buffer(torch.zeros(sum(self.widths[1:])))
+        self.output_centres = nn.Buffer(torch.zeros(sum(each.output for each in spec.encoders)))
+        self.patterns = Departure(spec.patterns) if spec.patterns else None
         joined = sum(shape.whitened for shape in spec.encoders) + spec.encoders[0].output
         self.whitening = Projection(joined, spec.whitened)
         self.heads = nn.ModuleDict(
@@ -79,13 +100,14 @@ class Representation(nn.Module):
 
     @property
     def widths(self) -> list[int]:
-        """Of the parts that the labels weigh: all that was learnt, then each encoder's output."""
+        """Of the parts that the labels weigh: all that was learnt, each output and any patterns."""
         learnt = self.spec.whitened + sum(self.spec.heads.values())
-        return [learnt, *(shape.output for shape in self.spec.encoders)]
+        widths = [learnt, *(shape.output for shape in self.spec.encoders), self.spec.patterns]
+        return [width for width in widths if width]
 
     def outputs(self, pooled: Tensor) -> list[Tensor]:
         """Each encoder's own output, centred and of length one."""
-        centres = self.output_centres.split(self.widths[1:])
+        centres = self.output_centres.split([shape.output for shape in self.spec.encoders])
         return [
             unit(own[..., : centre.shape[0]] - centre)
             for own, centre in zip(self._by_encoder(pooled), centres, strict=True)
@@ -104,7 +126,11 @@ class Representation(nn.Module):
             whitened = self.whitened(pooled)
             heads = [_HEAD_SHARE**0.5 * head(whitened) for head in self.heads.values()]
             rest = (1 - _HEAD_SHARE * len(heads)) ** 0.5
-            return torch.cat([rest * whitened, *heads, *self.outputs(pooled)], dim=-1)
+            parts = [rest * whitened, *heads, *self.outputs(pooled)]
+            if self.patterns:
+                parts.append(self.patterns(pooled[..., -self.spec.patterns :]))
+            return torch.cat(parts, dim=-1)
 
     def _by_encoder(self, pooled: Tensor) -> tuple[Tensor, ...]:
-        return pooled.split([sum(shape.widths) for shape in self.spec.encoders], dim=-1)
+        widths = [sum(shape.widths) for shape in self.spec.encoders]
+        return pooled[..., : sum(widths)].split(widths, dim=-1)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fewlabel.errors import InputError
 from fewlabel.models.encoder import (
+    PATCH_LAYERS,
+    PATCHES,
     Architecture,
     Layer,
     PixelMaskedEncoder,
@@ -17,7 +19,7 @@ from fewlabel.models.encoder import (
     Weights,
     last_stages,
     mean_cell,
-    mean_token,
+    normed_tokens,
     spread_layers,
 )
 from fewlabel.models.preprocessing import Preprocessing
@@ -83,6 +85,7 @@ class TimmBackbone(PixelMaskedEncoder):
         has_layers = hasattr(self.model, "forward_intermediates")
         places = getattr(self.model, "feature_info", []) if has_layers else []
         self._strides = [place["reduction"] for place in places]
+        self.gives_patches = self._keeps_one_scale
 
     def _create(self, **more: float) -> Any:
         import timm
@@ -127,11 +130,12 @@ class TimmBackbone(PixelMaskedEncoder):
         # From the end, since some models count their stem and others do not.
         indices = [layer.depth - 1 - len(self._strides) for layer in layers]
         last, maps = self.model.forward_intermediates(images, indices=indices)
-        if self._keeps_one_scale:
-            means = [mean_token(each.flatten(2).mT) for each in maps]
-        else:
-            means = [mean_cell(each) for each in maps]
-        return self.model.forward_head(last), dict(zip(layers, means, strict=True))
+        output = self.model.forward_head(last)
+        if not self._keeps_one_scale:
+            return output, dict(zip(layers, map(mean_cell, maps), strict=True))
+        tokens = [normed_tokens(each.flatten(2).mT) for each in maps]
+        found = {layer: each.mean(dim=1) for layer, each in zip(layers, tokens, strict=True)}
+        return output, found | {PATCHES: torch.cat(tokens[:PATCH_LAYERS], dim=2)}
 
     def checkpoint_activations(self) -> None:
         try:

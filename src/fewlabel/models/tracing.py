@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from fewlabel.errors import InputError, first_line
 from fewlabel.models.architectures import load_encoder
-from fewlabel.models.encoder import Encoder, Weights, mean_cell, mean_token
+from fewlabel.models.encoder import Encoder, Weights, mean_cell, normed_tokens
 from fewlabel.models.graph import ARITHMETIC, MODEL_TYPE, GraphSpec, Step, Weight
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.timm_backbone import timm_preprocessing
@@ -72,7 +72,7 @@ class _Pooled(nn.Module):
             raise TypeError("it returns no tensor [B, D], [B, N, D] or [B, D, H, W]")
         if output.ndim == 2:
             return output.clone()  # so that the last step is the one that gives it
-        return mean_token(output) if output.ndim == 3 else mean_cell(output)
+        return normed_tokens(output).mean(dim=1) if output.ndim == 3 else mean_cell(output)
 
 
 def _traced(module: nn.Module, size: int) -> tuple[GraphSpec, Weights]:

@@ -15,7 +15,16 @@ from torch import Tensor, nn
 
 from fewlabel.errors import InputError
 from fewlabel.models.blocks import Block
-from fewlabel.models.encoder import Architecture, Encoder, Layer, TimmModel, spread_layers
+from fewlabel.models.encoder import (
+    PATCH_LAYERS,
+    PATCHES,
+    Architecture,
+    Encoder,
+    Layer,
+    TimmModel,
+    normed_tokens,
+    spread_layers,
+)
 from fewlabel.models.int8 import quantised_blocks
 
 # Width, depth and heads.
@@ -90,6 +99,7 @@ class PatchEmbed(nn.Module):
 
 class ViT(Encoder):
     finetuning_rate, finetuning_layer_decay = 1e-4, 0.75
+    gives_patches = True
     _fixed_positions: Tensor | None = None
 
     def __init__(self, spec: ViTSpec) -> None:
@@ -165,13 +175,15 @@ class ViT(Encoder):
 
     def pool(self, outputs: list[Tensor]) -> tuple[Tensor, dict[Layer, Tensor]]:
         """The output and each of `layers`, from `block_outputs`."""
-        found = {}
+        found, by_depth = {}, []
         for mean in spread_layers(self.spec.depth):
-            normed = F.layer_norm(outputs[mean.depth].float(), (self.width,))
+            normed = normed_tokens(outputs[mean.depth])
             patches = normed[:, 1 + self.spec.registers :]
             variance = (patches - patches.mean(dim=1, keepdim=True)).square().mean(dim=1)
             found[replace(mean, mean=False)], found[mean] = normed[:, 0], normed.mean(dim=1)
             found[replace(mean, deviation=True)] = (variance + 1e-12).sqrt()
+            by_depth.append(patches)
+        found[PATCHES] = torch.cat(by_depth[:PATCH_LAYERS], dim=2)
         return self.norm(outputs[-1][:, 0]), found
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
@@ -213,7 +225,7 @@ class ViT(Encoder):
             block.ls1.drop = block.ls2.drop = rate * depth / max(1, len(self.blocks) - 1)
 
     def heat_layers(self) -> list[nn.Module]:
-        # A learnt last block may read the class token alone, and then the one before it tells.
+        # An earlier release's last block may read the class token alone. Then the one before tells.
         return [block.get_submodule("norm1") for block in self.blocks[-2:]]
 
     def in_int8(self, pictures: Tensor) -> "ViT":

@@ -19,5 +19,6 @@ class ReadingPlan(Settings):
     image_size: int  # the longer edge
     image_count: int
     view_count: int
+    pattern_images: int = 0  # whose patches the patterns are learnt from
     # The time for it, while the counts are only upper limits. None once they are final.
     seconds: float | None = None

@@ -1,0 +1,40 @@
+"""Looking for small things: how strongly an image's best patches show each of a set of patterns.
+
+A mean over all the patches hides a crack or a lesion. B images, N patches of D numbers, K patterns.
+"""
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from fewlabel.runtime.config import Settings
+
+_BEST_PATCHES = 2
+
+
+class PatternsSpec(Settings):
+    width: PositiveInt  # of a patch
+    count: PositiveInt
+
+
+class Patterns(nn.Module):
+    def __init__(self, spec: PatternsSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.centre = nn.Buffer(torch.zeros(spec.width))
+        self.directions = nn.Buffer(torch.zeros(spec.width, spec.count))
+
+    @classmethod
+    def of(cls, centre: Tensor, directions: Tensor) -> "Patterns":
+        patterns = cls(PatternsSpec(width=len(centre), count=directions.shape[1]))
+        patterns.load_state_dict({"centre": centre, "directions": directions})
+        return patterns
+
+    def strengths(self, patches: Tensor) -> Tensor:
+        """[B, N, K], from `patches` [B, N, D]."""
+        return ((patches - self.centre) @ self.directions).float()
+
+    def forward(self, patches: Tensor) -> Tensor:
+        """[B, K]"""
+        best = min(_BEST_PATCHES, patches.shape[1])
+        return self.strengths(patches).topk(best, dim=1).values.mean(dim=1)
