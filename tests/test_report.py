@@ -10,11 +10,11 @@ from learners import self_training
 import fewlabel
 from fewlabel.classify.estimate import tally
 from fewlabel.classify.final import fit_and_estimate
+from fewlabel.features.heat import heat_map
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.classifier import Classifier
 from fewlabel.reporting.atlas import grid_places
 from fewlabel.reporting.classes import confusion_matrix
-from fewlabel.reporting.heat import heat_map
 from fewlabel.reporting.training import training_curves
 
 pytestmark = pytest.mark.usefixtures("five_folds")

@@ -10,9 +10,9 @@ from PIL import Image
 from torch import Tensor
 
 from fewlabel.data.labels.syntax import NO_CLASS, LabelSyntax
+from fewlabel.features.heat import heat_map
 from fewlabel.reporting.classes import Confusion
 from fewlabel.reporting.gallery import Gallery, address
-from fewlabel.reporting.heat import heat_map
 from fewlabel.storage.evidence import Answer
 
 _OF_EACH_KIND = 4
