@@ -22,13 +22,13 @@ class _Table(ABC):
     """A result with a row for each image or score."""
 
     def to_pandas(self) -> Any:
-        return _library("pandas").DataFrame(self._columns())
+        return _library("pandas").DataFrame(self.columns())
 
     def to_polars(self) -> Any:
-        return _library("polars").DataFrame(self._columns())
+        return _library("polars").DataFrame(self.columns())
 
     @abstractmethod
-    def _columns(self) -> dict[str, list[Any]]: ...
+    def columns(self) -> dict[str, list[Any]]: ...
 
 
 def _library(name: str) -> Any:
@@ -249,7 +249,7 @@ class EvaluateResult(_Table):
     skipped: list[Skipped]
     uses_labels: bool
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[Any]]:
         return _columns_of(self.results)
 
 
@@ -285,7 +285,7 @@ class AblateResult(_Table):
     plot: str
     skipped: list[Skipped]
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[Any]]:
         return _columns_of(self.variants)
 
 
@@ -300,14 +300,20 @@ class Predictions(_Table):
     queue: list[str] = field(default_factory=list)  # those with no label, the most doubtful first
     maps: list[str] = field(default_factory=list)  # the files, one for each scene
     empty_windows: int = 0  # that were skipped for no data or glass
+    anomaly_scores: list[float] = field(default_factory=list)  # over zero where unfamiliar
+    x: list[int] = field(default_factory=list)  # of each heat map's peak, in the image's own pixels
+    y: list[int] = field(default_factory=list)
+    false_alarms: float | None = None  # that `max_miss` costs, among the other classes' labels
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[Any]]:
+        optional = {"anomaly_score": self.anomaly_scores, "x": self.x, "y": self.y}
         return {
             "path": self.paths,
             "label": [label or None for label in self.labels],
             "confidence": self.confidences,
             "unfamiliar": self.unfamiliar,
             **{f"p:{name}": own for name, own in self.probabilities.items()},
+            **{name: own for name, own in optional.items() if own},
         }
 
 
@@ -340,7 +346,7 @@ class Suggestions(_Table):
     considered: int
     skipped: list[Skipped]
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[Any]]:
         return {"path": self.paths, "label": [""] * len(self.paths)}
 
 
@@ -350,7 +356,7 @@ class Embeddings(_Table):
     embeddings: NDArray[np.float32]
     skipped: list[Skipped]
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[Any]]:
         return {"path": self.paths, "embedding": list(self.embeddings)}
 
 
@@ -361,7 +367,7 @@ class SearchResult(_Table):
     considered: int
     skipped: list[Skipped]
 
-    def _columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[Any]]:
         return {"path": self.paths, "similarity": self.similarities}
 
 

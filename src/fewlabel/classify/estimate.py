@@ -47,10 +47,10 @@ class HeldOut:
 
     def answers(self, groups: Groups, weight: Tensor) -> Answers:
         """What a model keeps of these. `weight` [M] is the share that each stands for."""
-        confidence, predicted = self.logits.softmax(dim=1).max(dim=1)
-        rows = torch.tensor(self.rows)
+        probabilities, rows = self.logits.softmax(dim=1), torch.tensor(self.rows)
+        confidence, predicted = probabilities.max(dim=1)
         group = numbered(groups)[rows] if groups else rows.clone()
-        return Answers(confidence, predicted, self.truth, weight, rows, group)
+        return Answers(confidence, predicted, self.truth, weight, rows, group, probabilities)
 
     def predicted(self) -> list[tuple[int, str]]:
         """Each row, with the class that it was given on the whole."""

@@ -28,7 +28,7 @@ def add_commands(app: Typer) -> None:
             ]
             _add(app, command, [*own, _DRY_RUN], _pretrain)
         elif name != "dry_run":
-            _add(app, command, parameters(command.options), _predict if name == "predict" else _run)
+            _add(app, command, parameters(command.options), _run)
 
 
 def _add(
@@ -60,11 +60,3 @@ def _pretrain(command: Command, parsed: dict[str, Any]) -> None:
     if not (parsed["out"] or parsed["dry_run"]):
         raise InputError("pretrain needs a folder for the run. Add --out RUN, or --dry-run.")
     _run(COMMANDS["dry_run"] if parsed["dry_run"] else command, parsed)
-
-
-def _predict(command: Command, parsed: dict[str, Any]) -> None:
-    if not (parsed["out"] or parsed["sort_into"] or parsed["map"]):
-        raise InputError(
-            "The labels need a place to go. Add --out FILE.csv, --sort-into DIR or --map FILE."
-        )
-    _run(command, parsed)

@@ -1,6 +1,7 @@
 """`export`: a model for other libraries."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from fewlabel.commands.summaries import interval
@@ -8,6 +9,7 @@ from fewlabel.data.images.origins import Images
 from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.exporting.export import export, require_exportable, require_new_folder
+from fewlabel.features.predict import classifier_of, within_max_miss
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.options.applying import ExportOptions
@@ -25,6 +27,9 @@ def run(options: ExportOptions) -> ExportResult:
     if options.format != "onnx":
         require_new_folder(options.out, Path(options.run).expanduser(), overwrite=options.overwrite)
     original = load_bundle(options.run)
+    if options.max_miss:
+        watchful = within_max_miss(classifier_of(original), options.max_miss)
+        original = replace(original, classifier=watchful)
     record = read_record(original.folder) if original.folder else None
     bundle = require_exportable(original, options.format, options.image_size)
     if options.int8 and not bundle.classifier:

@@ -18,10 +18,16 @@ from fewlabel.data.labels.columns import SUGGESTED
 from fewlabel.data.labels.tables import write_table
 from fewlabel.data.scenes.grid import empty_windows
 from fewlabel.errors import InputError, counted, some_of
+from fewlabel.exporting.heat_maps import require_drawable, with_heat_maps
 from fewlabel.exporting.maps.writing import require_mappable, write_maps
 from fewlabel.exporting.sorting import require_sortable, sorted_into
 from fewlabel.features.answers import answer_images
-from fewlabel.features.predict import classifier_of, predict_from_answers, write_predictions
+from fewlabel.features.predict import (
+    classifier_of,
+    predict_from_answers,
+    within_max_miss,
+    write_predictions,
+)
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.models.classifier import Classifier
@@ -43,6 +49,7 @@ def run(options: PredictOptions) -> Predictions:
 
 def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) -> Predictions:
     classifier, queue = classifier_of(bundle), options.queue_file
+    classifier = within_max_miss(classifier, options.max_miss)
     least = max(options.min_confidence, _vouched_for(classifier, options.max_error))
     if queue:
         _require_replaceable(queue, overwrite=options.overwrite)
@@ -56,6 +63,8 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
     )
     if options.map:
         require_mappable(options.map, options.images, images, overwrite=options.overwrite)
+    if options.heatmaps:
+        require_drawable(options.heatmaps, options.images, bundle, overwrite=options.overwrite)
     if options.sort_into:
         require_sortable(
             options.sort_into,
@@ -78,6 +87,8 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
             "Warning: these images have drifted from those that the model learnt from, so its "
             "confidence and error rates may not hold. `fewlabel audit` measures them."
         )
+    if options.heatmaps:
+        predictions = with_heat_maps(options.heatmaps, bundle, hardware, images, predictions)
     folder = options.sort_into
     with sorted_into(folder, images, predictions, classifier.syntax) if folder else nullcontext():
         if options.out:
@@ -129,7 +140,11 @@ def _require_replaceable(queue: Path, *, overwrite: bool) -> None:
 
 
 def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
+    if options.has_no_output:
+        yield from _answer_lines(result)
     yield from rows_summary(result, options.out)
+    if options.heatmaps:
+        yield f"Drew {counted(len(result.paths), 'heat map')} in {options.heatmaps}."
     if result.maps:
         yield f"Mapped {counted(len(result.paths), 'window')} in {some_of(result.maps)}."
     if options.sort_into:
@@ -141,7 +156,7 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
         )
     elif result.queue:
         yield f"{len(result.queue):,} are unfamiliar or below --min-confidence, and have no label."
-    if strange := sum(result.unfamiliar):
+    if (strange := sum(result.unfamiliar)) and not options.has_no_output:
         where = "no class's folder has them" if options.sort_into else "--out would list them"
         where = "see the column unfamiliar" if options.out else where
         yield f"{strange:,} are unlike those that it learnt from: {where}."
@@ -151,6 +166,19 @@ def summary(result: Predictions, options: PredictOptions) -> Iterator[str]:
             label = ["fewlabel", "label", options.run, options.images, "--labels", queue]
             label += options.tile_flags
             yield f"  {shell_command(label)}"
+
+
+def _answer_lines(result: Predictions) -> Iterator[str]:
+    for row in sorted(_rows(result), key=lambda row: row["path"]):
+        remarks = [f"{row['confidence']:.0%} sure", *["unfamiliar"] * row["unfamiliar"]]
+        remarks += [f"{name} {row[name]}" for name in ("x", "y") if name in row]
+        remarks += [f"{name} {row[f'p:{name}']:.0%}" for name in result.probabilities]
+        yield f"{row['path']}: {row['label'] or 'no label'} ({', '.join(remarks)})"
+
+
+def _rows(result: Predictions) -> list[dict[str, Any]]:
+    columns = result.columns()
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _answered(result: Predictions) -> float:
@@ -164,4 +192,6 @@ def json_fields(result: Predictions, options: PredictOptions) -> dict[str, Any]:
         "queue": queue and str(queue),
         "maps": result.maps,
         "empty_windows": result.empty_windows,
+        "false_alarms": result.false_alarms,
+        **({"predictions": _rows(result)} if options.has_no_output else {}),
     }

@@ -64,7 +64,7 @@ def interval(estimate: Estimate) -> str:
 def rows_summary(result: Predictions | Embeddings, out: Path | None) -> Iterator[str]:
     yield from skipped_summary(result.skipped)
     if out:
-        yield f"Wrote {len(result.paths):,} images' rows to {out}."
+        yield f"Wrote the rows of {counted(len(result.paths), 'image')} to {out}."
 
 
 def rows_fields(result: Predictions | Embeddings, out: Path | None) -> dict[str, Any]:

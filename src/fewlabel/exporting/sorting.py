@@ -97,9 +97,9 @@ def _link(
     taken = [p.name for p in left if p.parent == folder and (p.is_symlink() or p.is_file())]
     taken += [UNSURE_FOLDER, UNFAMILIAR_FOLDER]
     places = {label: syntax.classes_in(label) or (label,) for label in set(predictions.labels)}
-    classes = _file_names(sorted({*chain(*places.values())} - {""}), taken)
+    classes = file_names(sorted({*chain(*places.values())} - {""}), taken)
     classes[""] = UNSURE_FOLDER
-    names = _file_names(predictions.paths, [each.name for each in kept])
+    names = file_names(predictions.paths, [each.name for each in kept])
     strange = set(compress(predictions.paths, predictions.unfamiliar))
     links = {
         f"{UNFAMILIAR_FOLDER if label and path in strange else classes[own]}/{names[path]}": str(
@@ -138,7 +138,7 @@ def _read_manifest(folder: Path, images: Images) -> _Manifest | None:
 
 def _links_made_with(manifest: Path, images: Images) -> dict[str, str]:
     """Our links, if the manifest is an empty file: those made right after it and never moved."""
-    usual = set(_file_names(images).values())
+    usual = set(file_names(images).values())
     links = sorted(
         (each.lstat().st_mtime, each) for each in _contents(manifest.parent) if each.is_symlink()
     )
@@ -179,7 +179,7 @@ def _contents(folder: Path) -> list[Path]:
     return found
 
 
-def _file_names(texts: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
+def file_names(texts: Iterable[str], taken: Iterable[str] = ()) -> dict[str, str]:
     """For each, a name that any system accepts and that no other has, even in another case."""
     names, used = {}, {name.casefold() for name in taken}
     for text in texts:

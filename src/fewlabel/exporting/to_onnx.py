@@ -23,26 +23,29 @@ class _Whole(nn.Module):
         super().__init__()
         self.encoder, self.classifier = encoder, bundle.classifier
         self.mean, self.std = torch.tensor(bundle.preprocessing.statistics)[..., None, None]
+        self.has_heat = self.classifier and self.classifier.relies_on_last(encoder.pattern_count)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        features = self.encoder((images - self.mean) / self.std)
+        return (*self.outputs(images).values(),)
+
+    def outputs(self, images: Tensor) -> dict[str, Tensor]:
+        features, patterns = self.encoder.with_patterns((images - self.mean) / self.std)
         if not (classifier := self.classifier):
-            return (features,)
+            return {"embeddings": features}
         probabilities = classifier.probabilities(features)
-        alarm = [classifier.alarm.excess(features) > 0] if classifier.alarm else []
-        return probabilities, features, *alarm, *classifier.decisions(probabilities).values()
+        found = {"probabilities": probabilities, "embeddings": features}
+        found |= _judgements(classifier, probabilities, features)
+        if patterns is not None and self.has_heat:
+            found["heat"] = classifier.heat(patterns, probabilities.argmax(dim=1))
+        return found
 
 
-def _output_names(classifier: Classifier | None) -> list[str]:
-    if classifier is None:
-        return ["embeddings"]
-    decisions = classifier.decisions(torch.zeros(1, len(classifier.classes)))
-    return [
-        "probabilities",
-        "embeddings",
-        *(["unfamiliar"] if classifier.alarm else []),
-        *decisions,
-    ]
+def _judgements(
+    classifier: Classifier, probabilities: Tensor, features: Tensor
+) -> dict[str, Tensor]:
+    scores = classifier.anomaly_scores(features)
+    alarm = {"unfamiliar": scores > 0} if classifier.alarm else {}
+    return {**alarm, **classifier.decisions(probabilities), "anomaly_score": scores}
 
 
 def require_supported(bundle: Bundle) -> None:
@@ -56,6 +59,7 @@ def write(bundle: Bundle, path: Path) -> float:
     import onnxruntime
 
     say("Tracing the model and converting it to ONNX. This can take a minute.")
+    original = _Whole(bundle, bundle.encoder)
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # the exporter's remarks are for developers
@@ -64,7 +68,7 @@ def write(bundle: Bundle, path: Path) -> float:
                 _Whole(bundle, bundle.encoder.at_fixed_size(bundle.image_size)).eval(),
                 (trial_images(bundle, 2),),
                 input_names=["images"],
-                output_names=_output_names(bundle.classifier),
+                output_names=[*original.outputs(trial_images(bundle, 1))],
                 dynamic_shapes=({0: "batch"},),
                 verbose=False,
             )
@@ -84,15 +88,9 @@ def write(bundle: Bundle, path: Path) -> float:
     gaps = []
     for count in (1, 3):
         images = trial_images(bundle, count)
-        features = bundle.encoder(bundle.preprocessing.normalise(images))
-        outputs = map(torch.from_numpy, session.run(None, {"images": images.numpy()}))
-        found = dict(zip(_output_names(bundle.classifier), outputs, strict=True))
-        gaps.append(difference(found["embeddings"], features))
-        if classifier := bundle.classifier:
-            gaps.append(difference(found["probabilities"], classifier.probabilities(features)))
-            for name, decided in classifier.decisions(found["probabilities"]).items():
-                gaps.append(difference(found[name].float(), decided.float()))
-        if classifier and classifier.alarm:
-            rings = classifier.unfamiliar(found["embeddings"])
-            gaps.append(difference(found["unfamiliar"].float(), rings.float()))
+        expected, outputs = original.outputs(images), session.run(None, {"images": images.numpy()})
+        found = dict(zip(expected, map(torch.from_numpy, outputs), strict=True))
+        if bundle.classifier:  # from the file's own numbers, since a threshold magnifies rounding
+            expected |= _judgements(bundle.classifier, found["probabilities"], found["embeddings"])
+        gaps += [difference(found[name].float(), own.float()) for name, own in expected.items()]
     return max(gaps)

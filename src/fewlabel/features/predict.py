@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from fewlabel.classify.misses import cost_of_watching, watching
 from fewlabel.classify.selective import most_doubtful_first
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
@@ -12,6 +13,8 @@ from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Predictions, skipped_list
 from fewlabel.runtime.process_group import on_first
+from fewlabel.runtime.progress import say
+from fewlabel.tasks import task_for
 
 
 def classifier_of(bundle: Bundle) -> Classifier:
@@ -21,6 +24,16 @@ def classifier_of(bundle: Bundle) -> Classifier:
             "fewlabel fit IMAGES --labels LABELS --init MODEL --steps 0 --out RUN"
         )
     return bundle.classifier
+
+
+def within_max_miss(classifier: Classifier, max_miss: tuple[str, float] | None) -> Classifier:
+    """The classifier that keeps to a class's rate, if one is given. It says what that costs."""
+    if max_miss is None:
+        return classifier
+    task_for(classifier.syntax).require("--max-miss")
+    classifier = watching(classifier, *max_miss)
+    say(cost_of_watching(classifier, max_miss[1]))
+    return classifier
 
 
 def predict_from_features(
@@ -52,16 +65,13 @@ def predict_from_answers(
         strange.tolist(),
         dict(zip(classifier.classes, chances.T.tolist(), strict=True)) if probabilities else {},
         [answered.names[row] for row in most_doubtful_first(confidences, unsure)],
+        anomaly_scores=answered.anomaly_scores.tolist(),
+        false_alarms=classifier.watch.false_alarms if classifier.watch else None,
     )
 
 
 @on_first
 def write_predictions(path: Path, predictions: Predictions) -> None:
-    columns = {
-        "path": predictions.paths,
-        "label": predictions.labels,
-        "confidence": predictions.confidences,
-        "unfamiliar": [*map(int, predictions.unfamiliar)],
-        **{f"p:{name}": own for name, own in predictions.probabilities.items()},
-    }
+    columns = predictions.columns()
+    columns |= {"label": predictions.labels, "unfamiliar": [*map(int, predictions.unfamiliar)]}
     write_table(path, list(columns), sorted(zip(*columns.values(), strict=True)))

@@ -1,6 +1,6 @@
 """The feature store: an image goes through an encoder once, whichever command asks.
 
-`predict` and `embed` do not use it: they see each image once, and would only fill the cache.
+`predict` and `embed` keep no features in it, since they would only fill the cache.
 """
 
 import copy

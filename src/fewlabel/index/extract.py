@@ -81,7 +81,7 @@ def _with_patterns(bundle: Bundle, sample: Images, store: FeatureStore) -> Bundl
     if not (sample and (patterns := learn_patterns(bundle, sample, store))):
         return bundle
     assert isinstance(bundle.encoder, Ensemble)
-    ensemble = bundle.encoder.with_patterns(patterns)
+    ensemble = bundle.encoder.seeking(patterns)
     return bundle.with_encoder(ensemble, ensemble.spec)
 
 

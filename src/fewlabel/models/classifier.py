@@ -16,6 +16,7 @@ PREFIX = "classifier."  # of its tensors in a model's file
 FALSE_ALARMS = 0.05
 _NEIGHBOURS = 3
 _BLOCK = 4096
+_GOOD_PART = 0.3
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,16 @@ class Answers:
     weight: Tensor  # [M] the share of the collection that each stands for
     row: Tensor  # [M] which labelled image
     group: Tensor  # [M] related images share a number
+    probabilities: Tensor | None = None  # [M, classes], where an image has one class
+
+
+@dataclass(frozen=True)
+class Watch:
+    """A class that is answered from a lower probability, so that less of it is missed."""
+
+    number: int
+    threshold: float
+    false_alarms: float  # the share of the other labelled images that then got it
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,7 @@ class Classifier:
     alarm: Alarm | None = None
     held_out: Answers | None = None
     label_digests: Tensor | None = None  # [L] a hash of each labelled image's pixels
+    watch: Watch | None = None  # set by a command, and not saved
 
     def logits(self, features: Tensor) -> Tensor:
         return unit(features - self.mean) @ self.weight.T
@@ -90,8 +102,15 @@ class Classifier:
 
     def answers(self, probabilities: Tensor) -> tuple[list[str], Tensor]:
         """Each image's label, and the chance [B] that it is right."""
-        confidences, numbers = probabilities.max(dim=1)
+        numbers = self._chosen(probabilities)
+        confidences = probabilities.gather(1, numbers[:, None])[:, 0]
         return [self.classes[number] for number in numbers.tolist()], confidences
+
+    def _chosen(self, probabilities: Tensor) -> Tensor:
+        numbers, watch = probabilities.argmax(dim=1), self.watch
+        if watch is None:
+            return numbers
+        return torch.where(probabilities[:, watch.number] >= watch.threshold, watch.number, numbers)
 
     def predict(self, features: Tensor) -> list[str]:
         return self.answers(self.probabilities(features))[0]
@@ -113,17 +132,31 @@ class Classifier:
 
     def decisions(self, probabilities: Tensor) -> dict[str, Tensor]:
         """What an export gives beside the probabilities, by name."""
-        return {}
+        return {"answer": self._chosen(probabilities)} if self.watch else {}
 
     def thresholds_by_class(self) -> dict[str, float] | None:
-        return None
+        return {self.classes[self.watch.number]: self.watch.threshold} if self.watch else None
+
+    def relies_on_last(self, count: int) -> bool:
+        """Whether so many of the last features carry a good part of the weight."""
+        return count > 0 and bool(self.weight[:, -count:].norm() > _GOOD_PART * self.weight.norm())
+
+    def heat(self, patterns: Tensor, numbers: Tensor) -> Tensor:
+        """How much each patch [B, rows, columns] speaks for or against its image's class [B].
+
+        `patterns` [B, rows, columns, K] are the last K features' parts. One is a clear sign.
+        """
+        weights = unit(self.weight[:, -patterns.shape[-1] :])[numbers]
+        return (patterns * weights[:, None, None]).sum(dim=-1).abs()
+
+    def anomaly_scores(self, features: Tensor) -> Tensor:
+        """[B]: over zero where the alarm rings. With no alarm, only the doubt tells, under zero."""
+        if self.alarm is None:
+            return -self.probabilities(features).amax(dim=1)
+        return self.alarm.excess(features)
 
     def unfamiliar(self, features: Tensor) -> Tensor:
-        """For each image, whether the alarm rings. With no alarm it never does."""
-        if self.alarm is None:
-            return torch.zeros(len(features), dtype=torch.bool)
-        blocks = features.split(_BLOCK)
-        return torch.cat([self.alarm.excess(each) > 0 for each in blocks])
+        return torch.cat([self.anomaly_scores(each) > 0 for each in features.split(_BLOCK)])
 
     def was_labelled(self, digests: Iterable[int]) -> Tensor:
         """For each image, whether it is one whose label was learnt from, under whatever name."""

@@ -97,6 +97,7 @@ class Encoder(nn.Module, ABC):
     finetuning_rate, finetuning_layer_decay = 1e-3, 1.0  # the defaults for tuning on labels
     takes_embeddings = False  # in place of images
     gives_patches = False  # whether `forward_intermediates` has `PATCHES`
+    pattern_count = 0  # of its last features, that are the strengths of small patterns
     has_one_size = False  # whether it resizes images of any other, so that those save no time
     _recomputes = _compiles = False
 
@@ -120,6 +121,10 @@ class Encoder(nn.Module, ABC):
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         """The output [B, D] and each of `layers`, whose widths may differ, from one pass."""
         return self(images), {}
+
+    def with_patterns(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and how far each patch [B, rows, columns, K] stands out in any patterns."""
+        return self(images), None
 
     @property
     def members(self) -> list[tuple[Architecture, "Encoder"]]:

@@ -14,7 +14,7 @@ from fewlabel.losses.numerics import full_precision
 from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import SavedArchitecture
 from fewlabel.models.encoder import PATCHES, Architecture, Encoder, PixelMaskedEncoder
-from fewlabel.models.patterns import Patterns, PatternsSpec
+from fewlabel.models.patterns import Patterns, PatternsSpec, in_best_patches
 from fewlabel.models.remixed import RemixedSpec
 from fewlabel.models.representation import Representation, RepresentationSpec
 from fewlabel.models.spectrum import SpectrumSpec
@@ -61,13 +61,18 @@ class Ensemble(PixelMaskedEncoder):
         return (image_size, short) if aspect > 1 else (short, image_size)
 
     def features(self, images: Tensor) -> Tensor:
+        return self.with_strengths(images)[0]
+
+    def with_strengths(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Also the strength [B, N, K] of any patterns in each patch."""
         images, parts = self._in_shape(images), []
         found = [encoder.forward_intermediates(images) for encoder in self.networks]
         for encoder, (output, layers) in zip(self.networks, found, strict=True):
             parts += [output.float(), *(layers[layer].float() for layer in encoder.layers)]
-        if self.patterns:
-            parts.append(self.patterns(found[0][1][PATCHES]))
-        return torch.cat(parts, dim=1)
+        if not self.patterns:
+            return torch.cat(parts, dim=1), None
+        strengths = self.patterns(found[0][1][PATCHES])
+        return torch.cat([*parts, in_best_patches(strengths)], dim=1), strengths
 
     def patches(self, images: Tensor) -> Tensor:
         """The first member's, [B, N, D]."""
@@ -93,7 +98,7 @@ class Ensemble(PixelMaskedEncoder):
                 images = images @ _shrinking(size, width).to(images).T
         return images
 
-    def with_patterns(self, patterns: Patterns | None) -> "Ensemble":
+    def seeking(self, patterns: Patterns) -> "Ensemble":
         members = list(zip(self.spec.members, self.networks, strict=True))
         return Ensemble(members, self.spec.aspect, patterns).eval()
 
@@ -146,13 +151,22 @@ class Joined(PixelMaskedEncoder):
         super().__init__()
         self.ensemble, self.representation = ensemble, representation
         self.spec = JoinedSpec(ensemble=ensemble.spec, representation=representation.spec)
-        self.width = sum(representation.widths)
+        self.width, self.pattern_count = sum(representation.widths), representation.spec.patterns
         self.channels, self.patch_size = ensemble.channels, ensemble.patch_size
         self.finetuning_rate = self._backbone.finetuning_rate
         self.finetuning_layer_decay = self._backbone.finetuning_layer_decay
 
     def features(self, images: Tensor) -> Tensor:
         return self.representation(self.ensemble(images))
+
+    def with_patterns(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        pooled, strengths = self.ensemble.with_strengths(images)
+        features, usual = self.representation(pooled), self.representation.patterns
+        if strengths is None or usual is None:
+            return features, None
+        height, width = self.shape(images.shape[-1])
+        rows = round((strengths.shape[1] * height / width) ** 0.5)
+        return features, usual.excess(strengths).unflatten(1, (rows, -1))
 
     @property
     def members(self) -> list[Member]:

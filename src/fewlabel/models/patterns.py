@@ -30,11 +30,11 @@ class Patterns(nn.Module):
         patterns.load_state_dict({"centre": centre, "directions": directions})
         return patterns
 
-    def strengths(self, patches: Tensor) -> Tensor:
-        """[B, N, K], from `patches` [B, N, D]."""
+    def forward(self, patches: Tensor) -> Tensor:
+        """Each pattern's strength [B, N, K] in `patches` [B, N, D]."""
         return ((patches - self.centre) @ self.directions).float()
 
-    def forward(self, patches: Tensor) -> Tensor:
-        """[B, K]"""
-        best = min(_BEST_PATCHES, patches.shape[1])
-        return self.strengths(patches).topk(best, dim=1).values.mean(dim=1)
+
+def in_best_patches(strengths: Tensor) -> Tensor:
+    """[B, K]"""
+    return strengths.topk(min(_BEST_PATCHES, strengths.shape[1]), dim=1).values.mean(dim=1)

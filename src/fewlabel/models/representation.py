@@ -50,6 +50,10 @@ class Departure(nn.Module):
         centred = vectors - self.centre
         return centred / (centred.square().sum(dim=-1, keepdim=True) + self.usual**2).sqrt()
 
+    def excess(self, vectors: Tensor) -> Tensor:
+        """How far each number is above the usual one, in usual lengths."""
+        return (vectors - self.centre).clamp(min=0) / self.usual
+
 
 class Head(nn.Module):
     """A hidden layer on the whitened features. Only models of format 4 have any."""
@@ -82,7 +86,7 @@ class RepresentationSpec(Settings):
 
 
 class Representation(nn.Module):
-    """The features are the whitened ones, any heads', the outputs and any patterns, side by side."""
+    """The whitened features, any heads', the encoders' outputs and any patterns, side by side."""
 
     def __init__(self, spec: RepresentationSpec) -> None:
         super().__init__()

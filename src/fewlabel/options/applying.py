@@ -11,9 +11,12 @@ EXPORT_FORMATS = ("onnx", "timm", "transformers")
 _MOST_ON_A_SHEET = 1000
 
 
+_MAX_MISS = "Answer CLASS wherever needed to miss at most RATE of it."
+
+
 class ModelPredictOptions(shared.TileOptions, shared.OverwriteOption, shared.ImagesArgument):
     out: values.OptionalPath = option(
-        "FILE.csv", "Gets path, label, confidence and unfamiliar; or .xlsx.", default=None
+        "FILE.csv", "Gets the answers, which are otherwise printed; or .xlsx.", default=None
     )
     _: KW_ONLY
     sort_into: values.OptionalPath = option(
@@ -34,6 +37,10 @@ class ModelPredictOptions(shared.TileOptions, shared.OverwriteOption, shared.Ima
     map: values.OptionalPath = option(
         "FILE", "Gets the windows' answers, as .png, .tif or .geojson.", default=None
     )
+    heatmaps: values.OptionalPath = option(
+        "DIR", "Gets a picture of each image's evidence. Adds its peak as x and y.", default=None
+    )
+    max_miss: values.MaxMiss = option("CLASS=RATE", _MAX_MISS, default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +50,13 @@ class ModelPredictOptions(shared.TileOptions, shared.OverwriteOption, shared.Ima
             raise InputError("--min-confidence is a probability. Give 0 to 1, as in 0.9.")
         if self.max_error is not None and not 0 < self.max_error < 1:
             raise InputError("--max-error is a fraction between 0 and 1. For 5%, give 0.05.")
+        if self.max_miss and (self.max_error or self.min_confidence):
+            raise InputError(
+                "--max-miss gives doubtful images its class, while --max-error and "
+                "--min-confidence leave them blank. Use one of the two ways."
+            )
+        if self.heatmaps and self.sort_into and self.heatmaps.resolve() == self.sort_into.resolve():
+            raise InputError("--heatmaps and --sort-into are one folder. Give each its own.")
         if self.queue and self.queue.suffix.lower() != ".csv":
             raise InputError("`label` opens CSV files. End --queue in .csv.")
         if self.queue and self.out and self.queue.resolve() == self.out.resolve():
@@ -55,6 +69,10 @@ class ModelPredictOptions(shared.TileOptions, shared.OverwriteOption, shared.Ima
             raise InputError("--map and --out are one file. Give each its own.")
         if file.suffix.lower() in (".tif", ".tiff"):
             require_extra("rasterio", extra="geo", purpose="Writing a GeoTIFF")
+
+    @property
+    def has_no_output(self) -> bool:
+        return not (self.out or self.sort_into or self.map)
 
     @property
     def queue_file(self) -> Path | None:
@@ -152,9 +170,12 @@ class ExportOptions(shared.ImageSizeOption, shared.OverwriteOption):
     images: values.Source = option(
         "IMAGES", "For --int8, timm and transformers: the run's own by default.", default=None
     )
+    max_miss: values.MaxMiss = option("CLASS=RATE", _MAX_MISS, default=None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.max_miss and self.format != "onnx":
+            raise InputError("--max-miss is for --format onnx. Drop one of the two.")
         if self.int8 and self.format != "onnx":
             raise InputError("--int8 is for --format onnx. Drop one of the two.")
         if self.images is not None and self.format == "onnx" and not self.int8:

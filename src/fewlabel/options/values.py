@@ -4,6 +4,7 @@ import os
 import time
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -126,6 +127,16 @@ def as_class_weights(weights: ClassWeights) -> ClassWeights:
     raise InputError("Give --class-weights balanced, or CLASS=WEIGHT with weights above 0.")
 
 
+def as_max_miss(given: str | Mapping[str, float] | None) -> tuple[str, float] | None:
+    if given is None:
+        return None
+    with suppress(ValueError, TypeError, AttributeError):
+        ((name, rate),) = [given.rsplit("=", 1)] if isinstance(given, str) else given.items()
+        if 0 < float(rate) < 1:
+            return str(name), float(rate)
+    raise InputError("--max-miss takes one class and a fraction. For 5% of rust, give rust=0.05.")
+
+
 APath = Annotated[Converted[str | Path, Path], as_path]
 OptionalPath = Annotated[Converted[str | Path | None, Path | None], as_optional_path]
 Paths = Annotated[
@@ -144,6 +155,9 @@ Source = Annotated[Converted[Any, Collection | None], as_source]
 Presets = Annotated[Several[str], lambda kinds: [kind for kind in kinds if kind != "auto"]]
 Loggers = Annotated[Several[str], as_loggers]
 Weights = Annotated[Converted[ClassWeights, ClassWeights], as_class_weights]
+MaxMiss = Annotated[
+    Converted[str | Mapping[str, float] | None, tuple[str, float] | None], as_max_miss
+]
 Projection = Annotated[Converted[str | None, Stack | None], as_projection]
 Seed = Annotated[Converted[int, int], as_seed]
 Interval = Annotated[Converted[str | float | None, float | None], as_interval]

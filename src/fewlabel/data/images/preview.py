@@ -33,7 +33,7 @@ class Viewer:
             )
 
     def whole(self, origin: Origin, longest: int) -> Image.Image:
-        return self._of_pixels(decode_within(origin, side=longest, bands=self.bands).pixels)
+        return self.of_pixels(decode_within(origin, side=longest, bands=self.bands).pixels)
 
     def in_surroundings(self, origin: Origin, longest: int) -> Image.Image:
         """A window, outlined among its neighbours. Any other image is shown whole."""
@@ -61,11 +61,11 @@ class Viewer:
 
     def square(self, origin: Origin, side: int, crop_fraction: float | None = 1.0) -> Image.Image:
         centre = decode_centre(origin, side=side, crop_fraction=crop_fraction, bands=self.bands)
-        return self._of_pixels(centre.pixels)
+        return self.of_pixels(centre.pixels)
 
     def picture(self, values: NDArray[np.floating]) -> Image.Image:
         """From `values` [H, W, C] in 0..1."""
-        return self._of_pixels((values.clip(0, 1) * 65535).astype(np.uint16))
+        return self.of_pixels((values.clip(0, 1) * 65535).astype(np.uint16))
 
     def explanation(self) -> str:
         """How the pictures were made from the bands. Empty if they show the images as they are."""
@@ -85,7 +85,7 @@ class Viewer:
             sentences.append("Brightness is stretched, by one rule for all the images.")
         return " ".join(sentences)
 
-    def _of_pixels(self, pixels: Pixels) -> Image.Image:
+    def of_pixels(self, pixels: Pixels) -> Image.Image:
         if pixels.dtype == np.uint8 and self.bands.are_colours and not self.shown:
             return Image.fromarray(pixels)
         top = np.iinfo(pixels.dtype).max

@@ -30,6 +30,7 @@ _CHOICE_NAMES = ("choice", "choices")  # of the question in Label Studio's templ
 _BOOKKEEPING = (
     *("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement", "history"),
     *("id", "imageid", "", "url", "imageurl", "chosen", "previouslabel", "confidence"),
+    "anomalyscore",
 )
 _NO_CLASSES = (*VAGUE_NAMES, "index", "unnamed:0", "deleteflag")  # the last is Timelapse's
 _NUMBER = re.compile(r"(-?1|0)(?:[.,]0+)?(?:e\+?0+)?")  # as spreadsheets and NumPy write it

@@ -1,0 +1,65 @@
+"""Answering one class wherever that is needed to miss at most a given share of it."""
+
+import math
+from dataclasses import replace
+
+import torch
+from scipy.special import betaincinv
+
+from fewlabel.errors import InputError, counted, some_of
+from fewlabel.models.classifier import Classifier, Watch
+
+_SURENESS = 0.9  # that the share that is missed is under its bound
+
+
+def watching(classifier: Classifier, name: str, max_miss: float) -> Classifier:
+    """The threshold is a low one of the probabilities that the class's labels got when held out."""
+    held = classifier.held_out
+    if name not in classifier.classes:
+        known = some_of(classifier.classes)
+        raise InputError(f"--max-miss names {name!r}, which is no class. Use one of {known}.")
+    if held is None or held.probabilities is None:
+        raise InputError(
+            "--max-miss needs a record of the model's answers for its labels, and this model has "
+            "none: it is distilled, from an earlier release, or had no label to hold out. Fit it "
+            "again, with at least two labels of each class."
+        )
+    number = classifier.classes.index(name)
+    is_own, chances = held.truth == number, held.probabilities[:, number]
+    # Related images, and the several answers for one image, count as one together.
+    _, groups, sizes = held.group[is_own].unique(return_inverse=True, return_counts=True)
+    if not (rank := _affordable_rank(len(sizes), max_miss)):
+        raise InputError(_too_few(name, len(sizes), max_miss))
+    ordered, order = chances[is_own].sort()
+    counts = (1 / sizes.double())[groups[order]].cumsum(dim=0)
+    threshold = float(ordered[int((counts <= rank - 1 + 1e-9).sum())])
+    rings = ((chances >= threshold) | (held.predicted == number))[~is_own]
+    false_alarms = float(rings.double().mean()) if len(rings) else 0.0
+    return replace(classifier, watch=Watch(number, threshold, false_alarms))
+
+
+def cost_of_watching(classifier: Classifier, max_miss: float) -> str:
+    assert classifier.watch
+    name, watch = classifier.classes[classifier.watch.number], classifier.watch
+    return (
+        f"To miss at most {100 * max_miss:g}% of {name!r}, the model answers it from a probability "
+        f"of {watch.threshold:.2g}. That gave false alarms for {watch.false_alarms:.0%} of the "
+        "other labelled images."
+    )
+
+
+def _affordable_rank(count: int, max_miss: float) -> int:
+    """The highest rank among so many whose score leaves at most `max_miss` of new ones below it."""
+    ranks = torch.arange(1, count + 1).numpy()
+    return int((betaincinv(ranks, count - ranks + 1, _SURENESS) <= max_miss).sum())
+
+
+def _too_few(name: str, count: int, max_miss: float) -> str:
+    needed = math.ceil(math.log(1 - _SURENESS) / math.log(1 - max_miss))
+    lowest = math.ceil(100 * (1 - (1 - _SURENESS) ** (1 / count))) / 100 if count else 1
+    other = f", or use --max-miss {name}={lowest:g}" if lowest < 1 else ""
+    return (
+        f"The model has {counted(count, 'unrelated label')} of {name!r} to judge by, and it takes "
+        f"{needed:,} to promise that at most {100 * max_miss:g}% are missed. Label more of that "
+        f"class and fit again{other}."
+    )
