@@ -23,6 +23,7 @@ nav:
   - Scenes and slides: scenes.md
   - Labelling: labelling.md
   - Several labels an image: multi-label.md
+  - Small faults: faults.md
   - How far to trust a model: trust.md
   - The report: report.md
   - Using and exporting a model: using.md

@@ -81,9 +81,8 @@ def commands(data, eleven, model, out):
             model, data / "train", data / "test", protocol=protocol, **options
         )
         found[protocol] = [result.test_images, result.results[0].accuracy]
-    fitted = fewlabel.fit(
-        data / "train", data / "labels.csv", out / "fit", test=eleven, budget=4, init=model
-    )
+    timed = {"test": eleven, "budget": 4, "init": model, "method": "msn"}
+    fitted = fewlabel.fit(data / "train", data / "labels.csv", out / "fit", **timed)
     found["fit"] = [fitted.steps, len(fewlabel.predict(out / "fit", eleven).labels)]
     for name, length in (("frozen", {"steps": 0}), ("tuned", {"steps": 4})):
         labels = data / "labels.csv"

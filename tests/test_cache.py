@@ -109,10 +109,10 @@ def test_a_streamed_evaluation_gives_no_image_anothers_label(damaged, data, dino
 def test_a_process_with_no_cache_reads_the_same_pixels(damaged, monkeypatch):
     inputs, rows = read_inputs(DryRunOptions(damaged)), np.array([46, 0, 35])
     plan = TuningPlan(image_size=16, cached_side=16, image_count=48, batch_size=8, steps=1)
-    cached, listed = training_images(inputs, plan, inputs.bands, None, uses_labels=False)
+    cached, listed = training_images(inputs.images, {}, plan, inputs.bands, None, uses_labels=False)
     fewlabel.cache(clear=True)
     monkeypatch.setenv("FEWLABEL_CACHE_LIMIT", "0")
-    streamed, _ = training_images(inputs, plan, inputs.bands, listed, uses_labels=False)
+    streamed, _ = training_images(inputs.images, {}, plan, inputs.bands, listed, uses_labels=False)
     assert isinstance(streamed, StreamedImages) and not isinstance(cached, StreamedImages)
     np.testing.assert_equal(streamed.read(rows), cached.read(rows))
 

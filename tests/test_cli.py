@@ -46,7 +46,7 @@ def command(cli, data, dinov2, tmp_path):
         (FIT + " --seed -1", ["--seed"]),
         (FIT + " --method best", ["'msn', 'nnclr'"]),
         (FIT + " --set msn.prototype=3", ["Did you mean 'msn.prototypes'"]),
-        (FIT + " --set nnclr.queue_size=3", ["for method 'msn'"]),
+        (FIT + " --set nnclr.queue_size=3", ["Did you mean 'msn-nn.queue_size'"]),
         (FIT + " --set msn.mask_ratio=2", ["msn.mask_ratio cannot be 2"]),
         (FIT + " --set msn.mask_ratio=1", ["leaves none"]),
         (FIT + " --set msn.random_views=0", ["anchor view"]),

@@ -7,7 +7,7 @@ from PIL import Image
 
 from fewlabel.data.cache import decoded as cache
 from fewlabel.data.images.decode import decode_centre, decode_whole
-from fewlabel.data.images.fingerprints import fingerprint
+from fewlabel.data.images.fingerprints import content_digest
 from fewlabel.data.images.scan import first, in_sample_order, scan
 
 
@@ -36,7 +36,7 @@ def test_any_first_part_of_a_spread_is_even():
 def test_a_fingerprint_follows_content_and_not_place(tmp_path):
     for folder, colour in [("one", "red"), ("copy", "red"), ("other", "blue")]:
         save(tmp_path / folder / "a.bmp", colour)
-    one, copy, other = (fingerprint(scan(tmp_path / name)) for name in ("one", "copy", "other"))
+    one, copy, other = (content_digest(scan(tmp_path / name)) for name in ("one", "copy", "other"))
     assert one == copy != other
 
 

@@ -72,8 +72,8 @@ def test_a_shared_fit_learns_what_one_process_does(name, steps, two, dinov2, dat
     alone, shared = (
         json.loads((run / "run.json").read_text()) for run in (tmp_path, two[2] / name)
     )
-    losses = (run.get("training", {}).get("loss") for run in (shared, alone))
-    assert next(losses) == pytest.approx(next(losses), rel=1e-3)
+    if steps:
+        assert shared["training"]["loss"] == pytest.approx(alone["training"]["loss"], rel=1e-3)
     assert shared["reading"] == alone["reading"]
     assert shared["result"]["estimate"] == pytest.approx(alone["result"]["estimate"])
     assert shared["result"]["votes"] == pytest.approx(alone["result"]["votes"], abs=0.01)

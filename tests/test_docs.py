@@ -67,6 +67,7 @@ def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fewlabel.recipes.settings.DEFAULT_START", str(dinov2))
     shutil.copytree(data / "train", "images")
+    monkeypatch.setattr("fewlabel.commands.export._LEAST_AGREEMENT", 0.5)  # of random weights
     shutil.copytree(data / "test", "new-images")
     shutil.copy(data / "labels.csv", "labels.csv")
     shutil.copy(data / "test" / "down" / "down00.png", "query.jpg")

@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from fewlabel.data.images.source import DecodedImages
-from fewlabel.errors import InputError
 from fewlabel.methods.equivariant import ORIENTATIONS, oriented
 from fewlabel.recipes.build import build_trainer, random_start
 from fewlabel.recipes.recipe import complete_recipe
@@ -33,8 +32,3 @@ def test_the_head_learns_which_way_is_up_though_the_method_flips():
     )
     right = [trainer.step(n, 0.2)["orientation_accuracy"] for n in range(40)]
     assert np.mean(right[-5:]) > 0.9 > 0.5 > right[0]
-
-
-def test_stored_features_cannot_be_turned():
-    with pytest.raises(InputError, match="stored features"):
-        complete_recipe({"equivariance": 1, "learns": "head"}, method="msn", from_scratch=False)

@@ -58,7 +58,7 @@ def test_the_main_job_and_prediction_in_a_fresh_process(cli, data, tmp_path):
     moved, out = run.rename(tmp_path / "moved"), tmp_path / "out.csv"
     command = [sys.executable, "-m", "fewlabel", "predict", moved, data / "test", "--out", out]
     subprocess.run(command, check=True, env=os.environ | {"HF_HOME": str(tmp_path / "empty")})
-    assert list(rows(out)[0]) == ["path", "label", "confidence", "unfamiliar"]
+    assert list(rows(out)[0]) == ["path", "label", "confidence", "unfamiliar", "anomaly_score"]
     assert rows(out) == rows(moved / "test_predictions.csv")
     right = [row["path"].startswith(row["label"]) for row in rows(out)]
     assert np.mean(right) == result["test"]["accuracy"]

@@ -69,8 +69,7 @@ def test_a_collapsed_run_is_never_a_success(cli, data, tmp_path):
         assert (outcome.status, outcome.out) == (1, "") and "collapsed" in outcome.err
     assert fewlabel.load(tmp_path / "run").classes is None
     outcome = cli("fit", *words, "--labels", data / "labels.csv", "--out", tmp_path / "fit")
-    assert outcome.status == 1 and "is the frozen start" in outcome.err
-    assert len(fewlabel.predict(tmp_path / "fit", data / "test").labels) == 18
+    assert outcome.status == 1 and "collapsed" in outcome.err  # random weights are no fallback
 
 
 @pytest.mark.usefixtures("narrow")

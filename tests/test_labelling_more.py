@@ -51,7 +51,7 @@ def test_from_no_labels_to_a_classifier(cli, data, dinov2, tmp_path):
         [("label", ""), ("chosen", "suggested")]
     ] * 12
     result = fewlabel.fit(data / "train", fill_in(table), tmp_path / "run", steps=0, init=dinov2)
-    assert (result.labelled, result.unlabelled_used) == (12, 0)
+    assert (result.labelled, result.unlabelled_used) == (12, 36)
     more = fewlabel.suggest(tmp_path / "run", data / "train", labels=table, n=99)
     assert len(more.paths) == 36 and not {row["path"] for row in rows(table)} & set(more.paths)
     again = cli("suggest", dinov2, data / "train", "--labels", table, "--out", table, "--overwrite")
@@ -96,10 +96,9 @@ def test_a_file_that_changed_is_embedded_again(data, dinov2, tmp_path):
     images = shutil.copytree(data / "train", tmp_path / "images")
     fewlabel.fit(images, data / "labels.csv", tmp_path / "run", init=dinov2, steps=0)
     Image.new("RGB", (9, 9)).save(images / "down/down00.png")
-    for name, init in (("kept", tmp_path / "run"), ("fresh", dinov2)):
-        fewlabel.fit(
-            images, data / "labels.csv", tmp_path / name, init=init, steps=0, precision="float32"
-        )
+    for name in ("kept", "fresh"):
+        fewlabel.fit(images, data / "labels.csv", tmp_path / name, init=dinov2, steps=0)
+        fewlabel.cache(clear=True)
     found = [
         fewlabel.predict(tmp_path / name, images).confidences for name in ("kept", "fresh", "run")
     ]
@@ -141,7 +140,13 @@ def test_unsure_predictions_are_withheld(finished, cli, data, tmp_path):
     _, run, _ = finished
     least = float(np.median(fewlabel.predict(run, data / "test").confidences))
     cli("predict", run, data / "test", "--min-confidence", least, "--out", tmp_path / "p.csv")
-    assert list(rows(tmp_path / "p.csv")[0]) == ["path", "label", "confidence", "unfamiliar"]
+    assert list(rows(tmp_path / "p.csv")[0]) == [
+        "path",
+        "label",
+        "confidence",
+        "unfamiliar",
+        "anomaly_score",
+    ]
     assert sum(not row["label"] for row in rows(tmp_path / "p.csv")) == 9
     assert fewlabel.predict(run, np.uint8([[[255, 0, 255]]] * 2)).unfamiliar == [True]
 

@@ -143,7 +143,7 @@ def test_edits_of_repeated_rows_keep_the_other_classes_and_can_be_undone(images,
     (path := tmp_path / "labels.csv").write_text(f"path,label\n{A},x\n{A},y\n{B},x\n")
     file = LabelFile(path, scan(images), images, SEVERAL)
     change = file.replace_class("x", "", note_old=True)
-    assert file.labelled.labels == {A: "y", B: "none"}
+    assert file.labelled.labels == {A: "y"}
     file.revert(change)
     assert file.labelled.labels == {A: "x;y", B: "x"}
 

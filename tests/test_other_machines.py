@@ -32,7 +32,13 @@ def root(data, dinov2, tmp_path_factory):
 def test_a_workbook_has_text_as_text_and_numbers_as_numbers(root, tmp_path):
     result = fewlabel.predict(root / "run", root / "images", tmp_path / "all.XLSX")
     header, *rows = openpyxl.load_workbook(tmp_path / "all.XLSX").active.rows
-    assert [cell.value for cell in header] == ["path", "label", "confidence", "unfamiliar"]
+    assert [cell.value for cell in header] == [
+        "path",
+        "label",
+        "confidence",
+        "unfamiliar",
+        "anomaly_score",
+    ]
     assert {tuple(cell.data_type for cell in row) for row in rows} == {("s", "s", "n", "n")}
     assert {row[0].value: row[1].value for row in rows} == dict(
         zip(result.paths, result.labels, strict=True)

@@ -49,12 +49,19 @@ def test_frames_go_in_and_come_out_with_no_folder_named(library, data, dinov2):
     model, photos = result.model, frame["photo"]
     predictions = fewlabel.predict(model, photos)
     assert as_frame(predictions)["label"].to_list() == predictions.labels
-    assert list(as_frame(predictions).columns) == ["path", "label", "confidence", "unfamiliar"]
+    assert list(as_frame(predictions).columns) == [
+        "path",
+        "label",
+        "confidence",
+        "unfamiliar",
+        "anomaly_score",
+    ]
     assert as_frame(fewlabel.search(model, photos, paths[0]))["similarity"][0] > 0.99
     assert len(as_frame(fewlabel.suggest(model, photos, n=4))) == 4
     embedded = as_frame(fewlabel.embed(model, photos))
     again = fewlabel.fit(embedded, dict(zip(paths, labels, strict=True)), report=False)
-    assert fewlabel.predict(again.model, embedded).labels == predictions.labels
+    from_result = fewlabel.predict(again.model, fewlabel.embed(model, photos))
+    assert fewlabel.predict(again.model, embedded) == from_result and again.counts == result.counts
     scores = fewlabel.evaluate(model, data / "test", data / "test", shots=[1, 2], draws=1)
     assert getattr(scores, f"to_{library.__name__}")()["shots"].to_list() == [1, 2]
 

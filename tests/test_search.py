@@ -13,12 +13,12 @@ from fewlabel.data.cache.folder import cache_folder
 QUERY = "down/down03.png"
 
 
-def test_search_ranks_by_cosine_and_embeds_once(cli, data, dinov2, tmp_path, monkeypatch):
+def test_search_ranks_by_cosine_and_embeds_once(cli, data, run, tmp_path, monkeypatch):
     images = shutil.copytree(data / "train", tmp_path / "images")
-    embedded = fewlabel.embed(dinov2, images, precision="float32")
+    embedded = fewlabel.embed(run, images, precision="float32")
     vectors = embedded.embeddings / np.linalg.norm(embedded.embeddings, axis=1, keepdims=True)
     order = np.argsort(-vectors @ vectors[embedded.paths.index(QUERY)])[:5]
-    words = ["search", dinov2, images, images / QUERY, "-n", 5, "--precision", "float32"]
+    words = ["search", run, images, images / QUERY, "-n", 5, "--precision", "float32"]
     found = cli(*words, "--out", tmp_path / "found.csv", "--json").json
     assert found["paths"] == [embedded.paths[row] for row in order] and found["paths"][0] == QUERY
     rows = list(csv.reader((tmp_path / "found.csv").read_text().splitlines()))
@@ -46,7 +46,7 @@ def test_search_refusals(cli, data, dinov2, tmp_path):
 
 @pytest.fixture(scope="module")
 def run(data, dinov2, tmp_path_factory):
-    names = {"across": "../up", "checks": ".._up", "down": "_unsure"}
+    names = {"across": "../up", "checks": ".._up", "down": "/unsure"}
     labels = {f"{k}/{k}0{n}.png": name for k, name in names.items() for n in range(4)}
     out = tmp_path_factory.mktemp("sorting") / "run"
     return fewlabel.fit(data / "train", labels, out, init=dinov2, steps=0, report=False).model
@@ -72,4 +72,19 @@ def test_each_class_gets_a_folder_of_links_inside_the_target(run, cli, data, tmp
     (out / "_unsure" / "notes.txt").write_text("mine")
     assert "files of your own" in cli(*words, "--overwrite").err
     assert "overlaps" in cli("predict", run, images, "--sort-into", images / "sorted").err
-    assert "--sort-into DIR" in cli("predict", run, images).err
+
+
+def test_with_no_output_the_answers_are_printed(run, cli, data):
+    image = data / "train" / QUERY
+    answer = fewlabel.predict(run, image)
+    (label,), (confidence,) = answer.labels, answer.confidences
+    assert cli("predict", run, image).out.startswith(f"down03.png: {label} ({confidence:.0%} sure")
+    (row,) = cli("predict", run, image, "--json").json["predictions"]
+    assert (row["label"], row["anomaly_score"]) == (label, answer.anomaly_scores[0])
+
+
+def test_a_second_prediction_of_a_folder_reads_no_image(run, data, monkeypatch):
+    monkeypatch.setattr("fewlabel.features.answers._WORTH_STORING", 48)
+    first = fewlabel.predict(run, data / "train")
+    monkeypatch.setattr("fewlabel.features.extract._finite_features", None)
+    assert fewlabel.predict(run, data / "train") == first

@@ -131,7 +131,8 @@ def test_fitting_on_an_array(files, dinov2, tmp_path):
     labels = [number // 6 if number % 6 < 3 else (-1, None)[number % 2] for number in range(18)]
     before = collections()
     result = fewlabel.fit(array, labels, tmp_path, steps=2, init=dinov2)
-    assert result.counts == {"0": 3, "1": 3, "2": 3} and collections() == before
+    assert result.counts == {"0": 3, "1": 3, "2": 3}
+    assert {file.suffix for file in collections().keys() - before} == {".index"}  # and no pixels
     assert fewlabel.predict(tmp_path, array).paths == [str(number) for number in range(18)]
     with pytest.raises(fewlabel.InputError, match="other data"):
         fewlabel.fit(1 - array, labels, tmp_path, steps=2, init=dinov2)

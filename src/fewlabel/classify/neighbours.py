@@ -36,7 +36,7 @@ def _largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     The k largest lie in the k groups of columns whose maxima are largest, and maxima are quick.
     """
     (M, N), groups = values.shape, values.shape[1] // _GROUP
-    if groups < 4 * k:
+    if groups <= 4 * k:
         return values.topk(k, dim=1)
     whole, device = groups * _GROUP, values.device
     best = values[:, :whole].unflatten(1, (_GROUP, groups)).amax(dim=1).topk(k, dim=1).indices

@@ -1,0 +1,125 @@
+"""Classes that differ in a small mark: patterns, heat maps and --max-miss."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import fewlabel
+from fewlabel.classify.misses import watching
+from fewlabel.index.patterns import recurring_directions
+from fewlabel.models.bundle import save_bundle
+from fewlabel.models.classifier import Answers, Classifier
+from fewlabel.recipes.build import random_start
+
+WIDTH, HEIGHT, MARK = 192, 96, 14
+
+
+def draw(folder, count, seed):
+    """Blotchy surfaces under uneven light. A third have a striped mark, whose centre is given."""
+    random, centres = np.random.default_rng(seed), {}
+    for number in range(count):
+        coarse = Image.fromarray(random.integers(40, 200, (3, 6, 3), np.uint8))
+        pixels = np.array(coarse.resize((WIDTH, HEIGHT), Image.BICUBIC))
+        name = f"{'good' if number % 3 else 'marked'}/{number:03}.png"
+        if number % 3 == 0:
+            x, y = random.integers(0, WIDTH - MARK), random.integers(0, HEIGHT - MARK)
+            pixels[y : y + MARK, x : x + MARK] += np.uint8(50) * (np.arange(MARK) % 4 < 2)[:, None]
+            centres[name] = (x + MARK / 2, y + MARK / 2)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name)
+    return centres
+
+
+@pytest.fixture(scope="module")
+def marked(tmp_path_factory):
+    root = tmp_path_factory.mktemp("marks")
+    save_bundle(random_start("vit-mini/8", image_size=128, seed=0), root / "start")
+    draw(root / "train", 72, seed=0)
+    names = sorted((root / "train").glob("*/*"), key=lambda path: path.name)[:36]
+    labels = {f"{path.parent.name}/{path.name}": path.parent.name for path in names}
+    options = {"init": root / "start", "steps": 0, "image_size": 128, "report": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fewlabel.index.planner._MOST_VIEWS", 72)
+        result = fewlabel.fit(root / "train", labels, root / "run", **options)
+    return root, result, draw(root / "test", 30, seed=1)
+
+
+def test_the_patterns_find_what_the_pooled_layers_miss(marked):
+    root, result, _ = marked
+    found = fewlabel.predict(root / "run", root / "test")
+    right = np.equal(found.labels, [path.split("/")[0] for path in found.paths])
+    assert result.votes[-1] > 0.9 and right.mean() >= 0.9 and result.start.estimate.accuracy < 0.8
+
+
+def test_a_heat_map_peaks_on_the_mark_in_the_images_own_pixels(marked, cli, tmp_path):
+    root, _, centres = marked
+    words = ["predict", root / "run", root / "test", "--heatmaps", tmp_path / "heat"]
+    assert cli(*words, "--out", tmp_path / "p.csv").status == 0
+    rows = {row["path"]: row for row in csv.DictReader((tmp_path / "p.csv").open())}
+    assert list(rows["good/001.png"])[3:] == ["unfamiliar", "anomaly_score", "x", "y"]
+    peaks = [(int(rows[name]["x"]), int(rows[name]["y"])) for name in centres]
+    assert np.mean(np.abs(np.subtract(peaks, [*centres.values()])).max(axis=1) <= MARK) >= 0.9
+    assert {Image.open(tmp_path / f"heat/{name}.png").size for name in rows} == {(WIDTH, HEIGHT)}
+    assert "--overwrite" in cli(*words).err
+    assert "overlaps" in cli(*words[:-1], root / "test" / "heat").err
+
+
+def test_a_heat_maps_name_stays_inside_its_folder(marked, tmp_path, monkeypatch):
+    monkeypatch.chdir(marked[0] / "train")
+    paths = ["../test/good/001.png", str(marked[0] / "test/good/002.png")]
+    fewlabel.predict(marked[0] / "run", paths, heatmaps=tmp_path / "a" / "heat")
+    assert len([*tmp_path.rglob("*.png.png")]) == len([*tmp_path.glob("a/heat/**/*.png.png")]) == 2
+
+
+def test_onnx_has_the_score_the_heat_and_the_threshold(marked, cli, tmp_path):
+    import onnxruntime
+
+    run, images, bound = marked[0] / "run", marked[0] / "test", ["--max-miss", "marked=0.2"]
+    outcome = cli("export", run, "--out", tmp_path / "m.onnx", *bound)
+    assert outcome.status == 0 and "false alarms" in outcome.err
+    ours = fewlabel.predict(run, images, max_miss={"marked": 0.2}, precision="float32")
+    squares = [Image.open(images / name).resize((128, 128), Image.BICUBIC) for name in ours.paths]
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    pixels = np.float32(squares).transpose(0, 3, 1, 2) / 255
+    answer, score, heat = session.run(["answer", "anomaly_score", "heat"], {"images": pixels})
+    assert [["good", "marked"][number] for number in answer] == ours.labels
+    assert score == pytest.approx(ours.anomaly_scores, abs=0.05) and heat.shape == (30, 8, 16)
+    assert [*json.loads(session.get_modelmeta().custom_metadata_map["thresholds"])] == ["marked"]
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["marked=0.05"], "it takes 45"),
+        (["market=0.2"], "no class"),
+        (["marked=20"], "rust=0.05"),
+        (["marked"], "rust=0.05"),
+        (["marked=0.2", "--min-confidence", 0.5], "one of the two"),
+    ],
+)
+def test_a_bound_that_cannot_be_kept_is_refused(words, phrase, marked, cli):
+    outcome = cli("predict", marked[0] / "run", marked[0] / "test", "--max-miss", *words)
+    assert outcome.status == 2 and phrase in outcome.err
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_the_misses_stay_under_their_bound_nine_times_in_ten(repeats):
+    """The class's probabilities are uniform below a half, so twice the threshold is missed."""
+    torch.manual_seed(0)
+    missed, rows = [], torch.arange(60).repeat(repeats)
+    for _ in range(400):
+        own = (torch.rand(60) / 2)[rows]
+        zeros, both = torch.zeros_like(rows), torch.stack([1 - own, own], dim=1)
+        held = Answers(1 - own, zeros, zeros + 1, zeros + 1 / 60, rows, rows, both)
+        classifier = Classifier(("a", "b"), torch.zeros(2), torch.eye(2), held_out=held)
+        missed.append(2 * watching(classifier, "b", 0.1).watch.threshold)
+    assert np.mean(np.less_equal(missed, 0.1)) >= 0.9 and np.mean(missed) > 0.04
+
+
+def test_no_pattern_stands_for_an_image_or_two():
+    patches = torch.eye(2)[[0] * 14 + [1] * 2][:, None].repeat(1, 8, 1)
+    assert recurring_directions(patches).tolist() == [[1, 0]]
