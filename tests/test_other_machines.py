@@ -39,7 +39,7 @@ def test_a_workbook_has_text_as_text_and_numbers_as_numbers(root, tmp_path):
         "unfamiliar",
         "anomaly_score",
     ]
-    assert {tuple(cell.data_type for cell in row) for row in rows} == {("s", "s", "n", "n")}
+    assert {tuple(cell.data_type for cell in row) for row in rows} == {("s", "s", "n", "n", "n")}
     assert {row[0].value: row[1].value for row in rows} == dict(
         zip(result.paths, result.labels, strict=True)
     )
