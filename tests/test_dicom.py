@@ -140,8 +140,8 @@ def test_the_patient_is_the_group_unless_the_user_gives_one(tmp_path):
     (tmp_path / "labels.csv").write_text(rows)
     labelled = read_labels(tmp_path / "labels.csv", scan(tmp_path), tmp_path)
     groups = dict(zip(patients, labelled.related(patients), strict=True))
-    assert groups["a"] == groups["b"] == groups["d"] == groups["e"]
-    assert len({groups[name] for name in "acfg"}) == 4
+    assert groups["a"] == groups["b"] == groups["d"]
+    assert len({groups[name] for name in "acefg"}) == 5
 
 
 @pytest.mark.usefixtures("five_folds")

@@ -107,7 +107,7 @@ def read_inputs(options: TrainingOptions) -> Inputs:
     }
     fingerprints |= {key: on_first(content_digest)(each) for key, each in sets.items() if each}
     labelled = labelled and labelled.interleaved()
-    if labelled and has_pixels:
+    if labelled:
         labelled = with_copies_related(labelled, measured)
     return Inputs(
         folder,

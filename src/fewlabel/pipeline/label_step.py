@@ -31,13 +31,15 @@ class Fitted:
         ]
 
 
-def fit_labels(index: Index, labelled: Labelled, *, weights: ClassWeights, seed: int) -> Fitted:
+def fit_labels(
+    index: Index, labelled: Labelled, *, weights: ClassWeights, seed: int, curve: bool = True
+) -> Fitted:
     """The calibrated classifier and its estimates, for `fit` and the labelling page alike."""
     found = index.read(labelled.images)
     readable = labelled.only(found.names)
     require_two_classes(readable, "--labels")
     spaces = index.spaces_starting_with(found)
-    fitted = fit_spaces(spaces, readable, weights=weights, seed=seed)
+    fitted = fit_spaces(spaces, readable, weights=weights, seed=seed, curve=curve)
     # The labelled images may be a biased part of the collection, so all rows set the detector.
     rows = torch.cat([space.rows for space in spaces], dim=1)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))

@@ -5,12 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-import numpy as np
-from PIL import Image
-from torch import Tensor
-
 from fewlabel.data.labels.syntax import NO_CLASS, LabelSyntax
-from fewlabel.features.heat import heat_map
+from fewlabel.features.heat import heat_map, lit
 from fewlabel.reporting.classes import Confusion
 from fewlabel.reporting.gallery import Gallery, address
 from fewlabel.storage.evidence import Answer
@@ -40,7 +36,7 @@ def heat_maps(
         heat = heat_map(gallery.encoder, classifier, inputs, answer.predicted)
         if heat is None:
             return
-        yield HeatMap(answer, address(plain), address(_lit(plain, heat)))
+        yield HeatMap(answer, address(plain), address(lit(plain, heat)))
         if time.monotonic() > deadline and done >= 2:
             return
 
@@ -61,11 +57,3 @@ def _unchecked(gallery: Gallery, syntax: LabelSyntax) -> list[Answer]:
     rows = gallery.predicted.items()
     paths = {name: path for path, label in rows for name in syntax.classes_in(label)}
     return [Answer(path, "", name) for name, path in paths.items()][: 2 * _OF_EACH_KIND]
-
-
-def _lit(image: Image.Image, heat: Tensor) -> Image.Image:
-    smooth = Image.fromarray(heat.sqrt().numpy()).resize(image.size, Image.Resampling.BICUBIC)
-    strength = np.asarray(smooth).clip(0, 1)[..., None]
-    grey = 0.7 * np.asarray(image.convert("L"))[..., None]
-    glow = np.array([255, 40, 0]) + strength**3 * np.array([0, 200, 40])
-    return Image.fromarray((grey + 0.8 * strength * (glow - grey)).astype(np.uint8))

@@ -15,7 +15,7 @@ from fewlabel.data.images.fingerprints import fingerprint
 from fewlabel.data.images.kinds import is_archive, is_image, is_only_a_scene
 from fewlabel.data.images.origins import Collection, Images, InMemory, Origin, are_embeddings
 from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import METADATA_FILES, USUAL_COLUMNS, Columns
+from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, METADATA_FILES, USUAL_COLUMNS, Columns
 from fewlabel.data.labels.folders import Split, classes_by_folder
 from fewlabel.data.labels.in_memory import label_text as label_text
 from fewlabel.data.labels.in_memory import rows_in_memory
@@ -94,9 +94,13 @@ class Labelled:
         """Pairs of windows that touch, and of one patient's images."""
         return related_pairs(self.images, self.groups)
 
+    def was_confirmed_together(self, name: str) -> bool:
+        """Whether its group says only that the model picked it, and not what it was taken of."""
+        return self.groups.get(name, "").startswith(CONFIRMED_TOGETHER)
+
     @property
     def is_grouped(self) -> bool:
-        return bool(self.groups or self.kin)
+        return bool(self.kin) or not all(map(self.was_confirmed_together, self.groups))
 
     def classes_of(self, names: Iterable[str]) -> list[tuple[str, ...]]:
         return [self.syntax.classes_in(self.labels[name]) for name in names]
@@ -107,7 +111,8 @@ class Labelled:
             return None
 
         def group(name: str) -> str:
-            return self.groups.get(name, f"\0{name}")
+            is_alone = name not in self.groups or self.was_confirmed_together(name)
+            return f"\0{name}" if is_alone else self.groups[name]
 
         own = [*map(group, names)]
         if not (pairs := [*self.copies.items(), *self.kin]):
@@ -120,8 +125,11 @@ class Labelled:
         return [joined[each] for each in own]
 
     def how_chosen(self, names: Iterable[str]) -> list[str]:
-        """For each image, one of `WAYS_CHOSEN`, or a blank if that is unknown."""
-        return [self.chosen.get(name, "") for name in names]
+        """For each image, one of `WAYS_CHOSEN`, `CONFIRMED_TOGETHER`, or a blank if unknown."""
+        return [
+            CONFIRMED_TOGETHER if self.was_confirmed_together(name) else self.chosen.get(name, "")
+            for name in names
+        ]
 
     def counts(self) -> dict[str, int]:
         """How many images have each class."""
