@@ -7,8 +7,7 @@ from fewlabel.classify.misses import cost_of_watching, watching
 from fewlabel.classify.selective import most_doubtful_first
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
-from fewlabel.features.answers import Answered, from_features
-from fewlabel.features.extract import Features
+from fewlabel.features.answers import Answered
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Predictions, skipped_list
@@ -34,12 +33,6 @@ def within_max_miss(classifier: Classifier, max_miss: tuple[str, float] | None) 
     classifier = watching(classifier, *max_miss)
     say(cost_of_watching(classifier, max_miss[1]))
     return classifier
-
-
-def predict_from_features(
-    classifier: Classifier, embedded: Features, skipped: Mapping[str, str]
-) -> Predictions:
-    return predict_from_answers(classifier, from_features(classifier, embedded), skipped)
 
 
 def predict_from_answers(
