@@ -19,9 +19,9 @@ from common import report
 from PIL import Image
 
 from fewlabel.data.cache.decoded import decode_once
-from fewlabel.data.cache.folder import clear
 from fewlabel.data.images.band_statistics import measure_bands
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
+from fewlabel.runtime.cache import clear
 
 
 def bare(path: Path, side: int) -> np.ndarray:

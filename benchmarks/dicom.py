@@ -17,7 +17,7 @@ from pydicom import pixels
 
 from fewlabel.data.images.decode import decoded_or_reason
 from fewlabel.data.images.opening import opened
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 
 _AGREES = 1.0  # the largest difference, of 255
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 import fewlabel
 from fewlabel.data.images.decode import decode_whole
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.options.learning import DEFAULT_START
 
 _SIDE = 32

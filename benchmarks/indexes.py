@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.build import quick_index
 from fewlabel.index.index import Index

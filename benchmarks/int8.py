@@ -17,7 +17,7 @@ from common import report
 
 from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.self_training import SelfTraining
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.build import quick_index
 from fewlabel.options.learning import FitOptions

@@ -14,8 +14,8 @@ from pathlib import Path
 from common import report
 from indexes import index_of
 
-from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import Labelled
+from fewlabel.data.scan import scan
 from fewlabel.pipeline.label_step import fit_labels
 
 CASES = [(50, None), (500, None), (5000, None), (1000, 200), (1005, 201), (1500, 300)]

@@ -17,8 +17,8 @@ from common import report
 
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import first, in_sample_order, scan
 from fewlabel.data.labels.label_file import LabelFile
+from fewlabel.data.scan import first, in_sample_order, scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.build import quick_index
 from fewlabel.labelling.presenter import GridRequest, Presenter

@@ -20,7 +20,7 @@ import fewlabel
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.index.index import Index
 
 # The long tail's own test images hold too few of its rare classes to judge an interval by.

@@ -55,8 +55,8 @@ def ours(recipe, folder: Path, hardware):
 
     from fewlabel.data.cache.decoded import decode_once
     from fewlabel.data.images.bands import PICTURES
-    from fewlabel.data.images.scan import scan
     from fewlabel.data.images.survey import cached_side, survey
+    from fewlabel.data.scan import scan
     from fewlabel.recipes.build import build_trainer, random_start
 
     images = scan(folder)

@@ -22,8 +22,8 @@ from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.selective import least_confidence
 from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
-from fewlabel.data.images.scan import first
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM, SUGGESTED
+from fewlabel.data.columns import CONFIRMED_TOGETHER, RANDOM, SUGGESTED
+from fewlabel.data.scan import first
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import load_bundle

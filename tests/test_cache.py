@@ -9,14 +9,14 @@ import pytest
 
 import fewlabel
 from fewlabel.data.cache.decoded import decode_once
-from fewlabel.data.cache.folder import cache_folder, collections, filling
 from fewlabel.data.cache.stream import StreamedImages
 from fewlabel.data.images.decode import decode_whole
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.errors import TrainingError
 from fewlabel.index.training_images import training_images
 from fewlabel.options.learning import DryRunOptions
 from fewlabel.pipeline.inputs import read_inputs
+from fewlabel.runtime.cache import cache_folder, collections, filling
 from fewlabel.storage.plan import TuningPlan
 
 

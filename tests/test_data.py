@@ -8,7 +8,7 @@ from PIL import Image
 from fewlabel.data.cache import decoded as cache
 from fewlabel.data.images.decode import decode_centre, decode_whole
 from fewlabel.data.images.fingerprints import content_digest
-from fewlabel.data.images.scan import first, in_sample_order, scan
+from fewlabel.data.scan import first, in_sample_order, scan
 
 
 def save(path, colour="red", size=(8, 8), mode="RGB"):

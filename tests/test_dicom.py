@@ -13,8 +13,8 @@ import fewlabel
 from fewlabel.data.images import dicom
 from fewlabel.data.images.decode import decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
-from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import read_labels
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.tiling import Tiling
 
 SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"  # those that its package holds

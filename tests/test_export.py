@@ -13,7 +13,7 @@ import torch
 from processes import ended, started
 
 import fewlabel
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.exporting import shared, to_transformers
 from fewlabel.exporting.export import _notes
 from fewlabel.features.extract import embed_images, encoder_inputs

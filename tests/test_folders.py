@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import (
     read_class_folders,
     read_labels,
     read_test,
     unknown_class_notes,
 )
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 
 

@@ -19,7 +19,7 @@ from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.decode import decode_each, decode_whole, decoded_or_reason
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 RANDOM = np.random.default_rng(0)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import fewlabel
 from fewlabel.classify.space import Space
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import identify, load_bundle, save_bundle

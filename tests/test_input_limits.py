@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 
 from fewlabel.classify import audit
+from fewlabel.data.columns import USUAL_COLUMNS
 from fewlabel.data.images.decode import decode_whole, decoded_or_reason
 from fewlabel.data.images.fingerprints import fingerprint
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import USUAL_COLUMNS
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import read_class_folders, read_labels, read_test
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.losses.numerics import unit
 

@@ -7,7 +7,7 @@ from PIL import Image
 from trainers import scrambled
 
 import fewlabel
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features import quantised
 from fewlabel.features.store import FeatureStore
 from fewlabel.models import int8

@@ -16,10 +16,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import USUAL_COLUMNS
+from fewlabel.data.columns import USUAL_COLUMNS
 from fewlabel.data.labels.label_file import LabelFile, class_name
 from fewlabel.data.labels.labelled import read_labels
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.labelling import server
 from fewlabel.labelling.app import make_app

@@ -7,11 +7,11 @@ import pandas as pd
 import polars as pl
 import pytest
 
+from fewlabel.data.columns import USUAL_COLUMNS, Columns
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import USUAL_COLUMNS, Columns
 from fewlabel.data.labels.label_file import LabelFile, class_name
 from fewlabel.data.labels.labelled import read_class_folders, read_labels
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 
 A, B, C = "a.jpg", "plot/é (2).jpg", "c.jpg"

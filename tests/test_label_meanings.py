@@ -11,11 +11,11 @@ from PIL import Image
 from pydicom import Dataset, uid
 
 import fewlabel
+from fewlabel.data.columns import SORTED_MANIFEST, Columns
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import SORTED_MANIFEST, Columns
+from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.data.labels.labelled import read_labels, read_test
-from fewlabel.data.labels.syntax import SEVERAL_CLASSES
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError
 

@@ -15,9 +15,9 @@ import torch
 from PIL import Image
 
 import fewlabel
-from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.tables import write_table
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.features.extract import Features
 from fewlabel.index.index import Index

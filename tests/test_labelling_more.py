@@ -10,7 +10,7 @@ from PIL import Image
 from samples import CLASSES, write_classes
 
 import fewlabel
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.augmentation import choose_preset
 from fewlabel.models.bundle import Bundle

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fewlabel.data.images.scan import scan
+from fewlabel.data.columns import Columns
 from fewlabel.data.labels import sheets
-from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import read_class_folders, read_labels
 from fewlabel.data.labels.matching import Matcher
 from fewlabel.data.labels.tables import protect, unprotect, write_table
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 
 NAMES = ("a.png", "sub/b c.png", "e\u0301.png", "=1+1.png", "x/twin.png", "y/twin.png")

@@ -20,8 +20,8 @@ from fewlabel.data.images.copies import exact_copies
 from fewlabel.data.images.decode import decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import read_labels
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import by_grid, empty_windows, tiling_of
 from fewlabel.data.scenes.placement import placement_of

@@ -21,12 +21,12 @@ import fewlabel
 from fewlabel.classify.multi_label.final import folds
 from fewlabel.classify.multi_label.scores import Outcomes
 from fewlabel.classify.multi_label.thresholds import best_thresholds, platt_scaling
+from fewlabel.data.columns import Columns
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import Columns
+from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import read_labels
-from fewlabel.data.labels.syntax import SEVERAL_CLASSES
+from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.tasks import MULTI_LABEL
 

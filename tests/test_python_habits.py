@@ -11,8 +11,8 @@ import torch
 
 import fewlabel
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
 from fewlabel.data.labels.labelled import Labelled, read_labels
+from fewlabel.data.scan import scan
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 TRUTH = np.arange(300) % 3

@@ -14,7 +14,7 @@ import fewlabel
 from fewlabel.classify.advice import advise, headline, is_like_guessing
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.labels.syntax import ONE_CLASS, SEVERAL_CLASSES
+from fewlabel.data.label_syntax import ONE_CLASS, SEVERAL_CLASSES
 from fewlabel.reporting.classes import Confusion, ranked_confusions
 from fewlabel.reporting.finding import find_run_images
 from fewlabel.reporting.page import letters

@@ -17,13 +17,13 @@ from samples import CLASSES, stripes
 
 import fewlabel
 from fewlabel.commands import export
+from fewlabel.data.columns import Columns
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.decode import decode_whole
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import read_labels
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import Axis, empty_windows, tiling_of
 from fewlabel.data.scenes.tiling import Tiling

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fewlabel
-from fewlabel.data.cache.folder import cache_folder
+from fewlabel.runtime.cache import cache_folder
 
 QUERY = "down/down03.png"
 

@@ -13,10 +13,10 @@ from PIL import Image
 from samples import CLASSES
 
 import fewlabel
-from fewlabel.data.cache.folder import clear, collections
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import Columns
+from fewlabel.data.columns import Columns
 from fewlabel.data.labels.labelled import read_class_folders
+from fewlabel.data.scan import scan
+from fewlabel.runtime.cache import clear, collections
 
 pytestmark = pytest.mark.usefixtures("five_folds")
 

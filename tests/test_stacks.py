@@ -13,7 +13,7 @@ from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.decode import decode_whole, decoded_or_reason
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.models.bundle import load_bundle, save_bundle
 

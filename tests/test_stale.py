@@ -12,7 +12,7 @@ from PIL import Image
 import fewlabel
 from fewlabel.data.images import fingerprints
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.runtime.process_group import ProcessGroup, using_group
 
 pytestmark = pytest.mark.usefixtures("five_folds")

@@ -10,14 +10,14 @@ import torch
 
 import fewlabel
 from fewlabel.augment.views import Augmentation
-from fewlabel.data.cache.folder import collections
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features import store as store_module
 from fewlabel.features.extract import Views, embed_images, inference_batch_size, seconds_per_image
 from fewlabel.features.store import FeatureStore
 from fewlabel.labelling.session import open_session
 from fewlabel.models.bundle import load_bundle
 from fewlabel.options.labelling import LabelOptions
+from fewlabel.runtime.cache import collections
 from fewlabel.runtime.hardware import select_hardware
 
 pytestmark = pytest.mark.usefixtures("five_folds", "no_spare_time")

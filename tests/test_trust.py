@@ -15,11 +15,11 @@ from fewlabel.classify import intervals, shares
 from fewlabel.classify.advice import advise, headline
 from fewlabel.classify.estimate import recall_intervals
 from fewlabel.classify.selective import error_bounds, labels_needed, least_confidence
+from fewlabel.data.columns import CONFIRMED_TOGETHER, USUAL_COLUMNS
 from fewlabel.data.images.bands import PICTURES
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, USUAL_COLUMNS
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import read_class_folders, read_labels
+from fewlabel.data.scan import scan
 from fewlabel.models.classifier import Answers
 from fewlabel.pipeline.copies import conflicting_copies, near_copies, with_copies_related
 from fewlabel.results import Estimate, wilson

@@ -9,7 +9,7 @@ from PIL import Image
 
 import fewlabel
 from fewlabel.data.images.origins import InMemory
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features.extract import encoder_inputs
 from fewlabel.models.bundle import load_bundle
 from fewlabel.runtime.hardware import select_hardware

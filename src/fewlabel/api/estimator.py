@@ -16,8 +16,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from fewlabel.api.functions import COMMANDS
 from fewlabel.api.model import Model
+from fewlabel.data.embeddings import holds_embeddings, read_embeddings
 from fewlabel.data.frames import images_in, is_frame
-from fewlabel.data.images.embeddings import holds_embeddings, read_embeddings
 from fewlabel.data.images.origins import InMemory
 from fewlabel.data.labels.labelled import label_text
 from fewlabel.data.labels.values import restored, visible

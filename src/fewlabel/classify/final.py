@@ -14,7 +14,7 @@ from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.estimate import HeldOut
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
 from fewlabel.classify.intervals import Weights, estimate
-from fewlabel.data.labels.columns import RANDOM
+from fewlabel.data.columns import RANDOM
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Advice, ClassScores, CurvePoint, Estimate
 

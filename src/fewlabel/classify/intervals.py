@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM, SUGGESTED
+from fewlabel.data.columns import CONFIRMED_TOGETHER, RANDOM, SUGGESTED
 from fewlabel.models.classifier import Answers
 from fewlabel.results import Estimate, wilson
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from fewlabel.classify import shares
 from fewlabel.commands import report
 from fewlabel.commands.summaries import interval, skipped_summary
+from fewlabel.data.columns import CONFIRMED_TOGETHER, SUGGESTED
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.values import as_known
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.areas import areas
 from fewlabel.data.scenes.grid import empty_windows, tiling_of
 from fewlabel.errors import InputError, counted, first_line, some_of

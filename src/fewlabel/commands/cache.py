@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from fewlabel.data.cache import folder
 from fewlabel.options.applying import CacheOptions
 from fewlabel.results import CacheResult
+from fewlabel.runtime import cache
 
 
 def run(options: CacheOptions) -> CacheResult:
-    limit = folder.limit_bytes()
+    limit = cache.limit_bytes()
     if options.clear:
-        folder.clear()
-    held = folder.collections()
-    return CacheResult(str(folder.cache_folder()), len(held), sum(held.values()), limit)
+        cache.clear()
+    held = cache.collections()
+    return CacheResult(str(cache.cache_folder()), len(held), sum(held.values()), limit)
 
 
 def summary(result: CacheResult, options: CacheOptions) -> Iterator[str]:

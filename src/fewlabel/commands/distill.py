@@ -8,7 +8,7 @@ from pathlib import Path
 from fewlabel.commands.summaries import interval, skipped_summary
 from fewlabel.data.images.fingerprints import content_digest, fingerprint
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.architectures import with_channels

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fewlabel.commands.summaries import rows_fields, rows_summary
-from fewlabel.data.images.scan import scan
+from fewlabel.data.scan import scan
 from fewlabel.features.extract import embed_images
 from fewlabel.models.bundle import Bundle, load_bundle, ready_for
 from fewlabel.options.applying import EmbedOptions, ModelEmbedOptions

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fewlabel.commands.summaries import interval
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.exporting.export import export, require_exportable, require_new_folder
 from fewlabel.features.predict import classifier_of, within_max_miss

@@ -11,11 +11,11 @@ import torch
 
 from fewlabel.classify.selective import error_bounds, labels_needed, least_confidence
 from fewlabel.commands.summaries import rows_fields, rows_summary
-from fewlabel.data.images.embeddings import holds_embeddings
+from fewlabel.data.columns import SUGGESTED
+from fewlabel.data.embeddings import holds_embeddings
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import scan
-from fewlabel.data.labels.columns import SUGGESTED
 from fewlabel.data.labels.tables import write_table
+from fewlabel.data.scan import scan
 from fewlabel.data.scenes.grid import empty_windows
 from fewlabel.errors import InputError, counted, some_of
 from fewlabel.exporting.heat_maps import require_drawable, with_heat_maps

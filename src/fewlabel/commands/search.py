@@ -7,8 +7,8 @@ from fewlabel.classify.neighbours import nearest
 from fewlabel.commands.summaries import skipped_summary
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.labels.tables import write_table
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.extract import Features
 from fewlabel.features.pacing import read_until

@@ -10,13 +10,13 @@ from typing import Any
 from fewlabel.classify.shares import rows_to_audit
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.commands.summaries import skipped_summary
+from fewlabel.data.columns import AUDIT, RANDOM, SUGGESTED
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images, are_embeddings
-from fewlabel.data.images.scan import first, in_sample_order, scan
-from fewlabel.data.labels.columns import AUDIT, RANDOM, SUGGESTED
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
+from fewlabel.data.scan import first, in_sample_order, scan
 from fewlabel.errors import InputError
 from fewlabel.features.digests import digests
 from fewlabel.features.extract import Features

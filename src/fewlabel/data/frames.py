@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fewlabel.data.columns import PATH_NAMES, VAGUE_NAMES, plain
 from fewlabel.data.images.kinds import is_image
-from fewlabel.data.labels.columns import PATH_NAMES, VAGUE_NAMES, plain
 from fewlabel.errors import InputError, some_of
 
 

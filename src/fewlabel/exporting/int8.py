@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first
+from fewlabel.data.scan import first
 from fewlabel.errors import InputError
 from fewlabel.features.extract import decoded_squares
 from fewlabel.models.bundle import Bundle

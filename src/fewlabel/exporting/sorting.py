@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from itertools import chain, compress
 from pathlib import Path
 
+from fewlabel.data.columns import SORTED_MANIFEST, UNFAMILIAR_FOLDER, UNSURE_FOLDER
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images, Origin, Window
-from fewlabel.data.labels.columns import SORTED_MANIFEST, UNFAMILIAR_FOLDER, UNSURE_FOLDER
-from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
+from fewlabel.data.label_syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.scenes.readers import Unreadable
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions

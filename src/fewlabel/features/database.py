@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fewlabel.data.cache.folder import cache_folder, make_room, mark_used
 from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.errors import InputError, first_line
+from fewlabel.runtime.cache import cache_folder, make_room, mark_used
 from fewlabel.runtime.progress import say_once
 
 LAYOUT = 3  # part of each file's name: raise it when decoding, pooling or the table changes

@@ -3,7 +3,7 @@
 import torch
 
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first
+from fewlabel.data.scan import first
 from fewlabel.features.extract import encoder_inputs, prepared_encoder
 from fewlabel.features.store import FeatureStore
 from fewlabel.losses.numerics import unit

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.origins import Images, are_embeddings
-from fewlabel.data.images.scan import first
+from fewlabel.data.scan import first
 from fewlabel.features.extract import Features
 from fewlabel.features.pacing import read_until
 from fewlabel.features.store import FeatureStore

@@ -11,7 +11,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from fewlabel.classify.space import Space
-from fewlabel.data.cache.folder import cache_folder, make_room, mark_used
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.fingerprints import SAMPLED, content_digest
 from fewlabel.data.images.origins import Images, file_of, stamp
@@ -25,6 +24,7 @@ from fewlabel.models.bundle import Bundle, identify
 from fewlabel.models.joined import JoinedSpec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.recipes.settings import RunSettings
+from fewlabel.runtime.cache import cache_folder, make_room, mark_used
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.files import write_tensors
 from fewlabel.runtime.process_group import current_group, on_first

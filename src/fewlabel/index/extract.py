@@ -7,8 +7,8 @@ from itertools import groupby
 from fewlabel.augment.views import Augmentation
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first
 from fewlabel.data.images.survey import cached_side
+from fewlabel.data.scan import first
 from fewlabel.features.extract import Features, Views
 from fewlabel.features.pacing import chunk_size, in_chunks
 from fewlabel.features.store import FeatureStore

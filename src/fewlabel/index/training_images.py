@@ -6,8 +6,8 @@ from fewlabel.data.cache.decoded import decode_once
 from fewlabel.data.cache.stream import StreamedImages, readable
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import ImageSource, class_numbers
+from fewlabel.data.scan import first
 from fewlabel.errors import InputError
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import say

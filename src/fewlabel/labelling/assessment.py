@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from fewlabel.classify.final import FittedClassifier
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER
+from fewlabel.data.columns import CONFIRMED_TOGETHER
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.index.index import Index
 from fewlabel.models.classifier import Classifier

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from fewlabel.data.cache.folder import cache_folder
 from fewlabel.errors import InputError
+from fewlabel.runtime.cache import cache_folder
 from fewlabel.runtime.files import read_json, write_json
 
 _DIGITS = tuple("1234567890")

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from heapq import nsmallest
 from itertools import chain, islice
 
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM
+from fewlabel.data.columns import CONFIRMED_TOGETHER, RANDOM
 from fewlabel.data.labels.label_file import LabelFile
 
 _MOST_CHOSEN = 500  # a plain list of every image, with more blank rows than this, is no choice

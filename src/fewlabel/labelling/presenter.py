@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from fewlabel.data.labels.columns import AUDIT, RANDOM
+from fewlabel.data.columns import AUDIT, RANDOM
 from fewlabel.errors import InputError
 from fewlabel.labelling.session import LabellingSession
 from fewlabel.runtime.config import Settings

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from fewlabel.data.columns import AUDIT, CONFIRMED_TOGETHER, RANDOM, SUGGESTED, Columns
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer
-from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import AUDIT, CONFIRMED_TOGETHER, RANDOM, SUGGESTED, Columns
 from fewlabel.data.labels.label_file import LabelFile, can_name, class_name
 from fewlabel.data.labels.labelled import spelling
 from fewlabel.data.labels.working_copy import update_copy
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.features.store import FeatureStore

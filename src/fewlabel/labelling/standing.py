@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fewlabel.classify.advice import ENOUGH_RANDOM, check_first
-from fewlabel.data.labels.columns import AUDIT, RANDOM
+from fewlabel.data.columns import AUDIT, RANDOM
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import counted

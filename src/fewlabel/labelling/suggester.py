@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
+from fewlabel.data.scan import first
 from fewlabel.errors import first_line
 from fewlabel.features.digests import digests
 from fewlabel.features.extract import Features

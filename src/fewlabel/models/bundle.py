@@ -11,12 +11,12 @@ from pydantic import Field, ValidationError
 from torch import Tensor
 
 from fewlabel import migrations
+from fewlabel.data.columns import Columns
 from fewlabel.data.images.band_statistics import measure_bands, require_same_measure
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Images, first_embedding
-from fewlabel.data.labels.columns import Columns
-from fewlabel.data.labels.syntax import SEVERAL_CLASSES
+from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.data.scenes.cutting import large_image_notes
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fewlabel.data.labels.syntax import ONE_CLASS, SEVERAL_CLASSES, LabelSyntax
+from fewlabel.data.label_syntax import ONE_CLASS, SEVERAL_CLASSES, LabelSyntax
 from fewlabel.losses.numerics import unit
 from fewlabel.results import wilson
 

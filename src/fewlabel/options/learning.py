@@ -110,7 +110,7 @@ class FitOptions(shared.TaskOption, TrainingOptions):
 
     @cached_property
     def has_embeddings(self) -> bool:
-        from fewlabel.data.images.embeddings import holds_embeddings
+        from fewlabel.data.embeddings import holds_embeddings
 
         return holds_embeddings(self.images)
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from fewlabel.data.columns import METADATA_FILES
 from fewlabel.data.images.kinds import is_archive, is_image, is_only_a_scene, may_be_dicom
 from fewlabel.data.images.origins import Images, InMemory, file_of
-from fewlabel.data.labels.columns import METADATA_FILES
 from fewlabel.errors import InputError
 from fewlabel.runtime.files import is_among
 from fewlabel.runtime.progress import silence
@@ -43,7 +43,7 @@ def require_replaceable(out: Path, options: Mapping[str, object]) -> None:
     classes = labels if isinstance(labels, Path) and labels.is_dir() else None
     for source in (options.get("images"), options.get("query"), classes):
         if isinstance(source, InMemory) or (is_scanned and isinstance(source, Path)):
-            from fewlabel.data.images.scan import find_images
+            from fewlabel.data.scan import find_images
 
             found = {}
             with suppress(InputError), silence():  # the command's own scan says it all again

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fewlabel.data.labels.columns import Columns
-from fewlabel.data.labels.syntax import SEVERAL_CLASSES
+from fewlabel.data.columns import Columns
+from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.data.scenes.tiling import NewTiling, Tiling
 from fewlabel.errors import InputError
 from fewlabel.options import values

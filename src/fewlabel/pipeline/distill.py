@@ -13,9 +13,9 @@ from fewlabel.classify.alarm import with_alarm
 from fewlabel.data.cache.decoded import decode_once
 from fewlabel.data.cache.stream import StreamedImages
 from fewlabel.data.images.origins import Images
-from fewlabel.data.images.scan import first
 from fewlabel.data.images.source import class_numbers
 from fewlabel.data.images.survey import cached_side, survey
+from fewlabel.data.scan import first
 from fewlabel.errors import InputError, counted
 from fewlabel.features.extract import Features, embed_images, seconds_per_image
 from fewlabel.features.pacing import read_until

@@ -3,13 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fewlabel.data.embeddings import require_labels_apart
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.copies import exact_copies
-from fewlabel.data.images.embeddings import require_labels_apart
 from fewlabel.data.images.fingerprints import content_digest, fingerprint
 from fewlabel.data.images.origins import Collection, Images, Origin, are_embeddings
-from fewlabel.data.images.scan import in_sample_order, scan
 from fewlabel.data.images.survey import decode_sample
 from fewlabel.data.labels.kin import related_pairs
 from fewlabel.data.labels.labelled import (
@@ -19,6 +18,7 @@ from fewlabel.data.labels.labelled import (
     require_two_classes,
     unknown_class_notes,
 )
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.data.scenes.cutting import cutting_note
 from fewlabel.data.scenes.grid import empty_windows
 from fewlabel.errors import InputError

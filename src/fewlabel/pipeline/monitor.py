@@ -2,8 +2,8 @@
 
 from fewlabel.classify.estimate import measure, top_classes
 from fewlabel.classify.neighbours import knn_votes
-from fewlabel.data.images.scan import first
 from fewlabel.data.labels.labelled import Labelled
+from fewlabel.data.scan import first
 from fewlabel.features.extract import Features, embed_images
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fewlabel.classify.final import FittedClassifier
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, RANDOM
+from fewlabel.data.columns import CONFIRMED_TOGETHER, RANDOM
 from fewlabel.data.labels.kin import dicom_file
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scenes.cutting import large_image_notes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewlabel.data.images.embeddings import holds_embeddings
+from fewlabel.data.embeddings import holds_embeddings
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Collection
 from fewlabel.errors import InputError

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 
 from fewlabel.classify.estimate import Tally, found_of_each
-from fewlabel.data.labels.syntax import NO_CLASS, LabelSyntax
+from fewlabel.data.label_syntax import NO_CLASS, LabelSyntax
 from fewlabel.reporting.gallery import Gallery, Picture
 from fewlabel.results import Estimate, FitResult
 from fewlabel.storage.evidence import Answer

@@ -9,7 +9,7 @@ from pathlib import Path
 from fewlabel.data.images.fingerprints import fingerprint
 from fewlabel.data.images.kinds import is_archive
 from fewlabel.data.images.origins import Collection, Images
-from fewlabel.data.images.scan import in_sample_order, scan
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of

@@ -14,7 +14,7 @@ from torch import Tensor
 from fewlabel.data.images.decode import decode_each
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.preview import Viewer, as_jpeg
-from fewlabel.data.images.scan import first
+from fewlabel.data.scan import first
 from fewlabel.features.extract import Features, encoder_inputs
 from fewlabel.features.pacing import read_until
 from fewlabel.features.store import FeatureStore

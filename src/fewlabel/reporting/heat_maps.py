@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from fewlabel.data.labels.syntax import NO_CLASS, LabelSyntax
+from fewlabel.data.label_syntax import NO_CLASS, LabelSyntax
 from fewlabel.features.heat import heat_map, lit
 from fewlabel.reporting.classes import Confusion
 from fewlabel.reporting.gallery import Gallery, address

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fewlabel.classify import audit
+from fewlabel.data.columns import Columns
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.copies import exact_copies
@@ -20,9 +21,8 @@ from fewlabel.data.images.decode import Decoded, decode_each, decode_whole, none
 from fewlabel.data.images.opening import opened
 from fewlabel.data.images.origins import Collection, Images, Origin
 from fewlabel.data.images.raster import Raster
-from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import Labelled, read_labels, read_test, untested_class_notes
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.errors import counted, some_of
 from fewlabel.features.store import FeatureStore

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from fewlabel.data.labels.syntax import NO_CLASS
+from fewlabel.data.label_syntax import NO_CLASS
 from fewlabel.errors import counted
 from fewlabel.reporting import classes, training
 from fewlabel.reporting.atlas import draw_atlas

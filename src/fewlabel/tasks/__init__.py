@@ -1,6 +1,6 @@
 """What is asked of a classifier: one class for each image, or any number of them."""
 
-from fewlabel.data.labels.syntax import LabelSyntax
+from fewlabel.data.label_syntax import LabelSyntax
 from fewlabel.results import FitResult
 from fewlabel.tasks.base import Task
 from fewlabel.tasks.multi_label import MultiLabel

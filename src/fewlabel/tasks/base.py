@@ -13,8 +13,8 @@ from fewlabel.classify.estimate import Tally
 from fewlabel.classify.final import FittedClassifier, Learner
 from fewlabel.classify.folds import Groups
 from fewlabel.classify.space import Space
+from fewlabel.data.label_syntax import LabelSyntax
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import (

@@ -14,8 +14,8 @@ from fewlabel.classify.multi_label.ridge import BlendedRidge
 from fewlabel.classify.multi_label.scores import Outcomes
 from fewlabel.classify.retrieval import memberships
 from fewlabel.classify.space import Space
+from fewlabel.data.label_syntax import NO_CLASS, SEVERAL_CLASSES
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.data.labels.syntax import NO_CLASS, SEVERAL_CLASSES
 from fewlabel.errors import InputError, some_of
 from fewlabel.models.classifier import Classifier, MultiLabelClassifier
 from fewlabel.options.values import ClassWeights

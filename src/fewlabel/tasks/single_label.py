@@ -8,8 +8,8 @@ from fewlabel.classify.estimate import measure, recall, recall_intervals
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
 from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.self_training import SelfTraining
+from fewlabel.data.label_syntax import ONE_CLASS
 from fewlabel.data.labels.labelled import Labelled
-from fewlabel.data.labels.syntax import ONE_CLASS
 from fewlabel.errors import some_of
 from fewlabel.results import Advice, Estimate, FitResult, Measurement, Predictions, wilson
 from fewlabel.tasks.base import Checks, Task, Wording, has_unlabelled

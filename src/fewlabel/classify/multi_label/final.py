@@ -15,8 +15,8 @@ from fewlabel.classify.intervals import HELD_OUT_WORTH, Weights
 from fewlabel.classify.multi_label.scores import Outcomes
 from fewlabel.classify.multi_label.thresholds import best_thresholds, platt_scaling
 from fewlabel.classify.retrieval import memberships, numbered
-from fewlabel.data.labels.columns import RANDOM
-from fewlabel.data.labels.syntax import SEVERAL_CLASSES
+from fewlabel.data.columns import RANDOM
+from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.models.classifier import Answers, MultiLabelClassifier
 from fewlabel.results import CurvePoint
 

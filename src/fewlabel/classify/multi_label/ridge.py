@@ -17,7 +17,7 @@ from fewlabel.classify.retrieval import memberships
 from fewlabel.classify.self_training import votes_by_retrieval
 from fewlabel.classify.space import Space
 from fewlabel.classify.spreading import unlabelled_weight
-from fewlabel.data.labels.syntax import SEVERAL_CLASSES
+from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.losses.numerics import ridge, unit
 from fewlabel.models.classifier import MultiLabelClassifier
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fewlabel.data.cache.folder import cache_folder, drop, filling, make_room, mark_used
 from fewlabel.data.images.bands import PICTURES, Bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
 from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.data.images.source import DecodedImages, class_numbers
+from fewlabel.runtime.cache import cache_folder, drop, filling, make_room, mark_used
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.progress import track
 

@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from fewlabel.data.cache.folder import cache_folder, filling, make_room, mark_used
 from fewlabel.data.images.kinds import (
     MOST_FILE_BYTES,
     is_dicom_start,
@@ -24,6 +23,7 @@ from fewlabel.data.images.kinds import (
 )
 from fewlabel.data.images.origins import Member, stamp
 from fewlabel.errors import InputError, first_line, require_extra, some_of
+from fewlabel.runtime.cache import cache_folder, filling, make_room, mark_used
 from fewlabel.runtime.files import atomic
 
 _LONGEST_LABEL = 1000

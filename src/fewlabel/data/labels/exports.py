@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 from xml.parsers import expat
 
+from fewlabel.data.columns import FOLDER_NAMES, Columns, plain
 from fewlabel.data.images.kinds import is_image
-from fewlabel.data.labels.columns import FOLDER_NAMES, Columns, plain
 from fewlabel.data.labels.header import is_bookkeeping, only_label, usual_labels
 from fewlabel.data.labels.kin import group_columns
 from fewlabel.errors import InputError, first_line, some_of

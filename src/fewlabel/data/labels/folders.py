@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+from fewlabel.data.columns import SORTED_MANIFEST, plain
 from fewlabel.data.images.kinds import is_hidden
-from fewlabel.data.labels.columns import SORTED_MANIFEST, plain
 from fewlabel.data.labels.values import means_unlabelled, restored
 from fewlabel.errors import InputError, some_of
 from fewlabel.runtime.progress import say

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fewlabel.data.images.kinds import is_image
-from fewlabel.data.labels.columns import (
+from fewlabel.data.columns import (
     FOLDER_NAMES,
     LABEL_NAMES,
     PATH_NAMES,
@@ -16,8 +15,9 @@ from fewlabel.data.labels.columns import (
     Columns,
     plain,
 )
+from fewlabel.data.images.kinds import is_image
+from fewlabel.data.label_syntax import LabelSyntax
 from fewlabel.data.labels.kin import group_columns, group_in
-from fewlabel.data.labels.syntax import LabelSyntax
 from fewlabel.data.labels.tables import unprotect
 from fewlabel.data.labels.values import is_blank, means_unlabelled
 from fewlabel.errors import InputError, some_of

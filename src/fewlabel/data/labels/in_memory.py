@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fewlabel.data.columns import FOLDER_NAMES, Columns, plain
 from fewlabel.data.frames import (
     columns_of,
     find_path_column,
@@ -15,7 +16,6 @@ from fewlabel.data.frames import (
     key_columns,
 )
 from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, Item
-from fewlabel.data.labels.columns import FOLDER_NAMES, Columns, plain
 from fewlabel.data.labels.matching import Matcher, composed
 from fewlabel.data.labels.sheets import NoHeader, Row, require_few_rows, rows_of_table
 from fewlabel.errors import InputError, some_of

@@ -11,9 +11,9 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from fewlabel.data.columns import CONFIRMED_TOGETHER, plain
 from fewlabel.data.images.kinds import is_dicom_start, may_be_dicom
 from fewlabel.data.images.origins import Images, Member, Origin, Window, open_file, stamp
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, plain
 from fewlabel.data.labels.values import composed, is_blank
 from fewlabel.runtime.progress import say
 

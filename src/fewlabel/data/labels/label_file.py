@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fewlabel.data.columns import PREVIOUS_LABEL, WAYS_CHOSEN, Columns, plain
 from fewlabel.data.images.origins import Images, Window, stamp
-from fewlabel.data.labels.columns import PREVIOUS_LABEL, WAYS_CHOSEN, Columns, plain
+from fewlabel.data.label_syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.header import Header, cell_at
 from fewlabel.data.labels.labelled import Labelled, match_rows
 from fewlabel.data.labels.matching import Matcher
 from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, read_rows, text_layout
-from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.tables import protect, unprotect, write_table
 from fewlabel.data.labels.values import is_blank, restored, spelling, visible
 from fewlabel.errors import InputError

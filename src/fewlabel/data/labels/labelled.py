@@ -10,12 +10,12 @@ from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 
+from fewlabel.data.columns import CONFIRMED_TOGETHER, METADATA_FILES, USUAL_COLUMNS, Columns
 from fewlabel.data.images.archives import Packed, labels_of
 from fewlabel.data.images.fingerprints import fingerprint
 from fewlabel.data.images.kinds import is_archive, is_image, is_only_a_scene
 from fewlabel.data.images.origins import Collection, Images, InMemory, Origin, are_embeddings
-from fewlabel.data.images.scan import in_sample_order, scan
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, METADATA_FILES, USUAL_COLUMNS, Columns
+from fewlabel.data.label_syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.folders import Split, classes_by_folder
 from fewlabel.data.labels.in_memory import label_text as label_text
 from fewlabel.data.labels.in_memory import rows_in_memory
@@ -29,9 +29,9 @@ from fewlabel.data.labels.matching import (
 )
 from fewlabel.data.labels.shapes import geojson_files, rows_from_shapes
 from fewlabel.data.labels.sheets import NoHeader, Row, read_rows, row_unit, without_predictions
-from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
 from fewlabel.data.labels.values import MISSING, as_known, restored, visible
 from fewlabel.data.labels.values import spelling as spelling
+from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError, some_of

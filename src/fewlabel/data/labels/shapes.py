@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
+from fewlabel.data.columns import LABEL_NAMES, PATH_NAMES, Columns, plain
 from fewlabel.data.images.origins import Images
-from fewlabel.data.labels.columns import LABEL_NAMES, PATH_NAMES, Columns, plain
 from fewlabel.data.labels.exports import MOST_EXPORT_BYTES, with_nested
 from fewlabel.data.labels.in_memory import label_text
 from fewlabel.data.labels.kin import group_columns, group_in

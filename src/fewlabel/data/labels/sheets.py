@@ -12,8 +12,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from fewlabel.data.columns import CONFIRMED_TOGETHER, SUGGESTED, Columns
 from fewlabel.data.images.kinds import EXTENSIONS, is_image
-from fewlabel.data.labels.columns import CONFIRMED_TOGETHER, SUGGESTED, Columns
 from fewlabel.data.labels.exports import (
     MOST_EXPORT_BYTES,
     Record,

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from fewlabel.data.labels.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER, plain
+from fewlabel.data.columns import UNFAMILIAR_FOLDER, UNSURE_FOLDER, plain
 
 # A blank, as pandas, spreadsheets, databases and CVAT write it. NA and None may be classes.
 MISSING = ("nan", "NaN", "<NA>", "NaT", "N/A", "n/a", "NULL", "null", "\\N", "__undefined__")

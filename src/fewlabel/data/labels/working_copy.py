@@ -8,8 +8,8 @@ import csv
 from contextlib import closing
 from pathlib import Path
 
+from fewlabel.data.columns import Columns
 from fewlabel.data.images.origins import Images
-from fewlabel.data.labels.columns import Columns
 from fewlabel.data.labels.labelled import read_labels
 from fewlabel.data.labels.sheets import text_layout
 from fewlabel.data.labels.tables import unprotect, write_table

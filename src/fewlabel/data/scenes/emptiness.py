@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fewlabel.data.cache.folder import cache_folder, make_room, mark_used
 from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.images.origins import Scene, Window, file_of
 from fewlabel.data.images.raster import Raster, Values
 from fewlabel.data.scenes.grid import Grid
 from fewlabel.data.scenes.readers import Picture, RasterScene
 from fewlabel.errors import InputError
+from fewlabel.runtime.cache import cache_folder, make_room, mark_used
 from fewlabel.runtime.files import atomic
 from fewlabel.runtime.progress import track
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from fewlabel.data.embeddings import holds_embeddings, mapped, read_embeddings
 from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
-from fewlabel.data.images.embeddings import holds_embeddings, mapped, read_embeddings
 from fewlabel.data.images.kinds import (
     is_archive,
     is_dicom_file,

@@ -10,10 +10,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
+from fewlabel.data.columns import LABEL_NAMES, VAGUE_NAMES, plain
 from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_series, key_columns
 from fewlabel.data.images.kinds import is_image, is_npz
 from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, first_embedding
-from fewlabel.data.labels.columns import LABEL_NAMES, VAGUE_NAMES, plain
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Embeddings
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from fewlabel.data.labels.syntax import ONE_CLASS, LabelSyntax
+from fewlabel.data.label_syntax import ONE_CLASS, LabelSyntax
 
 METADATA_FILES = ("metadata.csv", "metadata.jsonl")  # label a folder; Hugging Face's names
 # In order of preference, as `plain` spells them.
