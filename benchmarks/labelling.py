@@ -9,7 +9,6 @@ The features are stored in the cache, so only the first run reads the images.
 """
 
 import argparse
-import random
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -37,9 +36,9 @@ def truth(name):
 
 
 class User:
-    def __init__(self, session, *, slips, seed):
+    def __init__(self, session):
         self.session, self.page, self.actions = session, Presenter(session), 0
-        self._slips, self._random, self._answers = slips, random.Random(seed), 0
+        self._answers = 0
         session.suggester.grow()
         session.suggester.update()
 
@@ -62,7 +61,7 @@ class User:
 
     def confirm(self, names, label, *, are_selected=True, refuses=True):
         """The user clicks the fewer kind, after Ctrl+A if need be, and presses Enter."""
-        kept = [n for n in names if truth(n) == label or self._random.random() < self._slips]
+        kept = [name for name in names if truth(name) == label]
         others = [name for name in names if name not in kept]
         usual, inverse = (others, kept) if are_selected else (kept, others)
         self.session.confirm(kept, label, others if refuses else ())
@@ -120,7 +119,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--jobs", nargs="+", default=["all", "rare"], choices=["all", "rare"])
-    parser.add_argument("--slips", type=float, default=0, help="share of exceptions overlooked")
     for name, default in (("size", 84), ("images", 2000), ("singles", 20), ("seeds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
@@ -136,7 +134,7 @@ def main() -> None:
             session = LabellingSession(
                 store, None, images, file, Viewer(PICTURES), options, iter([index])
             )
-            return job(User(session, slips=args.slips, seed=seed), *details)
+            return job(User(session), *details)
 
     for seed in range(args.seeds if "all" in args.jobs else 0):
         report(job="all", seed=seed, **sitting(sample, seed, label_all, args.singles))

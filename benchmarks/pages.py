@@ -64,7 +64,7 @@ def main() -> None:
             page.keyboard.press("1234567890"[classes.index(page.inner_text("#name").split("/")[0])])
         photograph("label")
         delays = page.evaluate("delays")
-        page.keyboard.press("+")
+        page.click("#to-confirm")
         page.wait_for_selector("#grid img")
         photograph("grid")
         report(

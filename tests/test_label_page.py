@@ -191,6 +191,7 @@ def test_slips_of_the_hand_do_no_harm(opened, file):
         expect(page.locator("#classes kbd")).to_have_text(["1", "2", "3", ""])
         page.keyboard.type("strasse")
         expect(page.locator("#classes .marked span")).to_have_text("3rd Straße")
+        page.keyboard.press("Escape")
 
         file.write_text(f"path,label\n{B},2\n{A},Pasture\n")
         expect(page.locator("#classes span")).to_have_text(["2", "Pasture"])
@@ -234,16 +235,19 @@ def test_guesses_are_confirmed_in_bulk_and_the_model_is_saved(opened, file, tmp_
         page.keyboard.press("Escape")
         tiles.nth(0).click()
         click(page, "#guesses .marked")
-        expect(page.locator("#origin")).to_have_text("drawn at random")
+        done(page, "but not 1")
         assert saved(file) == given | dict.fromkeys(names[1:], label)
         assert {labels.get(name, "down") for name in names} == {label}
         page.keyboard.press("Control+z")
         expect(page.locator("#grid [aria-pressed=false]")).to_have_attribute("title", names[0])
         assert saved(file) == given
         click(page, "#guesses .marked")
-        expect(page.locator("#origin")).to_have_text("drawn at random")
-        page.keyboard.press("1")
         expect(page.locator("#question b")).not_to_have_text(label)
+        click(page, "#guesses .marked")
+        expect(page.locator("#origin")).to_have_text("drawn at random")
+        done(page, "images")
+        page.keyboard.press("1")
+        expect(tiles.first).to_be_visible()
 
         click(page, "#finish")
         click(page, "#save")

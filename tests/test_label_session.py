@@ -7,6 +7,8 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -15,13 +17,14 @@ import torch
 from PIL import Image
 
 import fewlabel
+from fewlabel.data.images.bands import PICTURES
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.labels.tables import write_table
 from fewlabel.data.scan import scan
 from fewlabel.errors import InputError
 from fewlabel.features.extract import Features
 from fewlabel.index.index import Index
-from fewlabel.labelling.assessment import why_no_estimate
+from fewlabel.labelling.assessment import assess, why_no_estimate
 from fewlabel.labelling.keys import ClassKeys
 from fewlabel.labelling.presenter import GridRequest, Presenter
 from fewlabel.labelling.session import open_session
@@ -268,7 +271,10 @@ def test_further_labels_are_not_taken_for_all_of_a_models(sitting, data, dinov2,
         with sitting(text, model=run) as session:
             catch_up(session)
             assert ("add their rows" in session.standing().advice) == is_addition
-            assert session.guesses_with_own() == is_addition
+            assert session.guesses_with_own() == is_addition != session.standing().may_save
+    with sitting("path,label\n", model=run) as session:
+        catch_up(session)
+        assert session.guessed()  # by the run's own classifier
 
 
 def test_predictions_stay_the_models_until_the_user_answers(sitting, path):
@@ -329,7 +335,7 @@ def test_grids_label_a_collection_beside_a_blind_sample_of_all_of_it(sorting, pa
             session.confirm(names, label)
             shown += names
         assert session.standing().may_stop and "Label more" not in session.standing().advice
-    assert fox.startswith("fox") and len(sample) == 30 and len(blind) >= 5
+    assert fox.startswith("fox") and len(sample) == 30 and len(blind) >= 4
     assert column(path, "label") == {name: name[:3] for name in session.images}
     assert [name for name, how in column(path, "chosen").items() if how == "random"] == blind
     assert {name for name, group in column(path, "group").items() if group} == {*shown}
@@ -346,6 +352,10 @@ def test_every_fourth_image_is_blind_wherever_the_page_is_in_its_queue(sorting, 
         for at, name in enumerate(names[:6]):
             assert session.queue(4, names[at : at + 3]) == names[at : at + 4]
             session.answer(name, name[:3])
+        session.undo()
+        session.undo()
+        assert queue(session)[0] == names[4] and len({*queue(session)}) == 10
+        session.redo()
     assert [n for n, how in column(path, "chosen").items() if how == "random"] == names[:6:4]
 
 
@@ -396,6 +406,15 @@ def test_a_checked_doubt_stays_checked_and_the_last_word_is_never_stale(sorting,
         session.change(names[:1], "cat")
         assert session.standing().estimate and not session.result().estimate
         assert "not caught up" in session.result().advice and session.result().next_command
+
+
+def test_the_estimate_holds_copies_out_together(data, tmp_path):
+    images = {name: shutil.copy(data / "train" / name, tmp_path) for name in (A, B, C)}
+    images[D] = shutil.copy(images[A], tmp_path / "copy.png")
+    labelled = Labelled({n: Path(f) for n, f in images.items()}, {A: "a", B: "b", C: "b", D: "a"})
+    with patch("fewlabel.labelling.assessment.fit_labels") as fit:
+        assess(SimpleNamespace(model=SimpleNamespace(bands=PICTURES)), labelled, seed=0)
+    assert len({*fit.call_args.args[1].related([A, D])}) == 1
 
 
 def test_removing_an_images_only_class_asks_about_it_again(sitting, path):

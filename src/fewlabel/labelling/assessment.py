@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from fewlabel.classify.final import FittedClassifier
-from fewlabel.data.columns import CONFIRMED_TOGETHER
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.index.index import Index
 from fewlabel.models.classifier import Classifier
+from fewlabel.pipeline.copies import with_copies_related
 from fewlabel.pipeline.label_step import fit_labels
 from fewlabel.results import Advice, Doubt
 from fewlabel.tasks import Task
@@ -33,7 +33,8 @@ def assess(index: Index, labelled: Labelled, *, seed: int) -> Assessment:
     """By the label step of `fit`. Every image of `labelled` must be readable."""
     if not labelled.is_varied:
         return Assessment()
-    fitted = fit_labels(index, labelled.interleaved(), weights=None, seed=seed)
+    related = with_copies_related(labelled.interleaved(), index.model.bands)
+    fitted = fit_labels(index, related, weights=None, seed=seed, curve=False)
     if why_no_estimate(labelled) or not fitted.judged.estimate:
         return Assessment(fitted.judged.classifier)
     return Assessment(fitted.judged.classifier, fitted.judged, fitted.doubts)
@@ -47,15 +48,13 @@ def why_no_estimate(labelled: Labelled) -> str:
     """
     if not labelled.is_varied:
         return "An estimate needs labels of two classes."
-    # Related images are one answer. Those of a grid are not related, but the model picked them.
-    picked = {n for n, group in labelled.groups.items() if group.startswith(CONFIRMED_TOGETHER)}
     groups = labelled.related(labelled.labels) or labelled.labels
-    pairs = zip(labelled.labels.items(), groups, strict=True)
-    given = {(label, name if name in picked else group) for (name, label), group in pairs}
+    given = {*zip(labelled.labels.values(), groups, strict=True)}
+    single = [name for name in labelled.labels if not labelled.was_confirmed_together(name)]
     if len(given) < _LEAST_ANSWERS:
         grouped = " Related images are one answer." if len(given) < len(labelled) else ""
         return f"An estimate would mislead before {_LEAST_ANSWERS} answers.{grouped}"
-    if len(given) - len(picked) < _LEAST_SINGLE_ANSWERS:
+    if len(single) < _LEAST_SINGLE_ANSWERS:
         return f"An estimate would mislead before {_LEAST_SINGLE_ANSWERS} answers outside grids."
     answers = Counter(name for label, _ in given for name in labelled.syntax.classes_in(label))
     sparse = [count for count in answers.values() if count < _LEAST_FOR_A_CLASS]

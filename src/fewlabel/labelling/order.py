@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from heapq import nsmallest
 from itertools import chain, islice
 
-from fewlabel.data.columns import CONFIRMED_TOGETHER, RANDOM
+from fewlabel.data.columns import RANDOM
 from fewlabel.data.labels.label_file import LabelFile
 
 _MOST_CHOSEN = 500  # a plain list of every image, with more blank rows than this, is no choice
@@ -32,9 +32,7 @@ class Sample:
         taken = [
             n for n in self._names if n in labelled.labels and labelled.chosen.get(n) != RANDOM
         ]
-        is_picked_over = any(
-            labelled.groups.get(name, "").startswith(CONFIRMED_TOGETHER) for name in taken
-        )
+        is_picked_over = any(map(labelled.was_confirmed_together, taken))
         if is_picked_over or len(taken) > _MOST_TAKEN * len(self._names):
             return []
         return [name for name in self._names if name not in labelled.labels]

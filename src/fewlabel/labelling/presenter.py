@@ -77,7 +77,7 @@ class Presenter:
             "problem": suggester.problem,
             "is_current": suggester.is_current or not suggester.learns,
             "has_grids": suggester.learns and not session.options.random,
-            "can_confirm": suggester.guessed() is not None,
+            "can_confirm": suggester.guessed(own=session.guesses_with_own()) is not None,
             "model": {
                 "folder": str(session.saving_to or session.model_folder()),
                 "is_saving": bool(session.saving_to),

@@ -45,7 +45,7 @@ from fewlabel.runtime.hardware import select_hardware
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.system import shell_command
 
-_ANSWERS_A_BLIND_ONE = 3  # or one grid
+_ANSWERS_A_BLIND_ONE, _CONFIRMED_A_BLIND_ONE = 3, 20
 _FIRST_BLIND_AFTER = 10  # labels; before that, each had better teach the model
 _MOST_REFUSALS = 2  # of guesses for one image, after which it is asked about by itself
 _DEFAULT_SIZE = 224  # px, the most at which the default encoders see an image
@@ -130,10 +130,11 @@ class LabellingSession:
     def queue(self, length: int, held: Sequence[str] = ()) -> list[str]:
         """The next images, of which every fourth is blind. The page has fixed those `held`."""
         held = [*filter(self.order.is_free, held)]
-        blind = [name for name in self._free_blind() if name not in held]
         chosen = self.order.upcoming(self.suggester.suggested, length + len(held), but=self._blind)
         chosen, queue = [name for name in chosen if name not in held], list[str]()
-        answers, has_begun = len(self.history.since_blind()), self._has_begun()
+        blind = [name for name in self._free_blind() if name not in (*held, *chosen)]
+        answers = len(self.history.since_blind())
+        has_begun = len(self.file.labelled) >= _FIRST_BLIND_AFTER
         while len(queue) < length and (held or chosen or blind):
             is_due = has_begun and answers >= _ANSWERS_A_BLIND_ONE
             goes_first = not chosen or (is_due and not self.order.is_wanted(chosen[0]))
@@ -143,12 +144,12 @@ class LabellingSession:
 
     def blind_before_grid(self) -> list[str]:
         """The image to ask about before the next grid, if there is one."""
-        is_due = self._has_begun() and any(step.is_grid for step in self.history.since_blind())
-        return self._free_blind()[:1] if is_due else []
+        confirmed = sum(len(step.images) for step in self.history.since_blind() if step.is_grid)
+        return self._free_blind()[:1] if confirmed >= _CONFIRMED_A_BLIND_ONE else []
 
     def guessed(self, *, surest: bool = True) -> dict[str, list[str]]:
         """The images that a grid may show, by the model's guess for them."""
-        if not (found := self.suggester.guessed()):
+        if not (found := self.suggester.guessed(own=self.guesses_with_own())):
             return {}
         pool, classifier = found
         refused, classes = self.history.refused(), self.classes()
@@ -328,9 +329,6 @@ class LabellingSession:
             command,
             len(self.file.labelled),
         )
-
-    def _has_begun(self) -> bool:
-        return len(self.file.labelled) >= _FIRST_BLIND_AFTER
 
     def _free_blind(self) -> list[str]:
         return [*filter(self.order.is_free, self._blind)]

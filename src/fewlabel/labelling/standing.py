@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fewlabel.classify.advice import ENOUGH_RANDOM, check_first
+from fewlabel.classify.advice import ENOUGH_RANDOM
 from fewlabel.data.columns import AUDIT, RANDOM
 from fewlabel.data.labels.label_file import LabelFile
 from fewlabel.data.labels.labelled import Labelled
@@ -25,8 +25,6 @@ from fewlabel.results import Estimate
 from fewlabel.runtime.run_files import RUN_RECORD
 from fewlabel.runtime.system import shell_command
 from fewlabel.tasks import task_for
-
-_NONE_LEFT = "No image is left to label."
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,9 @@ def of_training(
     command = fit_command(options, task.wording.flags) if labelled.is_varied else ""
     lack = why_no_estimate(labelled)
     if lack or assessment is None or assessment.judged is None:
-        text = "" if not lack else "Label more images." if has_more else _NONE_LEFT
+        text = (
+            "" if not lack else "Label more images." if has_more else "No image is left to label."
+        )
         lack = lack or "The model has not caught up with these labels."
         return Standing("No estimate yet", lack, text, command, None, not has_more, bool(command))
     drawn = labelled.how_chosen(labelled.labels).count(RANDOM)
@@ -68,12 +68,10 @@ def of_training(
     else:
         source = "which are not a random sample"
     advice = assessment.advice(task, doubts=doubts)
-    if advice.action != "label":
-        text = f"These labels are enough to run fit. {advice.text}"
-    else:
-        text = advice.text if has_more else check_first(doubts) + _NONE_LEFT
+    is_enough = advice.action != "label"
+    text = f"These labels are enough to run fit. {advice.text}" if is_enough else advice.text
     basis = f"As fit would estimate it from your {len(labelled):,} labels, {source}."
-    may_stop = advice.action != "label" or not has_more
+    may_stop = is_enough or not has_more
     return Standing("", basis, text, command, assessment.judged.estimate, may_stop, may_save=True)
 
 

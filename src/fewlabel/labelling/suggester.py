@@ -157,10 +157,12 @@ class Suggester:
     def stage(self) -> str:
         return self._stage and f" ({self._stage})"
 
-    def guessed(self) -> tuple[Pool, Classifier] | None:
+    def guessed(self, *, own: bool) -> tuple[Pool, Classifier] | None:
         """The images that the model has read, with a classifier for their features."""
         state = self._state
         classifier = state.assessment.classifier
+        if own and self._own and state.pool and state.pool.index.model.folder:
+            classifier = self._own.classifier  # the index is of that very model
         return (state.pool, classifier) if state.pool and classifier else None
 
     def guesses(self, name: str, classes: Container[str], *, own: bool) -> list[Guess]:

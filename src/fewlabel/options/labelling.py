@@ -29,7 +29,7 @@ class _Choosing(shared.TaskOption, shared.SeedOption, shared.LabelledImages, sha
     """MODEL comes first and may be left out, so each value may be in the place before its own."""
 
     model: values.Name = option(
-        "[MODEL]",
+        "MODEL",
         "A run folder, hub id, timm name or weights file. By default, the encoders of fit.",
         default=None,
         argument=True,

@@ -13,6 +13,7 @@ const TIME_TO_LOOK_AT_GRID_MS = 400;
 // A letter that follows a digit this soon goes on with a name. A name that exists may take longer.
 const TYPING_MS = 500;
 const SLOW_TYPING_MS = 1500;
+const QUICK_TYPING_MS = 200; // with --multi-label, where the next class needs no look at a new image
 let answeredAt = -Infinity;
 let digits = null; // the latest run of them: its text, its time, and how to take it back
 
@@ -36,7 +37,7 @@ function goesOn({ key, timeStamp, ctrlKey, metaKey }, earlier) {
   const text = (earlier.text + key).toLowerCase();
   const isKnown = page.state.classes.some(({ name }) => name.toLowerCase().startsWith(text));
   if (page.state.classes.some((each) => each.key === key)) return isKnown && timeStamp - earlier.at < TYPING_MS;
-  return timeStamp - earlier.at < (isKnown ? SLOW_TYPING_MS : TYPING_MS);
+  return timeStamp - earlier.at < (isKnown ? SLOW_TYPING_MS : page.state.toggles ? QUICK_TYPING_MS : TYPING_MS);
 }
 
 // The digits began a name, such as 3rd growth. What they did is taken back, and they go to the box.

@@ -18,7 +18,7 @@ export function drawEnding() {
     return model.has_report ? location.assign("report") : finish();
   }
   if (page.finished) return $("ending").close();
-  const wait = progress ? " It must first finish learning from the images, which takes up to ten minutes." : "";
+  const wait = progress ? " It must first finish learning from the images, which can take ten minutes or so." : "";
   const saving = progress || `The model is being fitted to your labels${model.stage}.`;
   write("ending-text", `Your labels are in ${file}. The model can be saved in ${model.folder}.${wait}`);
   write("ending-progress", model.is_saving ? `${saving} The report opens here when it is saved.` : model.problem);

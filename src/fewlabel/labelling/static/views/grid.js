@@ -11,7 +11,7 @@ const shown = (label) => (page.state.toggles ? spelt(label) : label);
 function question() {
   const { asked, grid } = page;
   if (!grid?.items.length) return [];
-  if (asked.kind === "unfamiliar") return ["Unlike your labels. Click any of one class, and name it."];
+  if (asked.kind === "unfamiliar") return ["Click any of one class, and name it"];
   if (!grid.label) return ["Click any that do not belong, and then choose the class."];
   const name = element("b", {}, shown(grid.label));
   return asked.areFew ? ["Click those that are ", name] : ["Click any that are not ", name];
@@ -20,8 +20,10 @@ function question() {
 function whyEmpty() {
   const { asked, state } = page;
   if (state.labels >= state.images) return "Every image has a label.";
-  if (asked.kind !== "similar" && state.classes.length < 2) return "The model needs a few labels first. Give them under Label.";
-  if (state.progress || !state.is_current) return "The model is at work. Images will come here soon.";
+  const needsLabels = asked.kind !== "similar" && !state.can_confirm;
+  const isAtWork = state.progress || !state.is_current;
+  if (needsLabels && (state.classes.length < 2 || !isAtWork)) return "The model needs a few labels first. Give them under Label.";
+  if (isAtWork) return "The model is at work. Images will come here soon.";
   return "The model has no more to show here. Go to Label for the images that are left.";
 }
 
@@ -48,6 +50,7 @@ export function drawGrid() {
   $("grid").hidden = $("grid-bar").hidden = page.view !== "grid" || Boolean(page.zoomed);
   if ($("grid").hidden) return;
   drawChoices();
+  $("grid").classList.toggle("picking", Boolean(page.asked.areFew) || page.asked.kind === "unfamiliar");
   fill("question", [page.asked, page.grid?.label, items.length], question);
   $("grid").style.setProperty("--columns", items.length ? columns(Math.max(items.length, 6)) : 1);
   if (!page.grid) write("grid", "");
