@@ -23,7 +23,7 @@ nav:
   - Scenes and slides: scenes.md
   - Labelling: labelling.md
   - Several labels an image: multi-label.md
-  - Small faults: faults.md
+  - Small faults: inspection.md
   - How far to trust a model: trust.md
   - The report: report.md
   - Using and exporting a model: using.md
@@ -34,7 +34,7 @@ nav:
   - The papers:
       - Methods: methods.md
       - Recipes: recipes.md
-      - Evaluation and studies: evaluation.md
+      - Evaluation and studies: research.md
       - Their experiments: papers.md
   - Performance: performance.md
   - Models and formats: formats.md

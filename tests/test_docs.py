@@ -56,7 +56,7 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     Path("mine.toml").write_text(example("recipes.md", "toml"))
     assert fewlabel.pretrain("images", "lars", recipe="mine.toml", init=None, steps=2).loss > 0
     assert cli(*example("recipes.md", "sh").split()[1:], "--json").json["init"] is None
-    Path("study.toml").write_text(example("evaluation.md", "toml"))
+    Path("study.toml").write_text(example("research.md", "toml"))
     study = fewlabel.ablate("study.toml", "images", data / "test", "study", seeds=0, steps=2)
     assert [score.variant for score in study.variants] == ["light", "heavy"]
 
