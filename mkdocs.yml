@@ -4,12 +4,16 @@ theme:
   name: material
   font: false # they would come from a CDN
   features: [content.code.copy, navigation.footer, navigation.expand, toc.integrate]
-plugins: [search, offline]
+plugins:
+  - search:
+      separator: '[\s\-\[\](){},:;=|"]+' # so that [--random] holds the word random
+  - offline
 hooks: [docs/theme/tables.py]
 exclude_docs: |
   *.py
   __pycache__
 extra_css: [theme/tables.css]
+extra_javascript: [theme/search-options.js]
 extra:
   polyfills: [theme/iframe-worker.js]
 markdown_extensions: [pymdownx.superfences]
@@ -18,25 +22,26 @@ validation:
   anchors: warn
 nav:
   - First steps: index.md
-  - A worked example: example.md
-  - Your own data: inputs.md
-  - Scenes and slides: scenes.md
-  - Labelling: labelling.md
-  - Several labels an image: multi-label.md
-  - Small faults: inspection.md
-  - How far to trust a model: trust.md
-  - The report: report.md
-  - Using and exporting a model: using.md
-  - How fit works: fit.md
-  - Large runs:
-      - Long runs: long-runs.md
-      - Clusters: clusters.md
-  - The papers:
-      - Methods: methods.md
+  - Everyday work:
+      - Labelling: labelling.md
+      - Several labels an image: multi-label.md
+      - How far to trust a model: trust.md
+      - The report: report.md
+      - Using a model: using.md
+  - Guides:
+      - Inspecting parts: inspection.md
+      - Microscopy: microscopy.md
+      - Maps: scenes.md
+      - Research: research.md
+  - Reference:
+      - Commands and API: api.md
+      - Images and labels: inputs.md
+      - Models and formats: formats.md
       - Recipes: recipes.md
-      - Evaluation and studies: research.md
-      - Their experiments: papers.md
-  - Performance: performance.md
-  - Models and formats: formats.md
-  - Commands and API: api.md
-  - Architecture: architecture.md
+      - Long runs: long-runs.md
+  - Glossary: glossary.md
+  - Methods:
+      - How fit works: fit.md
+      - Performance: performance.md
+      - The papers' experiments: papers.md
+      - Architecture: architecture.md

@@ -18,9 +18,16 @@ def example(page, language):
     return re.search(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
 
 
+def commands_in(*pages):
+    """The words after `fewlabel` in the pages' `sh` blocks, each command once."""
+    blocks = re.findall("```sh\n(.*?)```", "".join(page.read_text() for page in pages), re.DOTALL)
+    lines = re.findall("^fewlabel ([^#\n]*)", "".join(blocks), re.MULTILINE)
+    return list(dict.fromkeys(tuple(line.split()) for line in lines))
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_every_recipe_key_is_described(method):
-    text = (DOCS / "methods.md").read_text() + (DOCS / "recipes.md").read_text()
+    text = (DOCS / "recipes.md").read_text()
     described = set(re.findall(r"`([\w.]+)`", text))
     described |= {name.replace("msn.", "msn-nn.") for name in described}  # it has all of MSN's
     keys = recipe_from({"method": method}).flat()
@@ -28,7 +35,7 @@ def test_every_recipe_key_is_described(method):
 
 
 def test_every_built_in_study_and_paper_recipe_is_listed():
-    text = (DOCS / "papers.md").read_text() + (DOCS / "recipes.md").read_text()
+    text = (DOCS / "research.md").read_text() + (DOCS / "recipes.md").read_text()
     papers = [name for name, path in BUILT_IN.items() if path.parent.name == "papers"]
     assert [name for name in [*STUDIES, *papers] if f"`{name}`" not in text] == []
 
@@ -50,12 +57,12 @@ def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     for name in ("labels.csv", "more.csv"):
         shutil.copy(data / "labels.csv", name)
     exec(example("api.md", "python"))
-    for page in ("inputs.md", "labelling.md", "trust.md"):
-        for line in re.findall("^fewlabel (.*)", (DOCS / page).read_text(), re.MULTILINE):
-            assert cli(*line.split(), "--json").json["skipped"] == []
+    for words in commands_in(DOCS / "inputs.md", DOCS / "labelling.md", DOCS / "trust.md"):
+        assert cli(*words, "--json").json["skipped"] == []
     Path("mine.toml").write_text(example("recipes.md", "toml"))
     assert fewlabel.pretrain("images", "lars", recipe="mine.toml", init=None, steps=2).loss > 0
-    assert cli(*example("recipes.md", "sh").split()[1:], "--json").json["init"] is None
+    assert cli(*example("research.md", "sh").split()[1:], "--json").json["init"] is None
+    exec(example("research.md", "python"))
     Path("study.toml").write_text(example("research.md", "toml"))
     study = fewlabel.ablate("study.toml", "images", data / "test", "study", seeds=0, steps=2)
     assert [score.variant for score in study.variants] == ["light", "heavy"]
@@ -71,10 +78,10 @@ def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path
     shutil.copytree(data / "test", "new-images")
     shutil.copy(data / "labels.csv", "labels.csv")
     shutil.copy(data / "test" / "down" / "down00.png", "query.jpg")
-    pages = [README, *(DOCS / name for name in ("index.md", "report.md", "using.md"))]
-    lines = re.findall("^fewlabel ([a-z]+ [^#\n]*)", "".join(p.read_text() for p in pages), re.M)
-    commands = [line.split() for line in lines if not line.startswith(("turns", "label", "demo"))]
-    for words in dict.fromkeys(map(tuple, commands)):
+    pages = [README, *(DOCS / f"{name}.md" for name in ("index", "inspection", "report", "using"))]
+    for words in commands_in(*pages):
+        if words[0] == "label":
+            continue
         short = ["--steps", 2] * (words[0] == "fit" and "--steps" not in words)
         assert cli(*words, *short, "--json").json
     names = {}

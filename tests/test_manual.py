@@ -39,8 +39,15 @@ def page(browser):
 def test_search_finds_a_section(page, site):
     page.goto((site / "index.html").as_uri())
     page.locator("input[name=query]").press_sequentially("torchrun")
-    page.locator(".md-search-result__link[href*='clusters.html']").first.click(timeout=60_000)
+    page.locator(".md-search-result__link[href*='long-runs.html']").first.click(timeout=60_000)
     expect(page.locator("article.md-content__inner")).to_contain_text("torchrun")
+
+
+@pytest.mark.parametrize("option", ["--budget", "--max-error", "--sort-into", "--no-browser"])
+def test_search_finds_an_option_that_is_typed_with_its_dashes(page, site, option):
+    page.goto((site / "index.html").as_uri())
+    page.locator("input[name=query]").press_sequentially(option)
+    expect(page.locator(".md-search-result__list")).to_contain_text(option, timeout=60_000)
 
 
 def test_every_table_is_whole_on_a_laptop_and_a_phone(page, site):
