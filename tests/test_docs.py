@@ -54,8 +54,7 @@ def test_links_lead_somewhere(page):
 def test_the_examples_run(cli, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(data / "train", "images")
-    for name in ("labels.csv", "more.csv"):
-        shutil.copy(data / "labels.csv", name)
+    shutil.copy(data / "labels.csv", "labels.csv")
     exec(example("api.md", "python"))
     for words in commands_in(DOCS / "inputs.md", DOCS / "labelling.md", DOCS / "trust.md"):
         assert cli(*words, "--json").json["skipped"] == []
