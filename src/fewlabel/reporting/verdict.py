@@ -65,8 +65,8 @@ def verdict(result: Result, audit: Audit | None) -> Verdict:
     if audit:
         accuracies[f"Measured on a random sample of {audit.sample:,}"] = audit.accuracy
         audited = (
-            f"Quote the first. It was measured on {audit.date}, on {audit.sample:,} images drawn "
-            f"at random from the {audit.images:,} in {audit.collection}. "
+            f"The first is the one to quote for the {audit.images:,} images in "
+            f"“{audit.collection}”, from which its sample was drawn on {audit.date}. "
         )
     if isinstance(result, DistillResult):
         accuracies["Agreement with the teacher"] = result.agreement

@@ -118,7 +118,7 @@ class Task(ABC):
     def with_verdict(self, result: FitResult, checks: Checks) -> FitResult:
         """The result with its recalls' intervals, verdict and advice, whichever release made it.
 
-        An audit outweighs test images, and those outweigh the estimates from the labels.
+        Test images, or else an audit, outweigh the estimates from the labels.
         """
 
     @abstractmethod

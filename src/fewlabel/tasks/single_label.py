@@ -71,7 +71,7 @@ class SingleLabel(Task):
         recall = estimated | measured
         if result.estimate and not recall:  # the first release kept no recalls
             recall = dict.fromkeys(result.counts, Estimate(1.0, 0.0, 1.0))
-        overall = checks.audited or (wilson(test.accuracy, test.count) if test else result.estimate)
+        overall = wilson(test.accuracy, test.count) if test else checks.audited or result.estimate
         counts, kind = (checks.tested, "test") if measured else (checks.held_out, "labelled")
         return replace(
             result,
