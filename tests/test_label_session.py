@@ -254,9 +254,11 @@ def test_the_estimate_is_fits_and_learns_from_the_unlabelled_images(sitting, dat
         with patch.multiple(
             "fewlabel.labelling.assessment", _LEAST_ANSWERS=6, _LEAST_SINGLE_ANSWERS=6
         ):
-            session.confirm(["down/down03.png"], "down")
-            session.suggester.update()
+            session.confirm(["across/across03.png"], "across")
+            with patch("fewlabel.labelling.suggester.assess", wraps=assess) as fit:
+                session.suggester.update()
             standing, judged = session.standing(), session.suggester.assessment.judged
+    assert [*fit.call_args.args[1].labels] == sorted(session.file.labelled.labels)
     assert (standing.estimate, judged.unlabelled) == (judged.estimate, 41)
     fewlabel.cache(clear=True)
     assert fewlabel.fit(data / "train", path, init=dinov2, report=False).estimate == judged.estimate

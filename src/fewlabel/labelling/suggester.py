@@ -210,7 +210,8 @@ class Suggester:
             return
         labelled, state = self._labelled(), self._state
         known, features = index.read(labelled.images), index.read(shown).by_name()
-        readable, pool = labelled.only(known.names), state.pool
+        # In the order in which `fit` reads them, since the folds follow it.
+        readable, pool = labelled.only(sorted(known.names)), state.pool
         if pool and pool.index is index:
             state = self._state = replace(state, shown=features)
         with _Interruptible(self._check_stop):
