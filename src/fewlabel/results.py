@@ -306,7 +306,11 @@ class Predictions(_Table):
     false_alarms: float | None = None  # that `max_miss` costs, among the other classes' labels
 
     def columns(self) -> dict[str, list[Any]]:
-        optional = {"anomaly_score": self.anomaly_scores, "x": self.x, "y": self.y}
+        optional: dict[str, list[Any]] = {
+            "anomaly_score": self.anomaly_scores,
+            "x": self.x,
+            "y": self.y,
+        }
         return {
             "path": self.paths,
             "label": [label or None for label in self.labels],

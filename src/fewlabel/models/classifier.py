@@ -229,7 +229,7 @@ def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> 
     if weight.shape != (len(classes), len(mean)):
         return None
     names = [name for name in ("label_digests", "bias", "thresholds") if PREFIX + name in tensors]
-    rest = {name: tensors[PREFIX + name].clone() for name in names}
+    rest: dict[str, Any] = {name: tensors[PREFIX + name].clone() for name in names}
     by_class = [rest[name].shape for name in ("bias", "thresholds") if name in rest]
     if by_class and by_class != [(len(classes),)] * 2:
         return None

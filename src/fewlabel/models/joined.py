@@ -32,7 +32,7 @@ class EnsembleSpec(Architecture):
 
     def build(self) -> "Ensemble":
         members = [(spec, spec.build()) for spec in self.members]
-        return Ensemble(members, self.aspect, self.patterns and Patterns(self.patterns))
+        return Ensemble(members, self.aspect, Patterns(self.patterns) if self.patterns else None)
 
 
 class Ensemble(PixelMaskedEncoder):
