@@ -16,10 +16,25 @@ from collection import Collection
 from common import fewlabel as command
 from common import report
 from indexes import index_of
+from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+import fewlabel
 from fewlabel.data.labels.labelled import read_class_folders
 from fewlabel.pipeline.label_step import fit_labels
+
+NEAR = 14  # px
+
+
+def peaks_on_faults(run: Path, collection: Path, part: str, work: Path) -> float:
+    """The share of the faulty images whose heat map peaks near the mask, for the first draw."""
+    faulty = [path for path in (collection / part).glob("*/*") if path.parent.name != "good"]
+    found, hits = fewlabel.predict(run, faulty, heatmaps=work / "heat", overwrite=True), []
+    for path, x, y in zip(found.paths, found.x, found.y, strict=True):
+        mask = Image.open(collection / "masks" / f"{Path(path).stem}.png").convert("L")
+        rows, columns = np.nonzero(mask)
+        hits.append(np.hypot(columns - x, rows - y).min(initial=np.inf) <= NEAR)
+    return float(np.mean(hits))
 
 
 def main() -> None:
@@ -51,6 +66,7 @@ def main() -> None:
         found["caught"].append(np.mean(answers[is_faulty] != "good"))
         found["false_alarms"].append(np.mean(answers[~is_faulty] != "good"))
         found["patterns_vote"].append(fitted.votes[-1])
+    found["peak_on_fault"] = [peaks_on_faults(run, args.collection, args.judge_on, args.work)]
     figures = {
         name: f"{100 * np.mean(own):.1f} ± {100 * np.std(own):.1f}" for name, own in found.items()
     }
