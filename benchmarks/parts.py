@@ -1,14 +1,11 @@
 """What each part of `fit` adds, from the runs and cached features that accuracy.py left.
 
-python benchmarks/parts.py DATA WORK [--only NAME ...] [--features-only]
-
-It also writes each collection's features to WORK/features, for trust.py.
+python benchmarks/parts.py DATA WORK [--only NAME ...]
 """
 
 import argparse
 import csv
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,38 +13,14 @@ import torch
 from collection import DEVELOPMENT, UNSEEN, open_collection
 from indexes import index_of
 
-import fewlabel
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.scan import scan
-from fewlabel.index.index import Index
-
-# The long tail's own test images hold too few of its rare classes to judge an interval by.
-JUDGED_ON, JUDGING_IMAGES = {"long-tail": "eurosat"}, 1000
 
 
-def stored_features(train: Path, work: Path, out: Path, judges: list[Path]) -> Index:
-    """The run's index. Its features are also written to `out`."""
+def accuracies(work: Path, train: Path) -> dict[str, list[float]]:
     index = index_of(work / "run-0", train)
-    stored, widths = np.load(work / "test.npz"), index.model.encoder.voting_widths
-    if judges:
-        embedded = fewlabel.embed(work / "run-0", judges)
-        labels = [Path(path).parent.name for path in embedded.paths]
-        stored = {"test": embedded.embeddings, "test_labels": labels}
-    np.savez(
-        out,
-        train=index.features,
-        train_labels=[name.partition("/")[0] for name in index.names],
-        start_train=index.spaces[1].rows,
-        start_test=stored["test"][:, widths[0] : widths[0] + widths[1]],
-        widths=widths,
-        **stored,
-    )
-    return index
-
-
-def accuracies(work: Path, train: Path, index: Index) -> dict[str, list[float]]:
     stored, images = np.load(work / "test.npz"), scan(train)
     tests = torch.tensor(stored["test"]).split(index.model.encoder.voting_widths, dim=1)
     draws = [
@@ -80,18 +53,11 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", nargs="+", default=[*DEVELOPMENT, *UNSEEN])
-    parser.add_argument("--features-only", action="store_true")
     args = parser.parse_args()
-    (args.work / "features").mkdir(exist_ok=True)
     table = defaultdict(list)
     for name in args.only:
-        opened = partial(open_collection, args.data, scratch=args.work.parent / "data")
-        train, out = opened(name, test_images=0).train, args.work / "features" / f"{name}.npz"
-        other = JUDGED_ON.get(name)
-        judges = opened(other, test_images=JUDGING_IMAGES).test if other else []
-        index = stored_features(train, args.work / name, out, judges)
-        found = {} if args.features_only else accuracies(args.work / name, train, index)
-        for row, values in found.items():
+        train = open_collection(args.data, name, args.work.parent / "data", test_images=0).train
+        for row, values in accuracies(args.work / name, train).items():
             table[row].append(100 * np.mean(values))
     print("| |", *(f"{name} |" for name in [*args.only, "mean"]))
     for row, values in table.items():
