@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from torch import Tensor
+
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.index.index import Index
@@ -29,11 +31,13 @@ class Assessment:
         return task.advise(replace(self.judged, doubts=self.judged.doubts[:doubts]))
 
 
-def assess(index: Index, labelled: Labelled, *, seed: int) -> Assessment:
+def assess(
+    index: Index, labelled: Labelled, *, seed: int, thumbnails: dict[str, Tensor] | None = None
+) -> Assessment:
     """By the label step of `fit`. Every image of `labelled` must be readable."""
     if not labelled.is_varied:
         return Assessment()
-    related = with_copies_related(labelled.interleaved(), index.model.bands)
+    related = with_copies_related(labelled.interleaved(), index.model.bands, thumbnails)
     fitted = fit_labels(index, related, weights=None, seed=seed, curve=False)
     if why_no_estimate(labelled) or not fitted.judged.estimate:
         return Assessment(fitted.judged.classifier)

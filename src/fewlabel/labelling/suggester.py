@@ -87,6 +87,7 @@ class Suggester:
         self._labelled, self._passed, self._suggests, self._seed = labelled, passed, suggests, seed
         self._state, self._is_growing = _State(), True
         self._own_features, self._digests = dict[str, Tensor](), dict[str, int]()
+        self._thumbnails: dict[str, Tensor] = {}  # for finding copies among the labelled images
         self._suggested_from: Index | None = None
         self._threads: list[threading.Thread] = []
         self._stage = ""  # of the work on the index, or of what follows it
@@ -218,7 +219,9 @@ class Suggester:
             if not (pool and pool.index is index):
                 pool = Pool.of(index)
             is_same = pool is state.pool and readable == state.labelled
-            assessment = state.assessment if is_same else assess(index, readable, seed=self._seed)
+            assessment = state.assessment
+            if not is_same:
+                assessment = assess(index, readable, seed=self._seed, thumbnails=self._thumbnails)
         if not is_same:
             self._check_against_own(readable)
         self._state = _State(pool, readable, labelled, assessment, features)

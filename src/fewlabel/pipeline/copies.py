@@ -25,9 +25,14 @@ _ROUNDING = 1e-3  # of the vectors' spread
 _MOST_COMPARED, _BLOCK = 500, 1000  # rows
 
 
-def with_copies_related(labelled: Labelled, bands: Bands) -> Labelled:
-    """The same labels, where each image is related to its exact, resized or recompressed copies."""
-    return replace(labelled, copies=_copies(labelled, bands))
+def with_copies_related(
+    labelled: Labelled, bands: Bands, seen: dict[str, Tensor] | None = None
+) -> Labelled:
+    """The same labels, where each image is related to its exact, resized or recompressed copies.
+
+    `seen` keeps what was decoded of each image, for a caller that asks again and again.
+    """
+    return replace(labelled, copies=_copies(labelled, bands, {} if seen is None else seen))
 
 
 def conflicting_copies(labelled: Labelled) -> list[list[str]]:
@@ -39,11 +44,11 @@ def conflicting_copies(labelled: Labelled) -> list[list[str]]:
 
 
 @on_first
-def _copies(labelled: Labelled, bands: Bands) -> dict[str, str]:
+def _copies(labelled: Labelled, bands: Bands, seen: dict[str, Tensor]) -> dict[str, str]:
     """Each copy's original, by name."""
     embedded = {n: row.image() for n, row in labelled.images.items() if isinstance(row, Embedding)}
     vectors = {name: torch.tensor(row).flatten() for name, row in embedded.items()}
-    vectors = vectors or _details(labelled.first(_MOST_DECODED).images, bands)
+    vectors = vectors or _details(labelled.first(_MOST_DECODED).images, bands, seen)
     names, originals = list(vectors), dict[str, str]()
     if names:
         found = near_copies(torch.stack([*vectors.values()]), labelled.of(names))
@@ -54,17 +59,18 @@ def _copies(labelled: Labelled, bands: Bands) -> dict[str, str]:
     return originals
 
 
-def _details(images: Images, bands: Bands) -> dict[str, Tensor]:
+def _details(images: Images, bands: Bands, seen: dict[str, Tensor]) -> dict[str, Tensor]:
     """A vector from the pixels of each image that is not flat.
 
     An encoder's features would not do: a weak one gives distinct images nearly the same.
     """
     decode = partial(decode_whole, side=THUMBNAIL, bands=bands)
-    if not (decoded := dict(decode_each(images, decode, {}))):
-        return {}
-    pixels = torch.from_numpy(np.stack([each.pixels for each in decoded.values()]))
-    details = detail(to_unit_range(pixels, pixels.device).nan_to_num())
-    return {name: own for name, own in zip(decoded, details, strict=True) if own.any()}
+    new = {name: origin for name, origin in images.items() if name not in seen}
+    if decoded := dict(decode_each(new, decode, {})):
+        pixels = torch.from_numpy(np.stack([each.pixels for each in decoded.values()]))
+        details = detail(to_unit_range(pixels, pixels.device).nan_to_num())
+        seen.update(zip(decoded, details, strict=True))
+    return {name: seen[name] for name in images if name in seen and seen[name].any()}
 
 
 def near_copies(vectors: Tensor, labels: Sequence[str]) -> dict[int, int]:
