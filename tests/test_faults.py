@@ -123,3 +123,10 @@ def test_the_misses_stay_under_their_bound_nine_times_in_ten(repeats):
 def test_no_pattern_stands_for_an_image_or_two():
     patches = torch.eye(2)[[0] * 14 + [1] * 2][:, None].repeat(1, 8, 1)
     assert recurring_directions(patches).tolist() == [[1, 0]]
+
+
+def test_a_rare_fault_has_a_pattern_in_a_large_sample():
+    torch.manual_seed(0)
+    patches, fault = torch.randn(4096, 8, 64), torch.eye(64)[0]
+    patches[::200, 0] += 20 * fault
+    assert (recurring_directions(patches) @ fault).max() > 0.95

@@ -123,7 +123,10 @@ def test_new_labels_replace_a_runs_model_and_the_old_one_is_kept(fit, data, tmp_
     expected = fewlabel.predict(tmp_path / "run", data / "test")
     fewlabel.cache(clear=True)  # the run holds all that it needs to come to the same index
     monkeypatch.setattr(Trainer, "step", None)
+    (tmp_path / "run" / "previous").mkdir()
+    (notes := tmp_path / "run" / "previous" / "notes.txt").write_text("mine")
     after = fit(steps=2, labels=data / "train")
+    assert notes.read_text() == "mine"
     assert (before.labelled, after.labelled, after.steps) == (12, 48, 2)
     assert Path(after.report).read_text() != (tmp_path / "run/previous/report.html").read_text()
     assert fewlabel.predict(tmp_path / "run" / "previous", data / "test") == expected

@@ -98,7 +98,8 @@ def test_a_finished_run_of_format_4_answers_reports_and_takes_new_labels(runs, n
     assert Path(result.report).exists()
 
     Path("fewer.csv").write_text("\n".join(Path("labels.csv").read_text().splitlines()[:-1]))
-    assert fewlabel.fit("images.npy", "fewer.csv", run, **runs).labelled == 8
+    refitted = fewlabel.fit("images.npy", "fewer.csv", run, **runs)
+    assert (refitted.labelled, refitted.steps) == (8, 0)  # nothing is left of the earlier heads
     expected = list(csv.DictReader(run.with_suffix(".csv").read_text().splitlines()))
     found = fewlabel.predict(run / "previous", "images.npy", precision="float32")
     confidences = dict(zip(found.paths, found.confidences, strict=True))

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 
 import fewlabel
 from fewlabel.classify.space import Space
+from fewlabel.data.images.decode import decode_centre
 from fewlabel.data.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.whitening import learn_whitening
@@ -158,6 +160,39 @@ def test_the_saved_counts_give_the_same_model_whatever_the_cache(fit, tmp_path, 
     file.write_text(json.dumps(counts))
     assert fit("hurried", steps=0, budget=1e-3) == hurried
     torch.testing.assert_close(load_file(tmp_path / "hurried" / "model.safetensors"), expected)
+
+
+def test_a_cached_index_leaves_the_adapted_encoder_in_a_new_run(data, dinov2, tmp_path, narrow):
+    options = {"init": dinov2, "steps": 1, "report": False}
+    runs = [tmp_path / name for name in ("first", "second")]
+    for run in runs:
+        fewlabel.fit(data / "train", data / "labels.csv", run, **options)
+    first, second = (load_file(run / "learnt" / "model.safetensors") for run in runs)
+    assert not (runs[1] / "metrics.jsonl").exists()
+    torch.testing.assert_close(first, second)
+
+
+def test_a_cached_index_forgets_a_failure_that_has_passed(tints, monkeypatch):
+    def failing(origin, **options):
+        if origin.match("0/20.png"):
+            raise OSError("The network is down.")
+        return decode_centre(origin, **options)
+
+    options = {"init": tints / "convnet", "steps": 0, "report": False, "seed": 7}
+    with monkeypatch.context() as patch:
+        fewlabel.cache(clear=True)
+        patch.setattr("fewlabel.data.images.decode.decode_centre", failing)
+        assert len(fewlabel.fit(tints / "train", LABELS, **options).skipped) == 1
+    assert fewlabel.fit(tints / "train", LABELS, **options).skipped == []
+
+
+def test_a_cached_index_follows_a_local_models_preprocessing(tints, tmp_path):
+    start = load_bundle(tints / "convnet")
+    for mean in (0.5, 0.2):
+        changed = start.preprocessing.model_copy(update={"mean": (mean,) * 3})
+        save_bundle(replace(start, preprocessing=changed), tmp_path / "start")
+        run = fewlabel.fit(tints / "train", LABELS, init=tmp_path / "start", steps=0, report=False)
+        assert load_bundle(run.model).preprocessing.mean == (mean,) * 3
 
 
 def test_a_second_encoder_that_cannot_be_had_is_an_error(data, dinov2, monkeypatch):

@@ -172,3 +172,14 @@ def test_a_recipe_file_changes_the_usual_recipe_unless_it_opts_out(
     stated = stated_settings(str(tmp_path / "mine.toml"), {})
     recipe = complete_recipe(stated, method=None, from_scratch=False)
     assert (recipe.batch_size, recipe.method_settings.focal_views) == (8, focal_views)
+
+
+@pytest.mark.parametrize(
+    ("survey", "images", "seconds", "sample"),
+    [(TILES, 300, 600, 0), (PHOTOS, 300, 600, 300), (PHOTOS, 50_000, 3600, 4096)],
+)
+def test_patterns_come_from_all_of_a_small_collection_and_from_no_tiny_images(
+    survey, images, seconds, sample
+):
+    work = workload(survey, images, seconds, patch_size=14)
+    assert plan_reading(work, machine(20, work), None).pattern_images == sample

@@ -61,10 +61,11 @@ def run_record(stored: Json) -> Json:
     record = _without(stored, "joining", "tap", "whole", "model_format")
     if recipe := stored.get("recipe"):
         record["recipe"] = _without(recipe, "learns")
+    record.setdefault("plans_index", False)
     if not (frozen := stored.get("joining") or stored.get("tap")):
         return record
     if not stored.get("result"):
-        return _without(record, "recipe", "training")
+        return _without(record, "recipe", "training", "plans_index")
     counts = {"image_count": frozen["image_count"], "view_count": frozen["views"]}
     return record | {"reading": {"image_size": frozen["image_size"], **counts}}
 

@@ -36,7 +36,7 @@ class _Whole(nn.Module):
         found = {"probabilities": probabilities, "embeddings": features}
         found |= _judgements(classifier, probabilities, features)
         if patterns is not None and self.has_heat:
-            found["heat"] = classifier.heat(patterns, probabilities.argmax(dim=1))
+            found["heat"] = classifier.heat(patterns, classifier.chosen(probabilities))
         return found
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side, decode_sample
-from fewlabel.errors import Collapsed
+from fewlabel.errors import Collapsed, Diverged
 from fewlabel.index.backbones import Backbones
 from fewlabel.index.planner import Plan, learnt_size
 from fewlabel.index.training_images import require_two_images, training_images
@@ -97,13 +97,14 @@ class TuningSetup:
 
 
 def adapt(backbones: Backbones, images: Images, plan: Plan, run: TrainingRun) -> Bundle | None:
-    """The first backbone after the plan's steps. None if there are none, or if it collapsed."""
+    """The first backbone after the plan's steps. None if there are none, or if they failed."""
     if not plan.tuning or run.has_given_up:
         return None
     try:
         return _unless_collapsed(tune(backbones, images, plan, run))
-    except Collapsed as error:
-        if not backbones.pretrained:
+    except (Collapsed, Diverged) as error:
+        # Settings that the user chose, and that diverge, are theirs to mend.
+        if not backbones.pretrained or (isinstance(error, Diverged) and plan.work.must_tune):
             raise
         say(f"Warning: {error}\nThe index is made with the frozen backbone instead.")
         run.give_up(str(error))

@@ -53,6 +53,7 @@ def build_index(
     key = index_key(images, bands, settings, store)
     if cached := load_index(key, images, store, folder, least_budget=budget):
         say(f"Reusing the index of {len(cached.names):,} of these images, from the cache.")
+        run.keep_learnt(cached.model)
         return cached
     backbones = load_backbones(settings, images, bands)
     if model := backbones.whitened:

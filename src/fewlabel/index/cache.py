@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 
 from fewlabel.classify.space import Space
 from fewlabel.data.images.bands import Bands
+from fewlabel.data.images.decode import decode_each, decode_whole
 from fewlabel.data.images.fingerprints import SAMPLED, content_digest
 from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.data.scenes.grid import tiling_of
@@ -28,10 +30,12 @@ from fewlabel.runtime.cache import cache_folder, make_room, mark_used
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.files import write_tensors
 from fewlabel.runtime.process_group import current_group, on_first
+from fewlabel.runtime.run_files import MODEL_DESCRIPTION
 from fewlabel.storage.plan import ReadingPlan, TuningPlan
-from fewlabel.storage.record import RunFolder, Training
+from fewlabel.storage.record import RunFolder, RunRecord, Training
 
 _LAYOUT = 1  # part of the key: raise it when anything that makes an index changes
+_DESCRIPTIONS = (MODEL_DESCRIPTION, "config.json", "preprocessor_config.json")
 _STAGES = ("recipe", "tuning", "reading", "training")  # of a run's record
 
 
@@ -57,22 +61,30 @@ def index_key(
         contents = "\0".join(map(stamp, images.values()))
     elif (contents := content_digest(images)).startswith(SAMPLED):
         return None
-    inits = [identify(name) for name in (settings.init, *settings.further_inits) if name]
+    names = [name for name in (settings.init, *settings.further_inits) if name]
+    inits = [(identify(name), *_descriptions(name)) for name in names]
     hardware, length = store.hardware, settings.length
     parts = (
         *(_LAYOUT, database.LAYOUT, [*images], contents, bands, settings.stack),
         *(inits, settings.is_default_init, settings.seed, length.steps, length.epochs),
         *(settings.recipe.flat(), settings.chooses_augmentations, settings.must_tune),
+        settings.most_views,
         *(hardware.device.type, hardware.dtype, hardware.int8, hardware.may_use_int8),
     )
     return hashlib.sha256(os.fsencode(repr(parts))).hexdigest()[:32]
+
+
+def _descriptions(model: str) -> list[bytes]:
+    """What a local model's folder says of it, such as how images are prepared."""
+    files = (Path(model, name).expanduser() for name in _DESCRIPTIONS)
+    return [file.read_bytes() for file in files if file.is_file()]
 
 
 def load_index(
     key: str | None, images: Images, store: FeatureStore, folder: RunFolder, *, least_budget: float
 ) -> Index | None:
     """The cached index, if it had enough time and suits the run in `folder`, which records it."""
-    found = _load(key, least_budget, folder.record.reading) if key else None
+    found = _load(key, images, least_budget, folder.record) if key else None
     if not all(current_group().gather(found is not None)):
         return None
     assert found
@@ -91,14 +103,16 @@ def load_index(
 
 
 def _load(
-    key: str, least_budget: float, planned: ReadingPlan | None
+    key: str, images: Images, least_budget: float, run: RunRecord
 ) -> tuple[_Description, dict[str, Any], list[Space]] | None:
     with suppress(OSError, SafetensorError, ValueError):  # the cache only saves time
         with safe_open(_file(key), "pt") as file:
             described = _Description.model_validate_json(file.metadata()["index"])
         if (described.budget_seconds or math.inf) < least_budget:
             return None
-        if planned and planned != described.reading:
+        if run.reading and (run.reading, run.tuning) != (described.reading, described.tuning):
+            return None
+        if _is_any_readable(images, described):  # what kept it out has passed
             return None
         mark_used(_file(key))
         # Copies, since Windows cannot replace or remove a file that is still mapped.
@@ -108,6 +122,12 @@ def _load(
         spaces = [Space(*(tensors.pop(f"space{n}.{part}") for part in parts)) for n in range(count)]
         return described, tensors, spaces
     return None
+
+
+def _is_any_readable(images: Images, described: _Description) -> bool:
+    skipped = {name: images[name] for name in described.skipped if name in images}
+    decode = partial(decode_whole, side=8, bands=described.preprocessing.bands)
+    return any(True for _ in decode_each(skipped, decode, {}, 1))
 
 
 @on_first

@@ -25,7 +25,7 @@ from fewlabel.runtime.progress import track
 _PATCHES_TO_WHITEN_BY = 16_000
 _RIDGE = 0.1  # of the mean variance
 _UNUSUAL = 8  # patches of each image
-_PATTERNS, _ROUNDS = 192, 6
+_PATTERNS, _ROUNDS, _MOST_CLUSTERED = 192, 6, 4096
 _FEWEST_IMAGES = 3  # that a pattern comes from, so that none stands for one image
 
 
@@ -48,8 +48,10 @@ def learn_patterns(ensemble: Bundle, images: Images, store: FeatureStore) -> Pat
 
 def recurring_directions(patches: Tensor) -> Tensor:
     """The centres [K, D] of spherical k-means on some `patches` [images, n, D] of each image."""
-    owners = torch.arange(len(patches)).repeat_interleave(patches.shape[1])
-    rows = unit(patches.flatten(0, 1))
+    # In a large sample, a rare fault would be lost among the patches that are only a little odd.
+    lengths = patches.norm(dim=2).flatten()
+    kept = lengths.topk(min(_MOST_CLUSTERED, len(lengths))).indices.sort().values
+    owners, rows = kept // patches.shape[1], unit(patches.flatten(0, 1)[kept])
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
     centres = rows[order[: min(_PATTERNS, len(patches))]]
     for _ in range(_ROUNDS):

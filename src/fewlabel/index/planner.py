@@ -23,7 +23,7 @@ _UNTIMED_IMAGES = 2000  # are read after a stated number of steps, or as many as
 _TRIAL_PIXELS = 16 * 64**2
 _MOST_VIEWS = 12_000
 # Patterns are sought where an image has enough pixels, and enough patches, to hold a small thing.
-_PATTERN_IMAGES, _PATTERNS_SHARE = (64, 256, 1024), 0.15
+_PATTERN_IMAGES, _PATTERNS_SHARE = (64, 256, 1024, 4096), 0.15
 _LEAST_PATTERN_EDGE, _LEAST_PATTERN_PATCHES = 96, 64
 _MOST_NUMBERS = 100_000_000  # of the images' layers, and again of the views': 400 MB each
 
@@ -146,7 +146,7 @@ def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> Rea
     if tuning and not work.length.timed:
         count = min(count, max(_UNTIMED_IMAGES, tuning.steps * tuning.batch_size))
         size, views = learnt_size(work, tuning.image_size), min(count, VIEWED_IMAGES)
-        patterns = _pattern_images(work, size, affordable=_PATTERN_IMAGES[1])
+        patterns = _pattern_images(work, size, affordable=count)
         return ReadingPlan(
             image_size=size, image_count=count, view_count=views, pattern_images=patterns
         )
@@ -244,8 +244,12 @@ def _pattern_images(work: Workload, size: int, affordable: float) -> int:
     has_patches = work.patch_size and (size // work.patch_size) ** 2 >= _LEAST_PATTERN_PATCHES
     if not has_patches or work.survey.long_edge < _LEAST_PATTERN_EDGE:
         return 0
-    counts = [min(count, work.images) for count in _PATTERN_IMAGES]
-    return max((count for count in counts if count <= affordable), default=counts[0])
+    if work.images <= min(2 * affordable, _PATTERN_IMAGES[-1]):  # a rare fault needs every image
+        return work.images
+    count = max(
+        (each for each in _PATTERN_IMAGES if each <= affordable), default=_PATTERN_IMAGES[0]
+    )
+    return min(count, work.images)
 
 
 def _seconds_each(work: Workload, rates: Rates, size: int) -> float:

@@ -102,11 +102,12 @@ class Classifier:
 
     def answers(self, probabilities: Tensor) -> tuple[list[str], Tensor]:
         """Each image's label, and the chance [B] that it is right."""
-        numbers = self._chosen(probabilities)
+        numbers = self.chosen(probabilities)
         confidences = probabilities.gather(1, numbers[:, None])[:, 0]
         return [self.classes[number] for number in numbers.tolist()], confidences
 
-    def _chosen(self, probabilities: Tensor) -> Tensor:
+    def chosen(self, probabilities: Tensor) -> Tensor:
+        """The number [B] of the one class, or of the likeliest of several."""
         numbers, watch = probabilities.argmax(dim=1), self.watch
         if watch is None:
             return numbers
@@ -132,7 +133,7 @@ class Classifier:
 
     def decisions(self, probabilities: Tensor) -> dict[str, Tensor]:
         """What an export gives beside the probabilities, by name."""
-        return {"answer": self._chosen(probabilities)} if self.watch else {}
+        return {"answer": self.chosen(probabilities)} if self.watch else {}
 
     def thresholds_by_class(self) -> dict[str, float] | None:
         return {self.classes[self.watch.number]: self.watch.threshold} if self.watch else None

@@ -85,7 +85,7 @@ def tune_or_keep_start(
 
 
 def _compare(run: Run, start: Bundle, learnt: Bundle | None, labelled: Labelled) -> Tested:
-    store, test, seed = run.store, run.inputs.test, run.settings.seed
+    store, test, seed = run.store.exact(), run.inputs.test, run.settings.seed
     now = time.monotonic()  # the start reads the same test images afterwards
     deadline = now + (run.settings.length.budget.at(1) - now) / 2
     before = store.read(start, labelled.images)

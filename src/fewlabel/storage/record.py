@@ -93,6 +93,7 @@ class RunRecord(_Stored):
     answers: list[Answer] | None = None  # of the test or, without one, of the held-out labels
     result: FitResult | PretrainResult | DistillResult | None = None
     outcome: StudyOutcome | None = None
+    plans_index: bool = True  # or else labels took part in its plan, so other labels start anew
 
     @property
     def command(self) -> str | None:
@@ -141,11 +142,10 @@ class RunFolder:
         self._replaces_model = False
         if saved and _require_same(path, saved, asked):
             self._replaces_model = saved.result is not None
-            self.record = saved.model_copy(update={"data": asked.data, "result": None})
+            again = {"data": asked.data, "result": None, "began_ns": time.time_ns()}
+            self.record = saved.model_copy(update=again) if saved.plans_index else asked
         _prepare(path, is_run=saved is not None)
-        if saved and not (
-            saved.recipe or saved.tuning
-        ):  # no plan, so no step that could be taken up again
+        if saved and not (self.record.recipe or self.record.tuning):  # no step can be taken up
             on_first((path / CHECKPOINT).unlink)(missing_ok=True)
 
     def save_stage(self, **results: Any) -> None:
@@ -190,9 +190,9 @@ def _prepare(path: Path, *, is_run: bool) -> None:
 def _set_aside(path: Path) -> None:
     """Keep the fit that the earlier labels gave, in a folder of its own."""
     previous = path / PREVIOUS_FIT
-    shutil.rmtree(previous, ignore_errors=True)
-    previous.mkdir()
+    previous.mkdir(exist_ok=True)
     for name in (RUN_RECORD, *_OF_A_FIT):
+        (previous / name).unlink(missing_ok=True)
         if (path / name).exists():
             shutil.copy2(path / name, previous / name)
     for name in (TEST_PREDICTIONS, REPORT):

@@ -8,7 +8,7 @@ from typing import Any
 
 from fewlabel.data.images.origins import Images
 from fewlabel.features.store import FeatureStore
-from fewlabel.models.bundle import Bundle, load_bundle
+from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.options.shared import RuntimeOptions
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
@@ -45,6 +45,13 @@ class TrainingRun:
         on_first((self.folder.path / CHECKPOINT).unlink)(missing_ok=True)
         self.store.skipped.update(training.skipped)
         return Learnt(load_bundle(self.destination), training)
+
+    def keep_learnt(self, model: Bundle) -> None:
+        """Save the first encoder of a `model` that another command trained, if it took steps."""
+        training = self.folder.record.training
+        is_saved = on_first((self.destination / MODEL_DESCRIPTION).exists)()
+        if training and training.steps and not is_saved:
+            save_bundle(model.plain, self.destination)
 
     @property
     def has_given_up(self) -> bool:

@@ -146,7 +146,7 @@ class Labelled:
         return {name: index[label] for name, label in self.labels.items()}
 
     def fingerprint(self) -> str:
-        content = json.dumps([fingerprint(self.images), self.labels, *filter(None, [self.groups])])
+        content = json.dumps([fingerprint(self.images), self.labels, self.groups, self.chosen])
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
