@@ -62,6 +62,8 @@ class Draw:
             own = [each[: min(most // 3, 2 * len(each) // 3)] for each in own]
             kept = [each[: max(SHOTS, len(each) // 10 ** (n % 3))] for n, each in enumerate(own)]
             rows = order[torch.isin(order, torch.cat(kept))]
+        # The rows are in a random order, but cutting leaves those of the rare classes at the front.
+        self.shuffled = (order[order < len(rows)] if cut else torch.arange(len(rows))).tolist()
         others, self.count = order[~torch.isin(order, rows)], int(classes.max()) + 1
         self.spaces, self.seed = [Space.of(part[rows]) for part in parts], seed
         self.features, self.classes = torch.cat(parts, dim=1)[rows], classes[rows]
@@ -98,7 +100,7 @@ def five_a_class(draw: Draw) -> dict[int, str]:
 
 
 def at_random(draw: Draw) -> dict[int, str]:
-    return dict.fromkeys(range(min(LABELS, len(draw.classes))), RANDOM)
+    return dict.fromkeys(draw.shuffled[:LABELS], RANDOM)
 
 
 def suggested(draw: Draw, chosen: dict[int, str] | None = None) -> dict[int, str]:
@@ -120,7 +122,7 @@ def in_groups(draw: Draw) -> dict[int, str]:
 def by_guesses(draw: Draw) -> dict[int, str]:
     """Single images, some of them random; then the surest two fifths of each class's guesses."""
     chosen = draw.suggest({}, LABELS // 2)
-    random = dict.fromkeys(range(min(LABELS // 2, len(draw.classes) // 5)), RANDOM)
+    random = dict.fromkeys(draw.shuffled[: min(LABELS // 2, len(draw.classes) // 5)], RANDOM)
     confidence, guesses = draw.learner([*chosen]).fit().probabilities(draw.features).max(dim=1)
     surest = confidence.argsort(descending=True)
     for guess in guesses.unique():
