@@ -108,6 +108,8 @@ def test_labels_from_grids_say_little_of_the_other_images():
     assert alone.accuracy < 0.8 and alone.low < 0.5
     hits, weights = answers([1] * 110 + [0] * 10), weights_of([0] * 120, easy + [""] * 20, [1000])
     assert intervals.estimate(hits, weights).accuracy == pytest.approx(0.15 + 0.85 / 2)
+    assert least_confidence(hits, 0.2) == 0
+    assert least_confidence(intervals.outside_grids(hits, weights), 0.2) is None
 
 
 @pytest.mark.parametrize("singles", ["suggested", "random"])

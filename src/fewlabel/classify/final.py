@@ -13,7 +13,7 @@ from fewlabel.classify.advice import advise, is_like_guessing
 from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.estimate import HeldOut
 from fewlabel.classify.folds import Fold, Groups, folds, thinned
-from fewlabel.classify.intervals import Weights, estimate
+from fewlabel.classify.intervals import Weights, estimate, outside_grids
 from fewlabel.data.columns import RANDOM
 from fewlabel.models.classifier import Classifier
 from fewlabel.results import Advice, ClassScores, CurvePoint, Estimate
@@ -97,7 +97,9 @@ def fit_and_estimate(
     answers = held.answers(groups, weights.weight[held.rows].float())
     return replace(
         fitted,
-        classifier=replace(classifier, weight=factor * classifier.weight, held_out=answers),
+        classifier=replace(
+            classifier, weight=factor * classifier.weight, held_out=outside_grids(answers, weights)
+        ),
         estimate=estimate(answers, weights),
         balanced_estimate=estimate(answers, weights.balanced()),
         recall={

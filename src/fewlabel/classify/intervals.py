@@ -85,6 +85,19 @@ class Weights:
         return self.unlabelled * (picked**2 / _MOST_PICKED + confirmed / _MOST_CONFIRMED)
 
 
+def outside_grids(answers: Answers, weights: Weights) -> Answers:
+    """The answers that can vouch for an error rate on new images.
+
+    An image from a grid has labelled neighbours, so it is right more often than a new one that is
+    as confident. If there are no others, they all count as one group, which vouches for nothing.
+    """
+    if not (kept := ~weights.is_confirmed[answers.row]).any():
+        return replace(answers, group=torch.zeros_like(answers.group))
+    columns = {name: own[kept] for name, own in vars(answers).items() if own is not None}
+    rest = Answers(**columns)
+    return replace(rest, weight=rest.weight / rest.weight.sum())
+
+
 def weighted_rate(hits: Tensor, weight: Tensor, row: Tensor, group: Tensor) -> tuple[float, float]:
     """The weighted mean of `hits` [M], and how many independent images would tell as much.
 
