@@ -174,14 +174,12 @@ def _tune(
         recipe.flat(),
         tuning.steps,
         title=f"{recipe.method} on {len(source):,} images: {size} px, ",
-        images=images,
         skipped=image_list.left_out,
         save=partial(save_bundle, learnt, run.destination),
         remarks=list(_remarks(trainer, start)),
         deadline=plan.tuning_ends,
         max_epochs=recipe.max_epochs,
         monitor=monitor(learnt),
-        follows_neighbours=trainer.method.example_kind == "neighbours",
     )
 
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
-import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
@@ -42,7 +41,6 @@ class Method(nn.Module, ABC):
     encoder: Encoder  # the one that takes gradient
     views: Sequence[ViewSpec]
     no_weight_decay: tuple[str, ...] = ()  # parameter names, besides biases and norms
-    example_kind: str | None = None  # what `examples` gives: "prototypes" or "neighbours"
 
     @abstractmethod
     def loss(self, batch: Batch) -> Loss: ...
@@ -60,14 +58,6 @@ class Method(nn.Module, ABC):
 
     def learnt_encoder(self) -> Encoder:
         return self.encoder
-
-    def sample_mask(self, view: int, generator: torch.Generator) -> Tensor | None:
-        """For the report: the cells [n] that one such view might keep, or None for all."""
-        return None
-
-    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
-        """For the report: rows of the encoder's `features` [N, D] that the head puts together."""
-        return []
 
     def collapse_advice(self) -> str:
         """The likely cause of a collapse, and its remedy."""

@@ -39,7 +39,6 @@ class Equivariant(Method):
         self.encoder = method.encoder  # first, since the optimiser knows its weights by this name
         self.method, self.weight, self.views = method, weight, method.views
         self.no_weight_decay = tuple(f"method.{name}" for name in method.no_weight_decay)
-        self.example_kind = method.example_kind
         self.upright = ViewSpec(setup.image_size, setup.augmentation.model_copy(update=_AS_SAVED))
         self.head = mlp_head((self.encoder.width, _HEAD_WIDTH, ORIENTATIONS), activation=nn.ReLU)
 
@@ -68,12 +67,6 @@ class Equivariant(Method):
 
     def learnt_encoder(self) -> Encoder:
         return self.method.learnt_encoder()
-
-    def sample_mask(self, view: int, generator: torch.Generator) -> Tensor | None:
-        return self.method.sample_mask(view, generator)
-
-    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
-        return self.method.examples(features, count, length)
 
     def collapse_advice(self) -> str:
         return self.method.collapse_advice()

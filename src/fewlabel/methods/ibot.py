@@ -81,13 +81,6 @@ class IBOT(DINO):
         columns = [tokens[:, 0], target_tokens[:, 0], sum_by_image(scores, hidden), costs[:, None]]
         return torch.cat(columns, dim=1)
 
-    def sample_mask(self, view: int, generator: torch.Generator) -> Tensor | None:
-        if view:  # half of the large views are masked, and none of the small
-            return None
-        ratios = torch.empty(1).uniform_(*self.settings.mask_ratio, generator=generator)
-        hidden = blockwise_mask((ratios * self.grid**2).ceil().long(), self.grid, generator)
-        return (~hidden[0]).nonzero()[:, 0]
-
     def after_step(self, progress: float) -> None:
         super().after_step(progress)
         self.patch_centre.update()

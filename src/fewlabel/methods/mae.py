@@ -84,9 +84,6 @@ class MAE(Method):
         costs = reconstruction_loss(painted, patches, normalise=self.settings.normalise_patches)
         return torch.cat([costs[:, None], encoded[:, 0]], dim=1)
 
-    def sample_mask(self, view: int, generator: torch.Generator) -> Tensor | None:
-        return random_keep(1, len(self.positions), self.settings.mask_ratio, generator)[0]
-
     def describe(self) -> str:
         return f"{self.settings.mask_ratio:.0%} masked"
 

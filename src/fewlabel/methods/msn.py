@@ -19,7 +19,6 @@ from fewlabel.augment.masks import block_keep, kept_count, random_keep
 from fewlabel.augment.views import Sharing, ViewSpec
 from fewlabel.errors import InputError
 from fewlabel.losses.msn import msn_loss, target_probabilities
-from fewlabel.losses.numerics import cosine_logits
 from fewlabel.methods.base import Loss, Method, MethodSettings, Prototypes, Setup, Widths
 from fewlabel.methods.batch import Batch
 from fewlabel.methods.crops import small_size
@@ -61,7 +60,6 @@ class MSNSettings(MethodSettings):
 
 class MSN(Method):
     no_weight_decay = ("prototypes",)
-    example_kind = "prototypes"
 
     def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
@@ -117,18 +115,6 @@ class MSN(Method):
 
     def learnt_encoder(self) -> Encoder:
         return self.target_encoder if self.settings.final_encoder == "target" else self.encoder
-
-    def sample_mask(self, view: int, generator: torch.Generator) -> Tensor | None:
-        masker = [None, *self.maskers][view]
-        return masker(1, generator=generator)[0] if masker else None
-
-    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
-        """The most used prototypes, each by the images that are nearest to it."""
-        cosines = cosine_logits(self.head(features), self.prototypes, temperature=1).cpu()
-        nearness, own = cosines.max(dim=1)
-        order = nearness.argsort(descending=True)
-        used = own.bincount().argsort(descending=True)[: min(count, len(own.unique()))]
-        return [order[own[order] == prototype][:length].tolist() for prototype in used]
 
     def collapse_advice(self) -> str:
         settings, name = self.settings, self.settings.name

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fewlabel.data.images.source import UNLABELLED
 from fewlabel.errors import InputError
-from fewlabel.losses.nnclr import neighbour_loss, similarities
+from fewlabel.losses.nnclr import neighbour_loss
 from fewlabel.losses.numerics import unit
 from fewlabel.methods.base import Loss, Method, Setup, Widths
 from fewlabel.methods.batch import Batch, View
@@ -56,8 +56,6 @@ class NNCLRSettings(MultiCropSettings):
 
 
 class NNCLR(Method):
-    example_kind = "neighbours"
-
     def __init__(self, settings: NNCLRSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
         self.settings = settings
@@ -138,12 +136,6 @@ class NNCLR(Method):
         if (momentum := self.settings.target_momentum) is not None:
             pairs = (self.target_encoder, self.encoder), (self.target_projector, self.projector)
             follow(*pairs, momentum=cosine(momentum, 1.0, progress))
-
-    def examples(self, features: Tensor, count: int, length: int) -> list[list[int]]:
-        """The first images, each followed by its nearest."""
-        projections = self.projector(features)
-        cosines = similarities(projections[:count], unit(projections)).fill_diagonal_(2)
-        return cosines.topk(min(length, len(features)), dim=1).indices.tolist()
 
     def describe(self) -> str:
         if self.support is None:

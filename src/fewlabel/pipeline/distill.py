@@ -209,7 +209,6 @@ def _train(
         settings.model_dump(),
         plan.steps,
         title=f"the student on {len(taught):,} images: {plan.image_size} px, ",
-        images=taught,
         skipped=dict(skipped),
         save=partial(save_bundle, student, run.destination),
         deadline=deadline,

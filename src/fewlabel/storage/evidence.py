@@ -49,15 +49,6 @@ class Audit:
     by_area: bool
 
 
-@dataclass(frozen=True)
-class HeadExamples:
-    """Rows of images that the method's own head put together."""
-
-    kind: str  # "prototypes"; or "neighbours", where each row starts with its query
-    rows: list[list[str]]
-    earlier: dict[int, list[list[str]]] = field(default_factory=dict)  # the same, by step
-
-
 def today() -> str:
     return date.today().isoformat()
 

@@ -29,7 +29,7 @@ from fewlabel.runtime.run_files import (
     RUN_RECORD,
     TEST_PREDICTIONS,
 )
-from fewlabel.storage.evidence import Answer, Evidence, HeadExamples, Sources
+from fewlabel.storage.evidence import Answer, Evidence, Sources
 from fewlabel.storage.plan import ReadingPlan, TuningPlan
 
 FORMAT_VERSION = 2
@@ -37,7 +37,7 @@ CONTENTS = "contents of the images"  # a key of the fingerprints
 _OF_THE_INDEX = ("images", CONTENTS)  # the other fingerprints concern only the labels and the test
 _OF_A_FIT = (MODEL_DESCRIPTION, MODEL_WEIGHTS, TEST_PREDICTIONS, REPORT)
 # Where the file spells a field otherwise.
-_KEYS = {"tuning": "plan", "image_list": "roster", "examples": "exhibit"}
+_KEYS = {"tuning": "plan", "image_list": "roster"}
 
 
 class _Stored(BaseModel):
@@ -63,7 +63,6 @@ class Training(_Stored):
     resumed_from_step: int = 0
     skipped: dict[str, str] = {}
     collapse: str | None = None  # what is wrong with a run that was finished nonetheless
-    examples: HeadExamples | None = None
 
 
 class StudyOutcome(_Stored):

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fewlabel.data.images.origins import Images
 from fewlabel.features.store import FeatureStore
 from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.options.shared import RuntimeOptions
 from fewlabel.runtime.process_group import current_group, on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import CHECKPOINT, MODEL_DESCRIPTION
-from fewlabel.storage.head_examples import example_rows, head_examples
 from fewlabel.storage.record import RunFolder, Training
 from fewlabel.train.checkpoint import Position, load_checkpoint
 from fewlabel.train.loggers import LoggedRun
@@ -70,14 +67,12 @@ class TrainingRun:
         steps: int,
         *,
         title: str,
-        images: Images,
         skipped: dict[str, str],
         save: Callable[[], None],
         remarks: Sequence[str] = (),
         deadline: float | None = None,
         max_epochs: int = 0,  # that a deadline may be filled with
         monitor: Monitor | None = None,
-        follows_neighbours: bool = False,  # for the report, as training goes on
     ) -> Training:
         """Train from the folder's checkpoint, if it has one, and `save` the encoder."""
         checkpoint, batch_size = self.folder.path / CHECKPOINT, trainer.batch_size
@@ -101,11 +96,10 @@ class TrainingRun:
                 deadline=None if resumed_from else deadline,
                 max_steps=max_epochs * (len(trainer.images) // batch_size),
                 monitor=monitor,
-                snapshot=partial(example_rows, trainer, position) if follows_neighbours else None,
                 finish_collapsed=options.finish_collapsed,
             )
             save()
-        seen, names = position.step * batch_size, [name for name in images if name not in skipped]
+        seen = position.step * batch_size
         return Training(
             steps=position.step,
             images_seen=seen,
@@ -114,5 +108,4 @@ class TrainingRun:
             resumed_from_step=resumed_from,
             skipped=skipped | position.skipped,
             collapse=describe_collapse(trainer, position) if position.health.symptom else None,
-            examples=head_examples(trainer, names, position),
         )

@@ -28,7 +28,6 @@ class Position:
     unlogged: list[dict[str, float]] = field(default_factory=list)  # the metrics of those since
     health: Health = field(default_factory=Health)
     skipped: dict[str, str] = field(default_factory=dict)  # streamed files that were unreadable
-    snapshots: dict[int, list[list[int]]] = field(default_factory=dict)  # rows of images, by step
 
 
 def save_checkpoint(path: Path, trainer: Trainer, position: Position) -> None:

@@ -22,9 +22,6 @@ LOG_EVERY_STEPS = 10  # also how often the host waits for the device
 _PACE_STEPS = 30  # the pace is a moving average over at least this many
 _WARN_AFTER_STEPS = 20  # of collapse
 _STOP_AFTER_STEPS, _STOP_AFTER_SHARE = 100, 0.02  # whichever is longer, since some runs recover
-_SNAPSHOTS_AT = (0.0, 0.1, 0.3)  # of the run; features change most at first
-
-Snapshot = Callable[[], list[list[int]]]  # rows of images that belong together. It changes nothing.
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,6 @@ def train(
     deadline: float | None = None,
     max_steps: int = 0,
     monitor: Monitor | None = None,
-    snapshot: Snapshot | None = None,
     finish_collapsed: bool = False,
 ) -> None:
     """Advance `position` to the end of the run, with checkpoints and health checks in a `run_log`.
@@ -79,9 +75,6 @@ def train(
 
         decision = agree()
         while position.step < position.steps and not (decision.interrupted or decision.collapsed):
-            if snapshot and _snapshot_is_due(position):
-                bookkeeper.keep(snapshot)
-                now = time.monotonic()
             bookkeeper.take_step()
             steps, before, now = position.steps, now, time.monotonic()
             if deadline is not None and position.step > warm:
@@ -147,11 +140,6 @@ class _Bookkeeper:
         say(f"Step {self.position.step:,}: {shown}")
         self._since = time.monotonic()  # measuring is not training time
 
-    def keep(self, snapshot: Snapshot) -> None:
-        self._fetch()
-        self.position.snapshots[self.position.step] = snapshot()
-        self._since = time.monotonic()
-
     def log(self) -> None:
         self._fetch()
         position, rows = self.position, self.position.unlogged
@@ -200,12 +188,6 @@ class _Bookkeeper:
         waiting.clear()
         began, self._since = self._since, time.monotonic()
         position.seconds += self._since - began
-
-
-def _snapshot_is_due(position: Position) -> bool:
-    if position.step and not position.snapshots:  # the run began without them
-        return False
-    return len(position.snapshots) < sum(position.progress >= share for share in _SNAPSHOTS_AT)
 
 
 def _revised_steps(position: Position, pace: float, seconds_left: float, max_steps: int) -> int:
