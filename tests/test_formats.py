@@ -10,6 +10,7 @@ import pytest
 
 import fewlabel
 from fewlabel.labelling.keys import ClassKeys
+from fewlabel.storage.record import read_record
 
 OPTIONS = {"init": "start.safetensors", "steps": 12, "recipe": "recipe.toml", "device": "cpu"}
 
@@ -96,6 +97,7 @@ def test_a_finished_run_of_format_4_answers_reports_and_takes_new_labels(runs, n
     result = fewlabel.fit("images.npy", "labels.csv", run, **runs)
     assert (result.votes, vars(result.estimate)) == (saved["votes"], saved["estimate"])
     assert Path(result.report).exists()
+    assert sum(count for *_, count in read_record(run).evidence.held_out) == pytest.approx(9, abs=1)
 
     Path("fewer.csv").write_text("\n".join(Path("labels.csv").read_text().splitlines()[:-1]))
     refitted = fewlabel.fit("images.npy", "fewer.csv", run, **runs)

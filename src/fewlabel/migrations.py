@@ -61,13 +61,25 @@ def run_record(stored: Json) -> Json:
     record = _without(stored, "joining", "tap", "whole", "model_format")
     if recipe := stored.get("recipe"):
         record["recipe"] = _without(recipe, "learns")
-    record.setdefault("plans_index", False)
+    if "plans_index" not in stored:
+        record["plans_index"] = False
+        if (evidence := stored.get("evidence")) and (result := stored.get("result")):
+            record["evidence"] = _each_label_once(evidence, result)
     if not (frozen := stored.get("joining") or stored.get("tap")):
         return record
     if not stored.get("result"):
         return _without(record, "recipe", "training", "plans_index")
     counts = {"image_count": frozen["image_count"], "view_count": frozen["views"]}
     return record | {"reading": {"image_size": frozen["image_size"], **counts}}
+
+
+def _each_label_once(evidence: Json, result: Json) -> Json:
+    """Format 1 counted a labelled image each of the up to five times that it was held out."""
+    if result.get("multi_label") or not (tally := evidence.get("held_out")):
+        return evidence
+    repeats = max(1, round(sum(count for *_, count in tally) / result["labelled"]))
+    once = [[*pair, round(count / repeats)] for *pair, count in tally]
+    return evidence | {"held_out": [row for row in once if row[-1]]}
 
 
 def run_fingerprints(

@@ -1,5 +1,6 @@
 """The final classifier: fitted, calibrated, and judged by its own labels."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 from fewlabel.classify.advice import advise, is_like_guessing
 from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.estimate import HeldOut
-from fewlabel.classify.folds import Fold, Groups, folds, thinned
+from fewlabel.classify.folds import HELD_OUT_ENOUGH, Fold, Groups, folds, thinned
 from fewlabel.classify.intervals import Weights, estimate, outside_grids
 from fewlabel.data.columns import RANDOM
 from fewlabel.models.classifier import Classifier
@@ -109,9 +110,7 @@ def fit_and_estimate(
         doubts=held.doubts(),
         predicted=held.predicted(),
         shares=dict(zip(held.classes, (sizes / len(features)).tolist(), strict=True)),
-        curve=_learning_curve(learner, splits[:CURVE_FOLDS], logits[:CURVE_FOLDS], seed)
-        if curve
-        else [],
+        curve=_learning_curve(learner, splits, logits, seed) if curve else [],
     )
 
 
@@ -123,7 +122,11 @@ def _learning_curve(
     def size(splits: Sequence[Fold]) -> int:
         return round(statistics.fmean(len(fold.rest) for fold in splits))
 
-    labels = learner.labels
+    labels, count = (
+        learner.labels,
+        min(CURVE_FOLDS, math.ceil(HELD_OUT_ENOUGH / len(splits[0].held))),
+    )
+    splits, logits = splits[:count], logits[:count]
     points = {size(splits): HeldOut.of(splits, logits, labels).accuracy}
     for share in CURVE_SHARES:
         fewer = [thinned(fold, labels, share, seed=seed) for fold in splits]
