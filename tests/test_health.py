@@ -120,7 +120,9 @@ def test_a_long_tailed_set_shows_each_class(cli, tmp_path):
     outcome = cli(*words, tmp_path / "plain")
     recalls, test = outcome.json["recall"], outcome.json["test"]
     assert sum(recalls.values()) / 3 == pytest.approx(test["balanced_accuracy"])
-    assert "each class's recall" in outcome.err and f"down: {recalls['down']:.0%}" in outcome.err
+    assert (
+        "each class that is found" in outcome.err and f"down: {recalls['down']:.0%}" in outcome.err
+    )
     assert cli(*words, tmp_path / "a", "--class-weights", "down=50", "checks=5").status == 0
     weights = [(tmp_path / run / "model.safetensors").read_bytes() for run in ("plain", "a")]
     assert weights[0] != weights[1]

@@ -298,7 +298,9 @@ def test_the_page_ticks_classes_and_saves_them_together(run, images, tmp_path):
         page.goto(address)
         ticked = page.locator("#classes [aria-pressed=true] span")
         expect(ticked).to_have_text(["blue", "red"], timeout=60_000)  # the guess
-        page.keyboard.type("12sky")
+        page.keyboard.type("12")
+        page.wait_for_timeout(400)  # with no pause, the digits would begin a name
+        page.keyboard.type("sky")
         page.keyboard.press("Shift+Enter")
         expect(ticked).to_have_text(["green", "red", "sky"])
         saves("Enter", "29.png")

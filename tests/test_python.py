@@ -57,7 +57,7 @@ def test_the_estimator_works_in_a_pipeline(paths, dinov2):
     with pytest.raises(NotFittedError):
         model.predict(paths)
     model.fit(paths, y)
-    width = fewlabel.embed(model.result_.model, paths[:1]).embeddings.shape[1]
+    width = model.transform(paths[:1]).shape[1]
     assert model.transform(arrays(paths[:3])[..., 0]).shape == (3, width)
     for wrong, phrase in ((np.ones((4, 64)), "Reshape"), ([paths[0], "gone.png"], "gone.png")):
         with pytest.raises(ValueError, match=phrase):

@@ -133,4 +133,4 @@ def estimate(answers: Answers, weights: Weights) -> Estimate:
         wilson(min(1.0, right / (right + wrong) * (checked + unchecked * ratio)), count)
         for ratio in _UNCHECKED_RATIOS
     )
-    return Estimate(middle.accuracy, low.low, high.high)
+    return Estimate(round(middle.accuracy, 12), low.low, high.high)
