@@ -11,10 +11,11 @@ from fewlabel.runtime.system import shell_command
 from fewlabel.storage.evidence import Audit
 from fewlabel.storage.record import RunRecord
 from fewlabel.tasks import task_of
+from fewlabel.tasks.base import has_unlabelled
 
 Result = FitResult | PretrainResult | DistillResult
 
-_RANGES = "The true figure is very likely inside each shaded range."
+_RANGES = "Each shaded range very likely holds its true figure."
 _AFTER_PRETRAINING = {
     "Label some images.": "fewlabel label RUN IMAGES --labels LABELS",
     "Then fit a classifier.": "fewlabel fit IMAGES --labels LABELS --init RUN --steps 0 --out RUN2",
@@ -89,14 +90,16 @@ def verdict(result: Result, audit: Audit | None) -> Verdict:
         result.verdict,
         shown,
         f"{_RANGES if shown else ''} {audited}{_sureness(result, is_audited=bool(audit))}",
-        f"{comparison(result.start, result.learnt)} {what_was_learnt(result)}",
+        f"{comparison(result.start, result.learnt)} {what_was_learnt(result)}"
+        if has_unlabelled(result)
+        else "There were none: every image has a label.",
     )
 
 
 def _sureness(result: FitResult, *, is_audited: bool) -> str:
     if result.test:
         estimates = " The estimates come from your labels alone." if result.estimate else ""
-        return f"The model never saw the labels of the test images.{estimates}"
+        return f"Quote what was measured: the model never saw the labels of the test images.{estimates}"
     if result.estimate is None:
         return "With one label, or one group, for each class, there is none to check the model on."
     method = "For the estimates, each label was hidden in turn, to see if the model got it right."
