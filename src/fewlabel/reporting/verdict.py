@@ -99,7 +99,7 @@ def verdict(result: Result, audit: Audit | None) -> Verdict:
 def _sureness(result: FitResult, *, is_audited: bool) -> str:
     if result.test:
         estimates = " The estimates come from your labels alone." if result.estimate else ""
-        return f"Quote what was measured: the model never saw the labels of the test images.{estimates}"
+        return f"Quote what was measured: the model never saw the test images' labels.{estimates}"
     if result.estimate is None:
         return "With one label, or one group, for each class, there is none to check the model on."
     method = "For the estimates, each label was hidden in turn, to see if the model got it right."
