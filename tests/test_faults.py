@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import fewlabel
-from fewlabel.classify.misses import watching
+from fewlabel.classify.misses import bound_misses
 from fewlabel.index.patterns import recurring_directions
 from fewlabel.models.bundle import save_bundle
 from fewlabel.models.classifier import Answers, Classifier
@@ -116,7 +116,7 @@ def test_the_misses_stay_under_their_bound_nine_times_in_ten(repeats):
         zeros, both = torch.zeros_like(rows), torch.stack([1 - own, own], dim=1)
         held = Answers(1 - own, zeros, zeros + 1, zeros + 1 / 60, rows, rows, both)
         classifier = Classifier(("a", "b"), torch.zeros(2), torch.eye(2), held_out=held)
-        missed.append(2 * watching(classifier, "b", 0.1).watch.threshold)
+        missed.append(2 * bound_misses(classifier, "b", 0.1).miss_bound.threshold)
     assert np.mean(np.less_equal(missed, 0.1)) >= 0.9 and np.mean(missed) > 0.04
 
 

@@ -122,11 +122,8 @@ def _learning_curve(
     def size(splits: Sequence[Fold]) -> int:
         return round(statistics.fmean(len(fold.rest) for fold in splits))
 
-    labels, count = (
-        learner.labels,
-        min(CURVE_FOLDS, math.ceil(HELD_OUT_ENOUGH / len(splits[0].held))),
-    )
-    splits, logits = splits[:count], logits[:count]
+    count = min(CURVE_FOLDS, math.ceil(HELD_OUT_ENOUGH / len(splits[0].held)))
+    labels, splits, logits = learner.labels, splits[:count], logits[:count]
     points = {size(splits): HeldOut.of(splits, logits, labels).accuracy}
     for share in CURVE_SHARES:
         fewer = [thinned(fold, labels, share, seed=seed) for fold in splits]

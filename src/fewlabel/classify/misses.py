@@ -6,13 +6,12 @@ from dataclasses import replace
 import torch
 from scipy.special import betaincinv
 
+from fewlabel.classify.selective import SURENESS
 from fewlabel.errors import InputError, counted, some_of
-from fewlabel.models.classifier import Classifier, Watch
-
-_SURENESS = 0.9  # that the share that is missed is under its bound
+from fewlabel.models.classifier import Classifier, MissBound
 
 
-def watching(classifier: Classifier, name: str, max_miss: float) -> Classifier:
+def bound_misses(classifier: Classifier, name: str, max_miss: float) -> Classifier:
     """The threshold is a low one of the probabilities that the class's labels got when held out."""
     held = classifier.held_out
     if name not in classifier.classes:
@@ -33,17 +32,17 @@ def watching(classifier: Classifier, name: str, max_miss: float) -> Classifier:
     ordered, order = chances[is_own].sort()
     counts = (1 / sizes.double())[groups[order]].cumsum(dim=0)
     threshold = float(ordered[int((counts <= rank - 1 + 1e-9).sum())])
-    rings = ((chances >= threshold) | (held.predicted == number))[~is_own]
-    false_alarms = float(rings.double().mean()) if len(rings) else 0.0
-    return replace(classifier, watch=Watch(number, threshold, false_alarms))
+    is_flagged = ((chances >= threshold) | (held.predicted == number))[~is_own]
+    false_alarms = float(is_flagged.double().mean()) if len(is_flagged) else 0.0
+    return replace(classifier, miss_bound=MissBound(number, threshold, false_alarms))
 
 
-def cost_of_watching(classifier: Classifier, max_miss: float) -> str:
-    assert classifier.watch
-    name, watch = classifier.classes[classifier.watch.number], classifier.watch
+def describe_bound(classifier: Classifier, max_miss: float) -> str:
+    assert classifier.miss_bound
+    name, bound = classifier.classes[classifier.miss_bound.number], classifier.miss_bound
     return (
         f"To miss at most {100 * max_miss:g}% of {name!r}, the model answers it from a probability "
-        f"of {watch.threshold:.2g}. That gave false alarms for {watch.false_alarms:.0%} of the "
+        f"of {bound.threshold:.2g}. That gave false alarms for {bound.false_alarms:.0%} of the "
         "other labelled images."
     )
 
@@ -51,12 +50,12 @@ def cost_of_watching(classifier: Classifier, max_miss: float) -> str:
 def _affordable_rank(count: int, max_miss: float) -> int:
     """The highest rank among so many whose score leaves at most `max_miss` of new ones below it."""
     ranks = torch.arange(1, count + 1).numpy()
-    return int((betaincinv(ranks, count - ranks + 1, _SURENESS) <= max_miss).sum())
+    return int((betaincinv(ranks, count - ranks + 1, SURENESS) <= max_miss).sum())
 
 
 def _too_few(name: str, count: int, max_miss: float) -> str:
-    needed = math.ceil(math.log(1 - _SURENESS) / math.log(1 - max_miss))
-    lowest = math.ceil(100 * (1 - (1 - _SURENESS) ** (1 / count))) / 100 if count else 1
+    needed = math.ceil(math.log(1 - SURENESS) / math.log(1 - max_miss))
+    lowest = math.ceil(100 * (1 - (1 - SURENESS) ** (1 / count))) / 100 if count else 1
     other = f", or use --max-miss {name}={lowest:g}" if lowest < 1 else ""
     return (
         f"The model has {counted(count, 'unrelated label')} of {name!r} to judge by, and it takes "

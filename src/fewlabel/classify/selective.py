@@ -9,7 +9,7 @@ from torch import Tensor
 from fewlabel.classify.intervals import HELD_OUT_WORTH, weighted_rate
 from fewlabel.models.classifier import Answers
 
-_SURENESS = 0.9  # that the error is under its bound
+SURENESS = 0.9  # that an error rate is under its bound
 _THRESHOLDS = 20  # that are tried; the more, the likelier that one passes by luck
 
 
@@ -26,7 +26,7 @@ def error_bounds(answers: Answers) -> dict[float, float]:
         rate, count = weighted_rate(wrong[kept], weight, answers.row[kept], answers.group[kept])
         rate = max(rate, float(scale.clamp(max=1) * weight @ doubts[kept] / weight.sum()))
         count *= HELD_OUT_WORTH
-        bounds[least] = float(betaincinv(rate * count + 1, (1 - rate) * count + 1e-9, _SURENESS))
+        bounds[least] = float(betaincinv(rate * count + 1, (1 - rate) * count + 1e-9, SURENESS))
     return bounds
 
 
@@ -38,7 +38,7 @@ def least_confidence(answers: Answers, max_error: float) -> float | None:
 
 def labels_needed(max_error: float) -> int:
     """How many held-out answers must be right, with none wrong, to vouch for `max_error`."""
-    return math.ceil(math.log(1 - _SURENESS) / math.log(1 - max_error) / HELD_OUT_WORTH)
+    return math.ceil(math.log(1 - SURENESS) / math.log(1 - max_error) / HELD_OUT_WORTH)
 
 
 def most_doubtful_first(confidences: Tensor, withheld: Tensor) -> list[int]:

@@ -28,8 +28,8 @@ def run(options: ExportOptions) -> ExportResult:
         require_new_folder(options.out, Path(options.run).expanduser(), overwrite=options.overwrite)
     original = load_bundle(options.run)
     if options.max_miss:
-        watchful = within_max_miss(classifier_of(original), options.max_miss)
-        original = replace(original, classifier=watchful)
+        bounded = within_max_miss(classifier_of(original), options.max_miss)
+        original = replace(original, classifier=bounded)
     record = read_record(original.folder) if original.folder else None
     bundle = require_exportable(original, options.format, options.image_size)
     if options.int8 and not bundle.classifier:

@@ -17,7 +17,7 @@ from fewlabel.features.extract import encoder_inputs
 from fewlabel.features.heat import evidence_map, lit
 from fewlabel.models.bundle import Bundle
 from fewlabel.results import Predictions
-from fewlabel.runtime.files import atomic, require_writable
+from fewlabel.runtime.files import atomic, require_apart, require_writable
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import track
@@ -30,9 +30,7 @@ def require_drawable(folder: Path, source: Collection, bundle: Bundle, *, overwr
     if bundle.encoder.takes_embeddings:
         raise InputError("--heatmaps needs images, and this model takes embeddings. Leave it out.")
     if isinstance(source, Path):
-        here, there = folder.resolve(), source.resolve()
-        if here.is_relative_to(there) or there.is_relative_to(here):
-            raise InputError(f"--heatmaps {folder} overlaps {source}. Choose a folder beside it.")
+        require_apart(folder, source, option="--heatmaps")
     require_writable(folder / "any.png", option="--heatmaps")
     if not overwrite and any(folder.rglob("*.png")):
         raise InputError(f"{folder} already has pictures. Add --overwrite, or choose another.")

@@ -18,6 +18,7 @@ from fewlabel.results import Predictions
 from fewlabel.runtime.files import (
     nearest_existing,
     read_json,
+    require_apart,
     require_writable,
     scratch_folder,
     write_json,
@@ -49,9 +50,7 @@ def require_sortable(
     if not all(isinstance(origin, Path) or _is_unreadable(origin) for origin in images.values()):
         raise InputError("--sort-into links to files, and these images are none. Use --out.")
     if isinstance(source, Path):
-        here, there = folder.resolve(), source.resolve()
-        if here.is_relative_to(there) or there.is_relative_to(here):
-            raise InputError(f"--sort-into {folder} overlaps {source}. Choose a folder beside it.")
+        require_apart(folder, source, option="--sort-into")
     require_writable(folder / SORTED_MANIFEST, option="--sort-into")
     _require_links(nearest_existing(folder))
     written = os.path.realpath(table) if table else None

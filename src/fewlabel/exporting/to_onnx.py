@@ -23,7 +23,9 @@ class _Whole(nn.Module):
         super().__init__()
         self.encoder, self.classifier = encoder, bundle.classifier
         self.mean, self.std = torch.tensor(bundle.preprocessing.statistics)[..., None, None]
-        self.has_heat = self.classifier and self.classifier.relies_on_last(encoder.pattern_count)
+        self.has_heat = self.classifier and self.classifier.relies_on_patterns(
+            encoder.pattern_count
+        )
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return (*self.outputs(images).values(),)

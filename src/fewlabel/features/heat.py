@@ -20,7 +20,7 @@ def evidence_map(
     One or more is a clear sign. With no `name`, it is of the likeliest class. None for a backbone
     with no grid of activations.
     """
-    if not classifier.relies_on_last(encoder.pattern_count):
+    if not classifier.relies_on_patterns(encoder.pattern_count):
         return _gradient_times_activation(encoder, classifier, image, name)
     with torch.no_grad():
         features, patterns = encoder.with_patterns(image[None])

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from fewlabel.classify.misses import cost_of_watching, watching
+from fewlabel.classify.misses import bound_misses, describe_bound
 from fewlabel.classify.selective import most_doubtful_first
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
@@ -30,8 +30,8 @@ def within_max_miss(classifier: Classifier, max_miss: tuple[str, float] | None) 
     if max_miss is None:
         return classifier
     task_for(classifier.syntax).require("--max-miss")
-    classifier = watching(classifier, *max_miss)
-    say(cost_of_watching(classifier, max_miss[1]))
+    classifier = bound_misses(classifier, *max_miss)
+    say(describe_bound(classifier, max_miss[1]))
     return classifier
 
 
@@ -59,7 +59,7 @@ def predict_from_answers(
         dict(zip(classifier.classes, chances.T.tolist(), strict=True)) if probabilities else {},
         [answered.names[row] for row in most_doubtful_first(confidences, unsure)],
         anomaly_scores=answered.anomaly_scores.tolist(),
-        false_alarms=classifier.watch.false_alarms if classifier.watch else None,
+        false_alarms=classifier.miss_bound.false_alarms if classifier.miss_bound else None,
     )
 
 

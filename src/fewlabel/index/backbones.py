@@ -43,7 +43,7 @@ class Backbones:
     sizes: list[int]  # that suit them and the images, smallest first; or the user's
     is_size_stated: bool
     patch_size: int  # that every size is a multiple of
-    sought_patch_size: int  # of the first one's patches, for patterns; 0 if it gives none
+    pattern_patch_size: int  # of the first one's patches, for patterns; 0 if it gives none
     aspect: float  # the height over the width at which an index sees the images
     whitened: Bundle | None  # an earlier fit's model, if it is to be used as it is
     whole: bool  # whether they see the whole of each image, as in an index, or the papers' crop
@@ -143,7 +143,7 @@ def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backb
         sizes,
         is_size_stated=bool(recipe.image_size),
         patch_size=patch,
-        sought_patch_size=first.patch_size if first.gives_patches else 0,
+        pattern_patch_size=first.patch_size if first.gives_patches else 0,
         aspect=found.aspect if settings.makes_index and takes_any_shape else 1.0,
         whitened=whitened and replace(whitened, classifier=None, tiling=tiling_of(images)),
         whole=settings.makes_index,

@@ -15,7 +15,8 @@ from torch import Tensor
 from fewlabel.data.images.origins import Images
 from fewlabel.features.extract import encoder_inputs, prepared_encoder
 from fewlabel.features.store import FeatureStore
-from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.index.whitening import whitening_matrix
+from fewlabel.losses.numerics import unit
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.joined import Ensemble
 from fewlabel.models.patterns import Patterns
@@ -79,8 +80,7 @@ def _whitening(patches: Tensor) -> tuple[Tensor, Tensor]:
     """The centre [D] and the matrix [D, D]."""
     centre = patches.mean(dim=0)
     centred = patches - centre
-    values, vectors = eigenpairs(centred.T @ centred / len(patches))
-    return centre, vectors / (values.clamp(min=0) + _RIDGE * values.mean() + 1e-12).sqrt()
+    return centre, whitening_matrix(centred.T @ centred / len(patches), _RIDGE)
 
 
 def _longest(patches: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ _LEAST_ADAPTING = 4000  # images to see, or else all of the recipe's epochs; few
 _ADAPTED_COST = 1.3  # of reading with an adapted backbone, whose frozen last blocks run too
 _FLOAT_COST = 1.5  # of reading a test image, which is not done in 8-bit integers
 
-# Compiling takes about a minute, so a run of 20 needs only a twentieth in return.
+# Compiling takes about a minute, which a run of 20 minutes regains if it becomes 5% faster.
 _COMPILING_PAYS_SECONDS, _COMPILING_PAYS_STEPS = 1200, 10_000
 
 # Seconds of the later steps on a machine of slowness one.

@@ -76,7 +76,7 @@ def describe_work(
         must_tune=settings.must_tune,
         gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
         width=backbones.width if settings.makes_index else 0,
-        patch_size=backbones.sought_patch_size,
+        patch_size=backbones.pattern_patch_size,
         most_views=settings.most_views,
         afterwards=afterwards,
     )

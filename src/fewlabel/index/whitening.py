@@ -112,13 +112,18 @@ def _discriminants(
     images: Tensor, within: Tensor, count: int, ridge: float, *, power: float = 0.0
 ) -> Tensor:
     """The directions [D, count] that vary most between images, for how much they vary `within`."""
-    values, vectors = eigenpairs(within.double())
-    evened = vectors / (values.clamp(min=0) + ridge * values.mean() + 1e-12).sqrt()
+    evened = whitening_matrix(within.double(), ridge)
     values, directions = eigenpairs(evened.T @ _second_moment(images).double() @ evened)
     values, directions = values[-count:], evened @ directions[:, -count:]
     # An eigenvector's sign is arbitrary, and differs between machines.
     signs = directions.gather(0, directions.abs().argmax(dim=0, keepdim=True)).sign()
     return (signs * directions / values.clamp(min=0.1 * values.mean() + 1e-12) ** power).float()
+
+
+def whitening_matrix(covariance: Tensor, ridge: float) -> Tensor:
+    """[D, D]. The `ridge` is added to every variance, as a multiple of their mean."""
+    values, vectors = eigenpairs(covariance)
+    return vectors / (values.clamp(min=0) + ridge * values.mean() + 1e-12).sqrt()
 
 
 def _steadier(plain: Tensor, views: Tensor, owner: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class Watch:
+class MissBound:
     """A class that is answered from a lower probability, so that less of it is missed."""
 
     number: int
@@ -92,7 +92,7 @@ class Classifier:
     alarm: Alarm | None = None
     held_out: Answers | None = None
     label_digests: Tensor | None = None  # [L] a hash of each labelled image's pixels
-    watch: Watch | None = None  # set by a command, and not saved
+    miss_bound: MissBound | None = None  # set by a command, and not saved
 
     def logits(self, features: Tensor) -> Tensor:
         return unit(features - self.mean) @ self.weight.T
@@ -108,10 +108,10 @@ class Classifier:
 
     def chosen(self, probabilities: Tensor) -> Tensor:
         """The number [B] of the one class, or of the likeliest of several."""
-        numbers, watch = probabilities.argmax(dim=1), self.watch
-        if watch is None:
+        numbers, bound = probabilities.argmax(dim=1), self.miss_bound
+        if bound is None:
             return numbers
-        return torch.where(probabilities[:, watch.number] >= watch.threshold, watch.number, numbers)
+        return torch.where(probabilities[:, bound.number] >= bound.threshold, bound.number, numbers)
 
     def predict(self, features: Tensor) -> list[str]:
         return self.answers(self.probabilities(features))[0]
@@ -133,13 +133,14 @@ class Classifier:
 
     def decisions(self, probabilities: Tensor) -> dict[str, Tensor]:
         """What an export gives beside the probabilities, by name."""
-        return {"answer": self.chosen(probabilities)} if self.watch else {}
+        return {"answer": self.chosen(probabilities)} if self.miss_bound else {}
 
     def thresholds_by_class(self) -> dict[str, float] | None:
-        return {self.classes[self.watch.number]: self.watch.threshold} if self.watch else None
+        bound = self.miss_bound
+        return {self.classes[bound.number]: bound.threshold} if bound else None
 
-    def relies_on_last(self, count: int) -> bool:
-        """Whether so many of the last features carry a good part of the weight."""
+    def relies_on_patterns(self, count: int) -> bool:
+        """Whether the patterns, which are the last `count` features, carry much of the weight."""
         return count > 0 and bool(self.weight[:, -count:].norm() > _GOOD_PART * self.weight.norm())
 
     def heat(self, patterns: Tensor, numbers: Tensor) -> Tensor:
@@ -151,7 +152,7 @@ class Classifier:
         return (patterns * weights[:, None, None]).sum(dim=-1).abs()
 
     def anomaly_scores(self, features: Tensor) -> Tensor:
-        """[B]: over zero where the alarm rings. With no alarm, only the doubt tells, under zero."""
+        """[B]: over zero where the alarm rings. With no alarm, it is minus the confidence."""
         if self.alarm is None:
             return -self.probabilities(features).amax(dim=1)
         return self.alarm.excess(features)

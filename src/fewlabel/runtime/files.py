@@ -64,6 +64,13 @@ def atomic(path: Path, *, mode: int | None = None) -> Iterator[Path]:
         scratch.replace(path)
 
 
+def require_apart(folder: Path, source: Path, *, option: str) -> None:
+    """Refuse an output folder that lies in the input, or holds it."""
+    here, there = folder.resolve(), source.resolve()
+    if here.is_relative_to(there) or there.is_relative_to(here):
+        raise InputError(f"{option} {folder} overlaps {source}. Choose a folder beside it.")
+
+
 def remove_scratch(folder: Path) -> None:
     """Remove what killed writers left, where nobody else can be writing."""
     for scratch in folder.glob(f"{SCRATCH}*"):
