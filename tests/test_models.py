@@ -41,6 +41,7 @@ SMALL_VIT = {"depth": 2, "embed_dim": 48, "num_heads": 3, "img_size": 112}
         ("vit_small_patch14_reg4_dinov2", SMALL_VIT, True),
         ("vit_base_patch16_clip_224", SMALL_VIT | {"img_size": 224}, False),
         ("resnet10t", {}, False),
+        ("resnet18", {}, False),
         ("mobilenetv3_small_050", {}, False),
     ],
 )

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fewlabel.errors import InputError, some_of
 from fewlabel.models import graph, transformers_weights
@@ -58,9 +59,24 @@ def named_spec(name: str, *, image_size: int, channels: int = 3) -> Architecture
     )
 
 
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Zeros take their place, since drawing them takes longer than loading the real ones."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(function, "__name__", None) in ("normal_", "uniform_", "kaiming_uniform_"):
+            tensor = args[0] if args else kwargs["tensor"]
+            tensor.detach().zero_()
+            return tensor
+        return function(*args, **kwargs)
+
+
 def load_encoder(spec: Architecture, weights: Mapping[str, Tensor], *, source: object) -> Encoder:
     """A network with exactly these weights: one missing, extra or misshapen is an error."""
-    encoder = spec.build()
+    with _WithoutRandomWeights():
+        encoder = spec.build()
     wanted = {name: tensor.shape for name, tensor in encoder.state_dict().items()}
     given = {name: tensor.shape for name, tensor in weights.items()}
     if wrong := sorted({name for name, _ in wanted.items() ^ given.items()}):

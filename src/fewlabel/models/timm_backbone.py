@@ -13,6 +13,7 @@ from fewlabel.models.encoder import (
     PATCH_LAYERS,
     PATCHES,
     Architecture,
+    Encoder,
     Layer,
     PixelMaskedEncoder,
     TimmModel,
@@ -24,6 +25,7 @@ from fewlabel.models.encoder import (
 )
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.pretrained import SUPPORTED, Pretrained, published_preprocessing
+from fewlabel.models.resnet import RESNET_BLOCKS, ResNet
 from fewlabel.models.vit_weights import convert_vit
 
 # What lets a family of fixed-size models take any size, by the timm module that defines it.
@@ -46,8 +48,12 @@ class TimmSpec(Architecture):
         False  # where timm can. Before format 4, images were resized to the model's own
     )
 
-    def build(self) -> "TimmBackbone":
-        return TimmBackbone(self)
+    @property
+    def needs_timm(self) -> bool:
+        return bool(self.name not in RESNET_BLOCKS or self.arguments or self.small_stem)
+
+    def build(self) -> Encoder:
+        return TimmBackbone(self) if self.needs_timm else ResNet(self.name, self.channels)
 
 
 def named_timm(name: str, image_size: int, channels: int) -> TimmSpec | None:
@@ -182,15 +188,18 @@ class TimmBackbone(PixelMaskedEncoder):
 
 def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
     """The encoder in a timm checkpoint. A plain ViT becomes ours, which can drop patches."""
-    import timm
-
-    arguments = config.get("model_args", {})
+    arguments, stated = config.get("model_args", {}), config.get("pretrained_cfg", {})
     spec = TimmSpec(
         name=config["architecture"],
         arguments=arguments,
         channels=arguments.get("in_chans", 3),
         any_size=True,
     )
+    if not spec.needs_timm and stated.keys() >= {"input_size", "crop_pct", "mean", "std"}:
+        ours = {f"model.{key}": each for key, each in weights.items() if not key.startswith("fc.")}
+        return Pretrained(spec, ours, timm_preprocessing(stated, stated["input_size"][-1]))
+    import timm
+
     if not timm.is_model(spec.name):
         raise InputError(f"The installed timm does not know {spec.name!r}. Upgrade timm.")
     classes = {"num_classes": config["num_classes"]} if "num_classes" in config else {}
@@ -200,7 +209,7 @@ def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained
     except RuntimeError as error:
         raise InputError(f"The weights in {name} do not fit {spec.name}. {SUPPORTED}") from error
     model.reset_classifier(0)
-    published = model.pretrained_cfg | config.get("pretrained_cfg", {})
+    published = model.pretrained_cfg | stated
     size = published["input_size"][-1]
     if _is_plain_vit(model):
         heads, eps = model.blocks[0].attn.num_heads, model.norm.eps
