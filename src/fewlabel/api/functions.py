@@ -14,6 +14,7 @@ from fewlabel.api.modules import as_folders
 from fewlabel.errors import FewlabelError, is_out_of_memory
 from fewlabel.options.declaration import Options, public_signature
 from fewlabel.runtime.launch import launch
+from fewlabel.runtime.system import collector_paused
 
 Arguments = ParamSpec("Arguments")
 Owner = TypeVar("Owner")
@@ -30,7 +31,8 @@ class Command:
     @property
     def module(self) -> ModuleType:
         """Imported only when needed, since PyTorch takes seconds."""
-        return import_module(f"fewlabel.commands.{self.name}")
+        with collector_paused():
+            return import_module(f"fewlabel.commands.{self.name}")
 
     def execute(self, *arguments: Any, **keywords: Any) -> tuple[Options, Any]:
         """The checked options, and the command's result."""

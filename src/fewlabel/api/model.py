@@ -10,6 +10,7 @@ from fewlabel.api.modules import as_folders
 from fewlabel.errors import InputError
 from fewlabel.options.applying import ModelEmbedOptions, ModelPredictOptions
 from fewlabel.results import Embeddings, Predictions
+from fewlabel.runtime.system import collector_paused
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from fewlabel.runtime.hardware import Hardware
 
 
+@collector_paused()
 def load(model: str | Path | nn.Module, *, device: str = "auto", precision: str = "auto") -> Model:
     """Open a run folder, a hub id, a timm model's name, a weights file or a module."""
     from fewlabel.models.bundle import load_bundle

@@ -1,7 +1,5 @@
 """A Typer command for each public function: parse, call the library, print."""
 
-import atexit
-import gc
 import json
 import sys
 from collections.abc import Callable
@@ -30,7 +28,7 @@ def add_commands(app: Typer) -> None:
             ]
             _add(app, command, [*own, _DRY_RUN], _pretrain)
         elif name != "dry_run":
-            _add(app, command, parameters(command.options), _label if name == "label" else _run)
+            _add(app, command, parameters(command.options), _run)
 
 
 def _add(
@@ -62,8 +60,3 @@ def _pretrain(command: Command, parsed: dict[str, Any]) -> None:
     if not (parsed["out"] or parsed["dry_run"]):
         raise InputError("pretrain needs a folder for the run. Add --out RUN, or --dry-run.")
     _run(COMMANDS["dry_run"] if parsed["dry_run"] else command, parsed)
-
-
-def _label(command: Command, parsed: dict[str, Any]) -> None:
-    atexit.register(gc.freeze)  # or Python spends seconds after Finish on tidying its modules
-    _run(command, parsed)

@@ -1,5 +1,7 @@
 """The `fewlabel` command."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -45,6 +47,7 @@ def _root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # or Python spends up to seconds at the end on tidying its modules
     if isinstance(sys.stdout, io.TextIOWrapper):  # a code page lacks most of the world's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     # Decoders remark on odd files without naming them. Those that cannot be read are reported.

@@ -14,6 +14,7 @@ from fewlabel.models.bundle import Bundle
 from fewlabel.models.classifier import Classifier
 from fewlabel.models.encoder import Encoder
 from fewlabel.runtime.progress import say
+from fewlabel.runtime.system import collector_paused
 
 _MOST_BYTES = 2_000_000_000  # of a protocol buffer
 
@@ -57,10 +58,11 @@ def require_supported(bundle: Bundle) -> None:
         )
 
 
+@collector_paused()
 def write(bundle: Bundle, path: Path) -> float:
     import onnxruntime
 
-    say("Tracing the model and converting it to ONNX. This can take a minute.")
+    say("Tracing the model and converting it to ONNX.")
     original = _Whole(bundle, bundle.encoder)
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)

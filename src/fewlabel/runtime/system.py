@@ -1,12 +1,13 @@
 """What differs between machines: the cores and memory that we may use, and the shell's quoting."""
 
+import gc
 import math
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -42,6 +43,21 @@ def _limits(controller: str, *files: str) -> Iterator[list[int]]:
                 words = " ".join((folder / file).read_text() for file in files).split()
                 if all(word.isdecimal() for word in words):  # no limit is "max" or -1
                     yield [int(word) for word in words]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Around work that makes millions of lasting objects, as importing PyTorch and tracing do.
+
+    Python would spend a fifth of the time on searching them for cycles, again and again.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def shell_command(words: Iterable[object]) -> str:
