@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+import scipy  # which imports its parts only as they are used
 import torch
-from scipy.special import betaincinv
 
 from fewlabel.classify.selective import SURENESS
 from fewlabel.errors import InputError, counted, some_of
@@ -50,7 +50,7 @@ def describe_bound(classifier: Classifier, max_miss: float) -> str:
 def _affordable_rank(count: int, max_miss: float) -> int:
     """The highest rank among so many whose score leaves at most `max_miss` of new ones below it."""
     ranks = torch.arange(1, count + 1).numpy()
-    return int((betaincinv(ranks, count - ranks + 1, SURENESS) <= max_miss).sum())
+    return int((scipy.special.betaincinv(ranks, count - ranks + 1, SURENESS) <= max_miss).sum())
 
 
 def _too_few(name: str, count: int, max_miss: float) -> str:

@@ -2,8 +2,8 @@
 
 import math
 
+import scipy  # which imports its parts only as they are used
 import torch
-from scipy.special import betaincinv
 from torch import Tensor
 
 from fewlabel.classify.intervals import HELD_OUT_WORTH, weighted_rate
@@ -26,7 +26,9 @@ def error_bounds(answers: Answers) -> dict[float, float]:
         rate, count = weighted_rate(wrong[kept], weight, answers.row[kept], answers.group[kept])
         rate = max(rate, float(scale.clamp(max=1) * weight @ doubts[kept] / weight.sum()))
         count *= HELD_OUT_WORTH
-        bounds[least] = float(betaincinv(rate * count + 1, (1 - rate) * count + 1e-9, SURENESS))
+        bounds[least] = float(
+            scipy.special.betaincinv(rate * count + 1, (1 - rate) * count + 1e-9, SURENESS)
+        )
     return bounds
 
 

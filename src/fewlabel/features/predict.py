@@ -13,7 +13,6 @@ from fewlabel.models.classifier import Classifier
 from fewlabel.results import Predictions, skipped_list
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
-from fewlabel.tasks import task_for
 
 
 def classifier_of(bundle: Bundle) -> Classifier:
@@ -29,6 +28,8 @@ def within_max_miss(classifier: Classifier, max_miss: tuple[str, float] | None) 
     """The classifier that keeps to a class's rate, if one is given. It says what that costs."""
     if max_miss is None:
         return classifier
+    from fewlabel.tasks import task_for  # late, since it brings all that fitting needs
+
     task_for(classifier.syntax).require("--max-miss")
     classifier = bound_misses(classifier, *max_miss)
     say(describe_bound(classifier, max_miss[1]))
