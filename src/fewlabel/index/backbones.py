@@ -16,7 +16,7 @@ from fewlabel.models.adapted import beside_frozen
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.encoder import Architecture
-from fewlabel.models.joined import Ensemble, Member
+from fewlabel.models.joined import Ensemble, Joined, Member
 from fewlabel.models.remixed import remixed
 from fewlabel.models.spectrum import SpectrumSpec
 from fewlabel.options.learning import COMPANION, DEFAULT_START
@@ -112,7 +112,7 @@ def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backb
             others = _load_others(settings, loaded, pretrained)
             is_unchanged = pretrained is loaded and recipe.image_size in (None, loaded.image_size)
             if (
-                loaded.members
+                isinstance(loaded.encoder, Joined)
                 and is_unchanged
                 and not (settings.length.trains or settings.further_inits)
             ):

@@ -29,6 +29,7 @@ class Layer:
 # Not pooled: [B, N, D], each patch's layer-normed tokens at `PATCH_LAYERS` depths, side by side.
 PATCHES = Layer(depth=-1, mean=False)
 PATCH_LAYERS = 3  # the earliest of those that are read; later ones know objects more than surfaces
+LAST_PATCHES = Layer(depth=-2, mean=False)  # the same, at the last depth alone
 
 
 def spread_layers(blocks: int) -> list[Layer]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fewlabel.errors import InputError
 from fewlabel.models.blocks import Block
 from fewlabel.models.encoder import (
+    LAST_PATCHES,
     PATCH_LAYERS,
     PATCHES,
     Architecture,
@@ -184,6 +185,7 @@ class ViT(Encoder):
             found[replace(mean, deviation=True)] = (variance + 1e-12).sqrt()
             by_depth.append(patches)
         found[PATCHES] = torch.cat(by_depth[:PATCH_LAYERS], dim=2)
+        found[LAST_PATCHES] = by_depth[-1]
         return self.norm(outputs[-1][:, 0]), found
 
     def _sequence(self, patches: Tensor, images: Tensor, keep: Tensor | None) -> Tensor:
