@@ -56,6 +56,9 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # the new objects count as old, without a search
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 
