@@ -20,7 +20,7 @@ from fewlabel.errors import InputError
 from fewlabel.features.extract import encoder_inputs
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
-from fewlabel.models.encoder import PATCHES
+from fewlabel.models.encoder import LAST_PATCHES, PATCHES
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.timm_backbone import TimmSpec
 from fewlabel.models.vit import ViT
@@ -256,7 +256,8 @@ def test_layers_are_the_means_of_stages_or_tokens(spec, names):
     expected, inside = outputs_of(encoder, names, images)
     output, layers = encoder.forward_intermediates(images)
     torch.testing.assert_close(output, expected)
-    assert (layers.pop(PATCHES, None) is not None) == encoder.gives_patches
+    for patches in (PATCHES, LAST_PATCHES):
+        assert (layers.pop(patches, None) is not None) == encoder.gives_patches
     assert list(layers) == encoder.layers
     for mean, values in zip(layers.values(), inside, strict=True):
         if values.ndim == 3:

@@ -26,6 +26,7 @@ from fewlabel.models.classifier import PREFIX, Classifier, MultiLabelClassifier,
 from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.identity import IdentitySpec
 from fewlabel.models.joined import JoinedSpec
+from fewlabel.models.memory import ComparingSpec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
 from fewlabel.results import EMBEDDING_SIZE
@@ -132,7 +133,7 @@ class Bundle:
 
 
 class _Description(Settings):
-    encoder: Annotated[SavedArchitecture | JoinedSpec, Field(discriminator="kind")]
+    encoder: Annotated[SavedArchitecture | JoinedSpec | ComparingSpec, Field(discriminator="kind")]
     preprocessing: Preprocessing
     classes: tuple[str, ...] | None
     uses_labels: bool = False

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewlabel.errors import InputError
 from fewlabel.models.encoder import (
+    LAST_PATCHES,
     PATCH_LAYERS,
     PATCHES,
     Architecture,
@@ -141,7 +142,10 @@ class TimmBackbone(PixelMaskedEncoder):
             return output, dict(zip(layers, map(mean_cell, maps), strict=True))
         tokens = [normed_tokens(each.flatten(2).mT) for each in maps]
         found = {layer: each.mean(dim=1) for layer, each in zip(layers, tokens, strict=True)}
-        return output, found | {PATCHES: torch.cat(tokens[:PATCH_LAYERS], dim=2)}
+        return output, found | {
+            PATCHES: torch.cat(tokens[:PATCH_LAYERS], dim=2),
+            LAST_PATCHES: tokens[-1],
+        }
 
     def checkpoint_activations(self) -> None:
         try:
