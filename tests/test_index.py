@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import fewlabel
+from fewlabel.classify.retrieval import regression_map, retrieval_map
 from fewlabel.classify.space import Space
 from fewlabel.data.images.decode import decode_centre
 from fewlabel.data.scan import scan
@@ -23,6 +24,7 @@ from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import identify, load_bundle, save_bundle
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.remixed import remixed
+from fewlabel.models.representation import Widths
 from fewlabel.recipes.build import random_start
 from fewlabel.runtime.hardware import select_hardware
 
@@ -86,7 +88,7 @@ def test_a_joined_model_can_be_refitted_and_adapted(joined, tints, tmp_path, nar
     before, after = (fewlabel.predict(run.model, tints / "test") for run in (joined[0], again))
     assert before.labels == after.labels
     adapted = fewlabel.fit(tints / "train", LABELS, tmp_path / "tuned", steps=1, **options)
-    assert (adapted.steps, len(adapted.votes)) == (1, 3)
+    assert (adapted.steps, len(adapted.votes)) == (1, 4)
 
 
 @pytest.fixture
@@ -207,7 +209,7 @@ def test_a_pretrained_default_backbone_keeps_its_companion(tints, dinov2, tmp_pa
     monkeypatch.setattr("fewlabel.index.backbones.COMPANION", str(tints / "convnet"))
     fewlabel.pretrain(tints / "train", tmp_path, init=dinov2, steps=0, image_size=16)
     result = fewlabel.fit(tints / "train", LABELS, init=tmp_path, steps=0, report=False)
-    assert (len(result.votes), result.unlabelled_used) == (3, 78)
+    assert (len(result.votes), result.unlabelled_used) == (4, 78)
 
 
 def test_a_class_that_shows_in_one_of_many_bands_is_found(dinov2):
@@ -239,7 +241,7 @@ def test_whitening_finds_what_views_share_in_any_layer():
         torch.cat([torch.randn(400, 28), shared + 0.1 * torch.randn(400, 4)], dim=1)
         for _ in range(2)
     )
-    found = learn_whitening(plain, [[16, 16]], view, range(400))
+    found = learn_whitening(plain, Widths([[16, 16]]), view, range(400))
     before = torch.cosine_similarity(plain, view).mean()
     assert torch.cosine_similarity(*map(found.whitened, (plain, view))).mean() > 1.5 * before
 
@@ -254,6 +256,28 @@ def test_the_labels_give_the_vote_to_the_representation_that_knows(useful, unlab
     learner = self_training(features[:15], labels[:15], features[15:][:unlabelled], widths=[8, 8])
     assert learner.votes()[useful] == 1
     assert np.mean(np.equal(learner.fit().predict(features[315:]), labels[315:])) > 0.97
+
+
+def test_a_regression_finds_a_faint_direction_but_not_an_images_own_group():
+    torch.manual_seed(0)
+    classes, rows = torch.arange(200) % 2, torch.randn(200, 40)
+    labels, faint = [*map(str, classes.tolist())], rows + 3 * classes[:, None] * torch.eye(40)[0]
+    assert regression_map(faint, labels) > 0.95 > 0.75 > retrieval_map(faint, labels)
+    copies, groups = torch.randn(40, 100).repeat(5, 1), [*range(40)] * 5
+    assert regression_map(copies, labels) > 0.95 > 0.7 > regression_map(copies, labels, groups)
+
+
+def test_the_layout_tells_left_from_right_though_views_are_mirrored(dinov2, tmp_path):
+    random, images, sides = np.random.default_rng(0), [], ["left", "right"] * 40
+    for side in sides:
+        pixels, top = random.integers(90, 110, (16, 16, 3), np.uint8), random.integers(4, 8)
+        pixels[top : top + 6, 1:7] = 230
+        images.append(pixels if side == "left" else pixels[:, ::-1])
+    options = {"init": dinov2, "steps": 0, "image_size": 16, "augment": "overhead", "report": False}
+    labels = [*sides[:12], *[None] * 48]
+    result = fewlabel.fit(np.stack(images[:60]), labels, tmp_path, **options, **CPU)
+    assert result.votes[2] > 0.9
+    assert fewlabel.predict(tmp_path, np.stack(images[60:])).labels == sides[60:]
 
 
 @pytest.mark.parametrize("weights", ["balanced", {"1": 20.0}])

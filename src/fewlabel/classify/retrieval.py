@@ -12,6 +12,8 @@ from fewlabel.losses.numerics import unit
 
 Classes = Sequence[str | tuple[str, ...]]  # each image's class, or all of its classes
 
+_MOST_REGRESSED, _RIDGE = 450, 0.5
+
 
 def retrieval_map(
     features: Tensor, labels: Classes, groups: Groups = None, *, queries: Tensor | None = None
@@ -24,6 +26,26 @@ def retrieval_map(
     """
     precisions = _average_precisions(features, labels, groups, queries)
     return float(precisions.mean()) if len(precisions) else None
+
+
+def regression_map(features: Tensor, labels: Classes, groups: Groups = None) -> float | None:
+    """Mean average precision of a ridge regression for each class, with each group held out.
+
+    Unlike a similarity, it finds the few directions that matter among many. It needs more labels.
+    """
+    has, related = memberships(labels), numbered(groups or range(len(labels)))
+    # An even share of every class, since the time grows with the cube of their number.
+    rows = has.int().argmax(dim=1).argsort(stable=True)[:: 1 + len(labels) // _MOST_REGRESSED]
+    has, related, centred = has[rows], related[rows], features[rows] - features.mean(dim=0)
+    if not (has := has[:, has.sum(dim=0) > 1].float()).numel():
+        return None
+    kernel = centred @ centred.T / centred.square().sum(dim=1).mean().clamp(min=1e-12)
+    inverse, targets = (kernel + _RIDGE * torch.eye(len(rows))).inverse(), has - has.mean(dim=0)
+    held_out = targets - torch.linalg.solve(
+        inverse * (related[:, None] == related), inverse @ targets
+    )
+    hits = has.gather(0, held_out.argsort(dim=0, descending=True, stable=True))
+    return float(_precisions(hits.T).mean())
 
 
 def is_clearly_better(
@@ -51,8 +73,12 @@ def _average_precisions(
     similarity = (unit(asking - mean) @ unit(features - mean).T).where(apart, -2.0)
     order = similarity.argsort(dim=1, descending=True, stable=True)  # its own group comes last
     hits = (has[:, classes].T & apart).gather(1, order)
-    hits = hits[hits.any(dim=1)]
-    precision = hits.cumsum(dim=1) / torch.arange(1, len(labels) + 1)
+    return _precisions(hits[hits.any(dim=1)])
+
+
+def _precisions(hits: Tensor) -> Tensor:
+    """The average precision of each row of ranked `hits`."""
+    precision = hits.cumsum(dim=1) / torch.arange(1, hits.shape[1] + 1)
     return (precision * hits).sum(dim=1) / hits.sum(dim=1)
 
 

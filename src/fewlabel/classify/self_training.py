@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.classify.folds import Fold, Groups
-from fewlabel.classify.retrieval import Classes, retrieval_map
+from fewlabel.classify.retrieval import Classes, regression_map, retrieval_map
 from fewlabel.classify.space import Space
 from fewlabel.classify.spreading import Spreading
 from fewlabel.models.classifier import Classifier
@@ -16,14 +16,21 @@ from fewlabel.options.values import ClassWeights
 _MOST_SCORES = 1 << 23  # that are spread at once
 # A representation's vote grows e times for this much more of the retrieval score. The first starts
 # ahead, and one that is left with less than the least vote is not computed.
-_VOTE_SCALE, _HEAD_START, _LEAST_VOTE = 0.03, 0.03, 0.1
+_VOTE_SCALE, _HEAD_START, _LEAST_VOTE = 0.04, 0.015, 0.1
+_EVEN_LABELS = 100  # with so many, a regression's score counts as much as that of similarity
 
 
 def votes_by_retrieval(parts: Sequence[Tensor], labels: Classes, groups: Groups) -> list[float]:
     """The share of each representation [L, D], by how well it finds each image's classmates."""
     if len(parts) == 1:
         return [1.0]
-    scores = torch.tensor([retrieval_map(part, labels, groups) or 0.0 for part in parts])
+    similarity, regression = torch.tensor(
+        [
+            [score(part, labels, groups) or 0.0 for part in parts]
+            for score in (retrieval_map, regression_map)
+        ]
+    )
+    scores = similarity.lerp(regression, len(labels) / (len(labels) + _EVEN_LABELS))
     scores[0] += _HEAD_START
     shares = (scores / _VOTE_SCALE).softmax(dim=0)
     shares[shares < min(_LEAST_VOTE, float(shares.max()))] = 0

@@ -15,8 +15,9 @@ from fewlabel.errors import InputError
 from fewlabel.models.adapted import beside_frozen
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
-from fewlabel.models.encoder import Architecture
+from fewlabel.models.encoder import PATCH_LAYERS, Architecture
 from fewlabel.models.joined import Ensemble, Joined, Member
+from fewlabel.models.layout import layout_width
 from fewlabel.models.remixed import remixed
 from fewlabel.models.spectrum import SpectrumSpec
 from fewlabel.options.learning import COMPANION, DEFAULT_START
@@ -82,7 +83,9 @@ class Backbones:
     def width(self) -> int:
         """Of all the layers that are read of one image."""
         assert isinstance(self.frozen.encoder, Ensemble)
-        return sum(map(sum, self.frozen.encoder.layer_widths(self.frozen.image_size)))
+        layers = sum(map(sum, self.frozen.encoder.layer_widths(self.frozen.image_size).encoders))
+        first = self.frozen.encoder.networks[0]
+        return layers + first.gives_patches * layout_width(PATCH_LAYERS * first.width)
 
     def long_edge(self, size: int) -> int:
         """Of an image in its own shape with as many pixels as a square of this `size`."""

@@ -4,12 +4,14 @@ import time
 from dataclasses import dataclass
 from itertools import groupby
 
+import torch
+
 from fewlabel.augment.views import Augmentation
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side
 from fewlabel.data.scan import first
-from fewlabel.features.extract import Features, Views
+from fewlabel.features.extract import Features, Views, encoder_inputs, prepared_encoder
 from fewlabel.features.pacing import chunk_size, in_chunks
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.patterns import learn_patterns
@@ -17,7 +19,9 @@ from fewlabel.index.planner import FEWEST_IMAGES, Plan, seconds_after_reading
 from fewlabel.index.planning import cpu_slowness
 from fewlabel.index.whitening import VIEWED_IMAGES
 from fewlabel.models.bundle import Bundle
-from fewlabel.models.joined import Ensemble
+from fewlabel.models.joined import Ensemble, in_rows
+from fewlabel.models.layout import Layout
+from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.storage.plan import ReadingPlan
 
@@ -40,8 +44,8 @@ def extract_layers(
     """The work goes in a fixed order, so the two counts say exactly what was read."""
     reading, work = plan.reading, plan.work
     assert reading
-    ensemble = _with_patterns(
-        ensemble.at_size(reading.image_size), first(images, reading.pattern_images), store
+    ensemble = _with_patches(
+        ensemble.at_size(reading.image_size), images, reading.pattern_images, store
     )
     order = reading_order([*images][: reading.image_count], reading.view_count)
     augmentation = _for_shape(plan.recipe.augment, ensemble.encoder.shape(reading.image_size))
@@ -77,12 +81,32 @@ def extract_layers(
     return Layers(ensemble, plain, Features.joined(changed), reached)
 
 
-def _with_patterns(bundle: Bundle, sample: Images, store: FeatureStore) -> Bundle:
-    if not (sample and (patterns := learn_patterns(bundle, sample, store))):
-        return bundle
+def _with_patches(
+    bundle: Bundle, images: Images, pattern_images: int, store: FeatureStore
+) -> Bundle:
+    """The ensemble with what it reads from single patches: their layout, and any patterns."""
     assert isinstance(bundle.encoder, Ensemble)
-    ensemble = bundle.encoder.seeking(patterns)
+    if not bundle.encoder.networks[0].gives_patches:
+        return bundle
+    layout = _learn_layout(bundle, first(images, FEWEST_IMAGES), store)
+    patterns = (
+        learn_patterns(bundle, first(images, pattern_images), store) if pattern_images else None
+    )
+    ensemble = bundle.encoder.seeking(layout, patterns)
     return bundle.with_encoder(ensemble, ensemble.spec)
+
+
+@on_first
+@torch.no_grad()
+def _learn_layout(ensemble: Bundle, images: Images, store: FeatureStore) -> Layout | None:
+    hardware, batches = store.hardware_for(ensemble), []
+    encoder = prepared_encoder(ensemble, hardware)
+    assert isinstance(encoder, Ensemble)
+    for _, pixels in encoder_inputs(ensemble, images, hardware, {}):
+        with hardware.autocast():
+            batches.append(encoder.patches(pixels).nan_to_num(0, 0, 0).cpu())
+    shape = encoder.shape(ensemble.image_size)
+    return Layout.of(in_rows(torch.cat(batches), *shape)) if batches else None
 
 
 def reading_order(names: list[str], view_count: int) -> list[Reading]:

@@ -25,7 +25,7 @@ _MOST_VIEWS = 12_000
 # Patterns are sought where an image has enough pixels, and enough patches, to hold a small thing.
 _PATTERN_IMAGES, _PATTERNS_SHARE = (64, 256, 1024, 4096), 0.15
 _LEAST_PATTERN_EDGE, _LEAST_PATTERN_PATCHES = 96, 64
-_MOST_NUMBERS = 100_000_000  # of the images' layers, and again of the views': 400 MB each
+_MOST_NUMBERS = 130_000_000  # of the images' layers, and again of the views': 520 MB each
 
 # Shares of the time. Random weights are worth nothing until they are trained.
 _ADAPTING_SHARE, _FROM_SCRATCH_SHARE = 0.35, 0.8

@@ -5,6 +5,7 @@ stand in for a class, within each layer and then across an encoder's layers. The
 nearest neighbours do, across the encoders. N images and M views, of T numbers each.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -13,32 +14,36 @@ from torch import Tensor, nn
 
 from fewlabel.classify.neighbours import nearest
 from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.models.layout import principal_directions
 from fewlabel.models.representation import (
     Departure,
     PooledShape,
     Projection,
     Representation,
     RepresentationSpec,
+    Widths,
 )
 
 # How many directions each step keeps, and what it adds to their variance within an image, as a
 # multiple of its mean, so that none is trusted without limit.
 _LAYER, _ENCODER, _JOINED = (64, 2.0), (128, 0.5), (128, 0.5)
 _FLATTENING = 0.2  # the power of its variance that each of an encoder's directions is divided by
+_LAYOUT, _IMAGES_A_DIRECTION = 384, 4
 _NEIGHBOURS, _ENOUGH_FOR_NEIGHBOURS = 5, 1000
 VIEWED_IMAGES = 6000  # more add little to the whitening
 
 
 @torch.no_grad()
 def learn_whitening(
-    pooled: Tensor,  # [N, T]; any numbers after the encoders' are patterns
-    widths: Sequence[Sequence[int]],  # for each encoder, of its output and then its layers
+    pooled: Tensor,  # [N, T]
+    division: Widths,
     views: Tensor,  # [M, T]
     owners: Sequence[int],  # the image that each view is of
 ) -> Representation:
     pooled, owner = pooled[:VIEWED_IMAGES], torch.tensor(owners)
+    widths, layout_width = division
     sizes = [sum(own) for own in widths]
-    *layers, patterns = pooled.tensor_split([*accumulate(sizes)], dim=1)
+    *layers, layout, patterns = pooled.tensor_split([*accumulate([*sizes, layout_width])], dim=1)
     parts = list(zip(layers, views[:, : sum(sizes)].split(sizes, dim=1), widths, strict=True))
     projections = [_whiten_layers(*part, owner) for part in parts]
     shapes = tuple(
@@ -47,7 +52,19 @@ def learn_whitening(
     )
     sizes = [*(shape.whitened for shape in shapes), shapes[0].output]
     whitened, count = min(_JOINED[0], sum(sizes)), patterns.shape[1]
-    found = Representation(RepresentationSpec(encoders=shapes, whitened=whitened, patterns=count))
+    kept = min(_LAYOUT, layout_width, math.ceil(len(pooled) / _IMAGES_A_DIRECTION))
+    found = Representation(
+        RepresentationSpec(
+            encoders=shapes,
+            whitened=whitened,
+            layout=(layout_width, kept) if kept else None,
+            patterns=count,
+        )
+    )
+    if kept:  # no view has a say in it, so it keeps the mirrors and colours that views ignore
+        found.layout = Projection.of(
+            layout.mean(dim=0), principal_directions(_centred(layout), kept)
+        )
     found.patterns = Departure.of(patterns) if count else None
     found.summaries = nn.ModuleList(projections)
     found.output_centres.copy_(

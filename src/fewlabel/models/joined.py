@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-import numpy as np
 import torch
-from PIL import Image
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
@@ -14,9 +12,11 @@ from fewlabel.losses.numerics import full_precision
 from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import SavedArchitecture
 from fewlabel.models.encoder import PATCHES, Architecture, Encoder, PixelMaskedEncoder
+from fewlabel.models.layout import Layout, LayoutSpec
 from fewlabel.models.patterns import Patterns, PatternsSpec, in_best_patches
+from fewlabel.models.preprocessing import resizing
 from fewlabel.models.remixed import RemixedSpec
-from fewlabel.models.representation import Representation, RepresentationSpec
+from fewlabel.models.representation import Representation, RepresentationSpec, Widths
 from fewlabel.models.spectrum import SpectrumSpec
 
 Member = tuple[Architecture, Encoder]
@@ -28,27 +28,41 @@ MemberSpec = Annotated[
 class EnsembleSpec(Architecture):
     members: tuple[MemberSpec, ...]
     aspect: PositiveFloat = 1.0  # the height over the width at which the members see an image
-    patterns: PatternsSpec | None = None  # that are sought in the first member's patches
+    # These two are found in the first member's patches.
+    layout: LayoutSpec | None = None
+    patterns: PatternsSpec | None = None
 
     def build(self) -> "Ensemble":
         members = [(spec, spec.build()) for spec in self.members]
-        return Ensemble(members, self.aspect, Patterns(self.patterns) if self.patterns else None)
+        layout = Layout(self.layout) if self.layout else None
+        return Ensemble(
+            members, self.aspect, layout, Patterns(self.patterns) if self.patterns else None
+        )
 
 
 class Ensemble(PixelMaskedEncoder):
-    """Gives each member's output and pooled layers, and then any patterns, all side by side.
+    """Gives each member's output and pooled layers, and then any layout and patterns, side by side.
 
     Its input is a square, as every encoder's is. It shrinks one edge of that to give the members
     the image in its own proportions.
     """
 
     def __init__(
-        self, members: Sequence[Member], aspect: float = 1.0, patterns: Patterns | None = None
+        self,
+        members: Sequence[Member],
+        aspect: float = 1.0,
+        layout: Layout | None = None,
+        patterns: Patterns | None = None,
     ) -> None:
         super().__init__()
-        specs, self.patterns = [spec for spec, _ in members], patterns
+        self.layout, self.patterns = layout, patterns
         self.spec = EnsembleSpec.model_validate(
-            {"members": specs, "aspect": aspect, "patterns": patterns and patterns.spec}
+            {
+                "members": [spec for spec, _ in members],
+                "aspect": aspect,
+                "layout": layout and layout.spec,
+                "patterns": patterns and patterns.spec,
+            }
         )
         self.networks = [encoder for _, encoder in members]
         self.encoders = nn.ModuleList(self.networks)
@@ -69,6 +83,8 @@ class Ensemble(PixelMaskedEncoder):
         found = [encoder.forward_intermediates(images) for encoder in self.networks]
         for encoder, (output, layers) in zip(self.networks, found, strict=True):
             parts += [output.float(), *(layers[layer].float() for layer in encoder.layers)]
+        if self.layout:
+            parts.append(self.layout(in_rows(found[0][1][PATCHES], *images.shape[2:])))
         if not self.patterns:
             return torch.cat(parts, dim=1), None
         strengths = self.patterns(found[0][1][PATCHES])
@@ -79,28 +95,28 @@ class Ensemble(PixelMaskedEncoder):
         return self.networks[0].forward_intermediates(self._in_shape(images))[1][PATCHES]
 
     @torch.no_grad()
-    def layer_widths(self, image_size: int) -> list[list[int]]:
-        """For each member, the widths of its output and then of each of its layers."""
+    def layer_widths(self, image_size: int) -> Widths:
         blank = next(self.parameters()).new_zeros(1, self.channels, *self.shape(image_size))
         found = [(each, *each.eval().forward_intermediates(blank)) for each in self.networks]
-        return [
+        encoders = [
             [output.shape[1], *(layers[layer].shape[1] for layer in encoder.layers)]
             for encoder, output, layers in found
         ]
+        return Widths(encoders, self.layout.width if self.layout else 0)
 
     def _in_shape(self, images: Tensor) -> Tensor:
         size = images.shape[-1]
         height, width = self.shape(size)
         with full_precision(images):
             if height < size:
-                images = _shrinking(size, height).to(images) @ images
+                images = resizing(size, height).to(images) @ images
             if width < size:
-                images = images @ _shrinking(size, width).to(images).T
+                images = images @ resizing(size, width).to(images).T
         return images
 
-    def seeking(self, patterns: Patterns) -> "Ensemble":
+    def seeking(self, layout: Layout | None, patterns: Patterns | None) -> "Ensemble":
         members = list(zip(self.spec.members, self.networks, strict=True))
-        return Ensemble(members, self.spec.aspect, patterns).eval()
+        return Ensemble(members, self.spec.aspect, layout, patterns).eval()
 
     def stages(self) -> list[list[nn.Parameter]]:
         """The other members count as the first one's stem."""
@@ -126,13 +142,12 @@ class Ensemble(PixelMaskedEncoder):
 
     def _with(self, networks: Sequence[Encoder]) -> "Ensemble":
         members = list(zip(self.spec.members, networks, strict=True))
-        return Ensemble(members, self.spec.aspect, self.patterns)
+        return Ensemble(members, self.spec.aspect, self.layout, self.patterns)
 
 
-def _shrinking(before: int, after: int) -> Tensor:
-    """The matrix [after, before] of a bicubic resize, which every export computes alike."""
-    identity = Image.fromarray(np.eye(before, dtype=np.float32))
-    return torch.from_numpy(np.array(identity.resize((before, after), Image.Resampling.BICUBIC)))
+def in_rows(patches: Tensor, height: int, width: int) -> Tensor:
+    """From the `patches` [B, N, D] of images of this shape to [B, rows, columns, D]."""
+    return patches.unflatten(1, (round((patches.shape[1] * height / width) ** 0.5), -1))
 
 
 class JoinedSpec(Architecture):
@@ -164,9 +179,7 @@ class Joined(PixelMaskedEncoder):
         features, usual = self.representation(pooled), self.representation.patterns
         if strengths is None or usual is None:
             return features, None
-        height, width = self.shape(images.shape[-1])
-        rows = round((strengths.shape[1] * height / width) ** 0.5)
-        return features, usual.excess(strengths).unflatten(1, (rows, -1))
+        return features, in_rows(usual.excess(strengths), *self.shape(images.shape[-1]))
 
     @property
     def members(self) -> list[Member]:

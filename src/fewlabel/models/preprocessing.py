@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
 from torch import Tensor
 
@@ -57,3 +58,9 @@ def to_unit_range(pixels: Tensor, device: torch.device) -> Tensor:
         .to(torch.float32, memory_format=torch.contiguous_format)
         .div_(torch.iinfo(pixels.dtype).max)
     )
+
+
+def resizing(before: int, after: int, how: Image.Resampling = Image.Resampling.BICUBIC) -> Tensor:
+    """The matrix [after, before] that resizes one edge, which every export computes alike."""
+    identity = Image.fromarray(np.eye(before, dtype=np.float32))
+    return torch.from_numpy(np.array(identity.resize((before, after), how)))

@@ -3,6 +3,8 @@
 B images, T numbers in all the pooled layers.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
@@ -66,6 +68,13 @@ class Head(nn.Module):
         return unit(F.gelu(self.layer(whitened)) - self.centre)
 
 
+class Widths(NamedTuple):
+    """How the T numbers divide. Any that are left at the end are patterns."""
+
+    encoders: list[list[int]]  # of each one's output, and then of its layers
+    layout: int = 0
+
+
 class PooledShape(Settings):
     """One encoder's share of the T numbers: its output, and then each of its layers."""
 
@@ -81,12 +90,13 @@ class PooledShape(Settings):
 class RepresentationSpec(Settings):
     encoders: tuple[PooledShape, ...]
     whitened: PositiveInt
+    layout: tuple[PositiveInt, PositiveInt] | None = None  # its numbers, and the directions kept
     patterns: NonNegativeInt = 0  # the last of the T numbers
     heads: dict[str, PositiveInt] = {}  # noqa: RUF012 (widths by method; pydantic copies defaults)
 
 
 class Representation(nn.Module):
-    """The whitened features, any heads', the encoders' outputs and any patterns, side by side."""
+    """The whitened features, the encoders' outputs, and any layout and patterns, side by side."""
 
     def __init__(self, spec: RepresentationSpec) -> None:
         super().__init__()
@@ -95,6 +105,7 @@ class Representation(nn.Module):
             Projection(sum(shape.widths), shape.whitened) for shape in spec.encoders
         )
         self.output_centres = nn.Buffer(torch.zeros(sum(each.output for each in spec.encoders)))
+        self.layout = Projection(*spec.layout) if spec.layout else None
         self.patterns = Departure(spec.patterns) if spec.patterns else None
         joined = sum(shape.whitened for shape in spec.encoders) + spec.encoders[0].output
         self.whitening = Projection(joined, spec.whitened)
@@ -104,9 +115,15 @@ class Representation(nn.Module):
 
     @property
     def widths(self) -> list[int]:
-        """Of the parts that the labels weigh: all that was learnt, each output and any patterns."""
+        """Of the parts that the labels weigh: all that was learnt, and then the rest."""
         learnt = self.spec.whitened + sum(self.spec.heads.values())
-        widths = [learnt, *(shape.output for shape in self.spec.encoders), self.spec.patterns]
+        outputs = [shape.output for shape in self.spec.encoders]
+        widths = [
+            learnt,
+            *outputs,
+            self.spec.layout[1] if self.spec.layout else 0,
+            self.spec.patterns,
+        ]
         return [width for width in widths if width]
 
     def outputs(self, pooled: Tensor) -> list[Tensor]:
@@ -131,10 +148,18 @@ class Representation(nn.Module):
             heads = [_HEAD_SHARE**0.5 * head(whitened) for head in self.heads.values()]
             rest = (1 - _HEAD_SHARE * len(heads)) ** 0.5
             parts = [rest * whitened, *heads, *self.outputs(pooled)]
+            *_, layout, patterns = self._parts(pooled)
+            if self.layout:
+                parts.append(self.layout(layout))
             if self.patterns:
-                parts.append(self.patterns(pooled[..., -self.spec.patterns :]))
+                parts.append(self.patterns(patterns))
             return torch.cat(parts, dim=-1)
 
     def _by_encoder(self, pooled: Tensor) -> tuple[Tensor, ...]:
+        return self._parts(pooled)[:-2]
+
+    def _parts(self, pooled: Tensor) -> tuple[Tensor, ...]:
+        """Each encoder's numbers, then the layout's, and then the patterns'."""
         widths = [sum(shape.widths) for shape in self.spec.encoders]
-        return pooled[..., : sum(widths)].split(widths, dim=-1)
+        layout = self.spec.layout[0] if self.spec.layout else 0
+        return pooled.split([*widths, layout, self.spec.patterns], dim=-1)
