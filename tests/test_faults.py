@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from samples import HEIGHT, MARK, WIDTH, draw_marked
 
 import fewlabel
 from fewlabel.classify.misses import bound_misses
@@ -15,37 +16,19 @@ from fewlabel.models.bundle import save_bundle
 from fewlabel.models.classifier import Answers, Classifier
 from fewlabel.recipes.build import random_start
 
-WIDTH, HEIGHT, MARK = 192, 96, 14
-
-
-def draw(folder, count, seed):
-    """Blotchy surfaces under uneven light. A third have a striped mark, whose centre is given."""
-    random, centres = np.random.default_rng(seed), {}
-    for number in range(count):
-        coarse = Image.fromarray(random.integers(40, 200, (3, 6, 3), np.uint8))
-        pixels = np.array(coarse.resize((WIDTH, HEIGHT), Image.BICUBIC))
-        name = f"{'good' if number % 3 else 'marked'}/{number:03}.png"
-        if number % 3 == 0:
-            x, y = random.integers(0, WIDTH - MARK), random.integers(0, HEIGHT - MARK)
-            pixels[y : y + MARK, x : x + MARK] += np.uint8(50) * (np.arange(MARK) % 4 < 2)[:, None]
-            centres[name] = (x + MARK / 2, y + MARK / 2)
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(folder / name)
-    return centres
-
 
 @pytest.fixture(scope="module")
 def marked(tmp_path_factory):
     root = tmp_path_factory.mktemp("marks")
     save_bundle(random_start("vit-mini/8", image_size=128, seed=0), root / "start")
-    draw(root / "train", 72, seed=0)
+    draw_marked(root / "train", 72, seed=0)
     names = sorted((root / "train").glob("*/*"), key=lambda path: path.name)[:36]
     labels = {f"{path.parent.name}/{path.name}": path.parent.name for path in names}
     options = {"init": root / "start", "steps": 0, "image_size": 128, "report": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fewlabel.index.planner._MOST_VIEWS", 72)
         result = fewlabel.fit(root / "train", labels, root / "run", **options)
-    return root, result, draw(root / "test", 30, seed=1)
+    return root, result, draw_marked(root / "test", 30, seed=1)
 
 
 def test_the_patterns_find_what_the_pooled_layers_miss(marked):

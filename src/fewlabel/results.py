@@ -79,6 +79,7 @@ class Measurement:
     accuracy: float
     balanced_accuracy: float
     count: int
+    auroc: float | None = None  # of the anomaly score, for a model of one class
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,10 @@ class FitResult:
     verdict: str = ""
     advice: Advice | None = None
     multi_label: MultiLabelResult | None = None  # with it, every accuracy here is an F1 score
+
+    @property
+    def is_of_one_class(self) -> bool:
+        return len(self.counts) == 1 and not self.multi_label
 
 
 @dataclass(frozen=True)

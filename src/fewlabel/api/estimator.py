@@ -63,6 +63,10 @@ class FewLabelClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # t
         texts = [*map(_text, labels)]
         changes = restored({*texts} - {""})
         names = [changes.get(text, text) for text in texts]
+        if len({*names} - {""}) == 1:
+            raise InputError(
+                "y has only one class. Label two, or find anomalies with fewlabel.fit."
+            )
         options = self.get_params(deep=False)
         if isinstance(self.class_weights, Mapping):
             options["class_weights"] = {_text(k): w for k, w in self.class_weights.items()}

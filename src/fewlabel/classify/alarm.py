@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from scipy.special import stdtrit
 from torch import Tensor
 
-from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier
+from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier, NoveltyAlarm, on_log_scale
 
 _FEWEST_IMAGES = 10  # in any mean that is saved, so that none stands for one image
 _ENOUGH_IMAGES = 2000
@@ -16,6 +17,11 @@ _RIDGE = 0.1  # of the mean variance
 # The distance from the centre is the steadier across collections.
 _SIGNAL_OFFSETS = (1.0, 0.0)
 _ROUNDING = 1e-3
+_PATCHES_OFFSET = 0.5  # the same, for a model of one class: most faults are small
+_ENOUGH_FOR_A_QUANTILE = 100  # images; the tail of fewer is taken to be Gaussian
+_SUSPECT, _MOST_SUSPECTS = 4.5, 0.1  # standard deviations above the median; a share of the labels
+_MEDIAN_TO_DEVIATION = 1.4826  # of a Gaussian's absolute deviations
+_LEAST_SPREAD = 0.01  # of a distance's logarithm
 
 
 def with_alarm(
@@ -40,6 +46,66 @@ def with_alarm(
     alarm = Alarm(centre, whitening, means, usual, spread, edge=torch.tensor(0.0))
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
+
+
+def alarm_for_one_class(
+    features: Tensor, folds: Tensor, *, direct: int
+) -> tuple[NoveltyAlarm, list[tuple[int, float]]]:
+    """An alarm for images unlike `features` [N, D], and the rows that hardly belong among them.
+
+    Rows of the same `folds` [N] are held out together. The last `direct` features are distances
+    that were found in that way. Each suspect row comes with the chance that it is anomalous.
+    """
+    whole, others = features.tensor_split([features.shape[1] - direct], dim=1)
+
+    def signals_from(is_used: Tensor) -> Tensor:
+        return on_log_scale(torch.column_stack([held_out_distances(whole, folds, is_used), others]))
+
+    signals = signals_from(torch.ones(len(whole), dtype=torch.bool))
+    above = signals - signals.median(dim=0).values
+    spread = (_MEDIAN_TO_DEVIATION * above.abs().median(dim=0).values).clamp(min=_LEAST_SPREAD)
+    oddness = (above / spread).amax(dim=1)
+    is_used = oddness <= max(
+        _SUSPECT, float(oddness.quantile(1 - _MOST_SUSPECTS, interpolation="higher"))
+    )
+    if not is_used.all():
+        # One anomaly among the labels would teach its kind as normal, and raise the threshold.
+        # Since it may be normal after all, it still counts as the strangest of the others does.
+        signals = signals_from(is_used)
+        signals = signals.minimum(signals[is_used].amax(dim=0))
+    centre, spread = whole[is_used].mean(dim=0), signals.std(dim=0).clamp(min=_LEAST_SPREAD)
+    usual = signals.mean(dim=0) + spread * torch.tensor([_PATCHES_OFFSET * direct, *[0] * direct])
+    whitening = _whiten(whole[is_used] - centre, None)[0]
+    alarm = NoveltyAlarm(centre, whitening, torch.zeros(0), usual, spread, torch.tensor(0.0))
+    rows = [row for row in oddness.argsort(descending=True).tolist() if not is_used[row]]
+    suspects = [(row, float((oddness[row] - _SUSPECT).sigmoid())) for row in rows]
+    return replace(alarm, edge=_upper_bound(alarm.strangeness(signals)) + _ROUNDING), suspects
+
+
+def _upper_bound(scores: Tensor) -> Tensor:
+    """What `FALSE_ALARMS` of new scores exceed."""
+    if (count := len(scores)) >= _ENOUGH_FOR_A_QUANTILE:
+        return scores.quantile(1 - FALSE_ALARMS, interpolation="higher")
+    # Student's prediction interval varies less than the greatest of a few scores.
+    margin = float(stdtrit(count - 1, 1 - FALSE_ALARMS)) * (1 + 1 / count) ** 0.5
+    return scores.mean() + margin * scores.std()
+
+
+def held_out_distances(features: Tensor, folds: Tensor, is_used: Tensor) -> Tensor:
+    """Each row's length [N], if whitened as by `_whiten` with the used rows of the other folds.
+
+    Woodbury's identity turns the inverse of [D, D] into one of [N, N].
+    """
+    found = torch.zeros(len(features), dtype=torch.float64)
+    for fold in folds.unique():
+        is_held = folds == fold
+        centred = features.double() - features[is_used & ~is_held].double().mean(dim=0)
+        rest, held = centred[is_used & ~is_held], centred[is_held]
+        ridge = _RIDGE * rest.square().mean() + 1e-12
+        products, gram = rest @ held.T, rest @ rest.T + len(rest) * ridge * torch.eye(len(rest))
+        explained = (products * torch.linalg.solve(gram, products)).sum(dim=0)
+        found[is_held] = (held.square().sum(dim=1) - explained) / ridge
+    return found.clamp(min=0).sqrt().float()
 
 
 def _memberships(classes: Tensor) -> Tensor:

@@ -93,6 +93,15 @@ def recall(predicted: Sequence[str], truth: Sequence[str]) -> dict[str, float]:
     return {name: right[name] / total for name, total in sorted(Counter(truth).items())}
 
 
+def area_under_roc(scores: Tensor, is_positive: Tensor) -> float | None:
+    """How often a positive image scores above another. None unless there are both."""
+    positive, others = scores[is_positive], scores[~is_positive].sort().values
+    if not (len(positive) and len(others)):
+        return None
+    below = torch.searchsorted(others, positive) + torch.searchsorted(others, positive, right=True)
+    return float(below.double().mean() / (2 * len(others)))
+
+
 def found_of_each(counts: Tally) -> dict[str, tuple[int, int]]:
     """How many images of each class were given it, and how many there were."""
     totals = Counter[str]()

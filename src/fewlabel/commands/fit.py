@@ -27,8 +27,6 @@ _MOST_ROWS = 10
 
 
 def run(options: FitOptions) -> FitResult:
-    if options.class_weights:
-        task_for(options.columns.syntax).require("--class-weights")
     with working_in(options.out):
         opened = open_run("fit", options, options.out)
         finished = None
@@ -46,6 +44,8 @@ def _fit(opened: Run, options: FitOptions) -> Finished:
     labelled, weights = opened.inputs.labelled, options.class_weights
     assert labelled
     classes = labelled.counts()
+    if weights:
+        task_for(labelled.syntax).require("--class-weights")
     if isinstance(weights, Mapping):
         weights = {as_known(str(name), classes): weight for name, weight in weights.items()}
         if unknown := sorted(weights.keys() - classes.keys()):
@@ -55,7 +55,7 @@ def _fit(opened: Run, options: FitOptions) -> Finished:
             )
     say(
         f"Found {len(opened.inputs.images):,} images, and {len(labelled):,} labels "
-        f"in {len(classes):,} classes."
+        f"in {len(classes):,} {'class' if len(classes) == 1 else 'classes'}."
     )
     return fit(opened, labelled, replace(options, class_weights=weights))
 
@@ -69,7 +69,7 @@ def _report(opened: Run, finished: Finished | None, *, wanted: bool) -> str | No
         found = RunImages(inputs.images, inputs.every_image, inputs.source)
         try:
             gallery = None
-            if finished and not are_embeddings(inputs.images):
+            if finished and finished.collection and not are_embeddings(inputs.images):
                 gallery = Gallery(opened.store, finished.model, found, finished.collection, seconds)
             elif not are_embeddings(inputs.images):
                 gallery = open_gallery(folder.path, found, opened.store)
@@ -88,7 +88,10 @@ def summary(result: FitResult, options: object) -> Iterator[str]:
     classes = ", ".join(f"{name} ({count:,})" for name, count in result.counts.items())
     yield f"{result.images:,} images, {result.labelled:,} labelled. Classes: {classes}"
     yield result.verdict
-    yield from comparison(result.start, result.learnt, prefix=task_of(result).wording.prefix)
+    if not result.is_of_one_class:
+        yield from comparison(result.start, result.learnt, prefix=task_of(result).wording.prefix)
+    elif result.test and result.test.auroc is not None:
+        yield f"The AUROC of its anomaly score is {result.test.auroc:.3f}."
     if result.start.image_size == EMBEDDING_SIZE:
         yield "The model has no encoder: give `predict` embeddings from the same one as these."
     else:

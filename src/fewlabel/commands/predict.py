@@ -14,6 +14,7 @@ from fewlabel.commands.summaries import rows_fields, rows_summary
 from fewlabel.data.columns import SUGGESTED
 from fewlabel.data.embeddings import holds_embeddings
 from fewlabel.data.images.preview import Viewer
+from fewlabel.data.label_syntax import NORMAL_OR_NOT
 from fewlabel.data.labels.tables import write_table
 from fewlabel.data.scan import scan
 from fewlabel.data.scenes.grid import empty_windows
@@ -107,6 +108,11 @@ def _vouched_for(classifier: Classifier, max_error: float | None) -> float:
     """The least confidence at which the labels vouch for `max_error`."""
     if max_error is None:
         return 0.0
+    if classifier.syntax == NORMAL_OR_NOT:
+        raise InputError(
+            "--max-error is not for a model whose labels have only one class. "
+            "Label some anomalous images too, and fit again."
+        )
     if classifier.held_out is None:
         raise InputError(
             "--max-error needs a record of the model's errors, and this model has none: it is "

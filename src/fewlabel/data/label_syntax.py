@@ -15,6 +15,7 @@ from typing import Any
 from fewlabel.errors import InputError, some_of
 
 NO_CLASS = "none"  # the label of an image that has none of the classes
+ANOMALOUS = "anomalous"  # the answer for an image that is not of the only labelled class
 _SEPARATOR = re.compile("[;|]")
 _COMMA = r"(?<!\d),|,(?!\d)"  # not the decimal comma of 1,5
 _LIST_OF_NUMBERS = re.compile(r"\[[-\d.,\s]+\]")
@@ -83,6 +84,11 @@ class OneClass(LabelSyntax):
 
 
 @dataclass(frozen=True)
+class NormalOrNot(OneClass):
+    """The only class that was labelled, or `ANOMALOUS`."""
+
+
+@dataclass(frozen=True)
 class SeveralClasses(LabelSyntax):
     """The classes in sorted order, joined by semicolons; or `NO_CLASS`."""
 
@@ -126,7 +132,7 @@ class SeveralClasses(LabelSyntax):
         return ", ".join([*sorted(has - had), *(f"no {name}" for name in sorted(had - has))])
 
 
-ONE_CLASS, SEVERAL_CLASSES = OneClass(), SeveralClasses()
+ONE_CLASS, NORMAL_OR_NOT, SEVERAL_CLASSES = OneClass(), NormalOrNot(), SeveralClasses()
 
 
 def _parts(text: str, separator: str | re.Pattern[str] = _SEPARATOR) -> list[str]:

@@ -11,6 +11,7 @@ import torch
 from fewlabel.data.images.origins import Images
 from fewlabel.errors import InputError
 from fewlabel.models.bundle import Bundle
+from fewlabel.models.classifier import NoveltyClassifier
 from fewlabel.results import Estimate, ExportResult
 from fewlabel.runtime.files import atomic, is_among, require_writable, scratch_folder
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION, RUN_RECORD
@@ -112,6 +113,8 @@ def _notes(bundle: Bundle, format: str) -> Iterator[str]:
         yield "The model has no classifier, so the export gives embeddings only."
     elif format != "onnx":
         yield "Its linear head's scores are not calibrated. ONNX's are."
+    elif isinstance(bundle.classifier, NoveltyClassifier):
+        yield "It holds features of the labelled images' patches. Keep it as private as those."
     elif (alarm := bundle.classifier.alarm) and alarm.known is not None and alarm.known.any():
         yield (
             f"Its alarm holds the features of {len(alarm.known):,} of the images that it learnt "

@@ -11,7 +11,7 @@ from pathlib import Path
 from fewlabel.data.columns import SORTED_MANIFEST, UNFAMILIAR_FOLDER, UNSURE_FOLDER
 from fewlabel.data.images.kinds import is_hidden
 from fewlabel.data.images.origins import Collection, Images, Origin, Window
-from fewlabel.data.label_syntax import ONE_CLASS, LabelSyntax
+from fewlabel.data.label_syntax import NORMAL_OR_NOT, ONE_CLASS, LabelSyntax
 from fewlabel.data.scenes.readers import Unreadable
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Predictions
@@ -100,6 +100,8 @@ def _link(
     classes[""] = UNSURE_FOLDER
     names = file_names(predictions.paths, [each.name for each in kept])
     strange = set(compress(predictions.paths, predictions.unfamiliar))
+    if syntax == NORMAL_OR_NOT:  # their answer says so
+        strange.clear()
     links = {
         f"{UNFAMILIAR_FOLDER if label and path in strange else classes[own]}/{names[path]}": str(
             images[path]

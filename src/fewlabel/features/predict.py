@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fewlabel.classify.misses import bound_misses, describe_bound
 from fewlabel.classify.selective import most_doubtful_first
+from fewlabel.data.label_syntax import NORMAL_OR_NOT
 from fewlabel.data.labels.tables import write_table
 from fewlabel.errors import InputError
 from fewlabel.features.answers import Answered
@@ -47,6 +48,7 @@ def predict_from_answers(
 ) -> Predictions:
     chances, strange = answered.probabilities, answered.unfamiliar
     answers, confidences = classifier.answers(chances)
+    familiar_only &= classifier.syntax != NORMAL_OR_NOT  # for which unfamiliar is an answer
     unsure = (confidences < least_confidence) | (strange & familiar_only)
     labels = [
         "" if withheld else own for own, withheld in zip(answers, unsure.tolist(), strict=True)

@@ -8,7 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fewlabel.data.label_syntax import ONE_CLASS, SEVERAL_CLASSES, LabelSyntax
+from fewlabel.data.label_syntax import (
+    ANOMALOUS,
+    NORMAL_OR_NOT,
+    ONE_CLASS,
+    SEVERAL_CLASSES,
+    LabelSyntax,
+)
 from fewlabel.losses.numerics import unit
 from fewlabel.results import wilson
 
@@ -17,6 +23,8 @@ FALSE_ALARMS = 0.05
 _NEIGHBOURS = 3
 _BLOCK = 4096
 _GOOD_PART = 0.3
+_STEEPNESS = 2.0
+_FAINT = 0.01  # so that a dark heat map still has a peak
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,25 @@ class Alarm:
         if len(unfamiliar) < 2:  # Wilson's interval would take one false alarm for a drift
             return False
         return wilson(float(unfamiliar.double().mean()), len(unfamiliar)).low > 2 * FALSE_ALARMS
+
+
+@dataclass(frozen=True)
+class NoveltyAlarm(Alarm):
+    """For labels of one class. Any features after those of its `centre` are signals themselves."""
+
+    def signals(self, features: Tensor) -> Tensor:
+        width = self.centre.shape[0]
+        distances = ((features[:, :width] - self.centre) @ self.whitening).norm(dim=1, keepdim=True)
+        return on_log_scale(torch.cat([distances, features[:, width:]], dim=1))
+
+    def has_drifted(self, unfamiliar: Tensor) -> bool:
+        """Never, since many of a batch may be anomalous."""
+        return False
+
+
+def on_log_scale(distances: Tensor) -> Tensor:
+    """On which those of normal images are nearly Gaussian."""
+    return distances.clamp(min=1e-6).log()
 
 
 @dataclass(frozen=True)
@@ -215,6 +242,42 @@ class MultiLabelClassifier(Classifier):
         return dict(zip(self.classes, self.thresholds.tolist(), strict=True))
 
 
+@dataclass(frozen=True, kw_only=True)
+class NoveltyClassifier(Classifier):
+    """It answers its first class, or `ANOMALOUS` where its alarm rings. Its weights are not used.
+
+    It has seen no anomaly, so its probabilities only say how far an image is from the threshold.
+    """
+
+    syntax: ClassVar[LabelSyntax] = NORMAL_OR_NOT
+
+    steepness: Tensor  # of the log odds, with the anomaly score
+
+    @classmethod
+    def of(cls, name: str, alarm: NoveltyAlarm, width: int) -> "NoveltyClassifier":
+        mean, weight = torch.zeros(width), torch.zeros(2, width)
+        return cls((name, ANOMALOUS), mean, weight, alarm, steepness=torch.tensor(_STEEPNESS))
+
+    def logits(self, features: Tensor) -> Tensor:
+        assert self.alarm
+        odds = self.steepness * self.alarm.excess(features)
+        return torch.stack([-odds, odds], dim=1) / 2
+
+    def evidence(self, features: Tensor) -> Tensor:
+        """Whatever the answer, what speaks for an anomaly."""
+        return self.logits(features)[:, [1, 1]]
+
+    def relies_on_patterns(self, count: int) -> bool:
+        return count > 0
+
+    def heat(self, patterns: Tensor, numbers: Tensor) -> Tensor:
+        """Nil up to a normal image's most novel patches, and one where a patch rings the alarm."""
+        assert self.alarm
+        usual, spread = self.alarm.usual[-1], self.alarm.spread[-1]
+        heat = (on_log_scale(patterns[..., 0]) - usual) / (spread * self.alarm.edge)
+        return heat.clamp(min=0) + _FAINT * patterns[..., 0].clamp(min=0)
+
+
 def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> Classifier | None:
     """The classifier among a model's `tensors`, or None if it is damaged."""
 
@@ -223,17 +286,23 @@ def load_classifier(classes: tuple[str, ...], tensors: Mapping[str, Tensor]) -> 
         # Copies, since Windows cannot replace or remove a file that is still mapped.
         return kind(**{name: tensors[prefix + name].clone() for name in names}) if names else None
 
+    is_of_one_class = f"{PREFIX}steepness" in tensors
     try:
         mean, weight = (tensors[PREFIX + name].clone() for name in ("mean", "weight"))
-        alarm, held_out = part(Alarm, PREFIX), part(Answers, f"{PREFIX}held_out.")
+        alarm = part(NoveltyAlarm if is_of_one_class else Alarm, PREFIX)
+        held_out = part(Answers, f"{PREFIX}held_out.")
     except (KeyError, TypeError):  # a tensor is missing
         return None
-    if weight.shape != (len(classes), len(mean)):
+    if weight.shape != (len(classes), len(mean)) or (is_of_one_class and not alarm):
         return None
-    names = [name for name in ("label_digests", "bias", "thresholds") if PREFIX + name in tensors]
-    rest: dict[str, Any] = {name: tensors[PREFIX + name].clone() for name in names}
+    names = [PREFIX + name for name in ("label_digests", "bias", "thresholds", "steepness")]
+    rest: dict[str, Any] = {
+        name.removeprefix(PREFIX): tensors[name].clone() for name in names if name in tensors
+    }
     by_class = [rest[name].shape for name in ("bias", "thresholds") if name in rest]
     if by_class and by_class != [(len(classes),)] * 2:
         return None
-    kind = MultiLabelClassifier if by_class else Classifier
+    kind = (
+        MultiLabelClassifier if by_class else NoveltyClassifier if is_of_one_class else Classifier
+    )
     return kind(classes, mean, weight, alarm, held_out, **rest)

@@ -1,7 +1,7 @@
 """The encoder that `fit` makes from one class: it compares an image with patches of normal ones.
 
-The nearest-neighbour search follows AnomalyDINO (Damm et al., 2024). B images, N patches of D
-numbers, K remembered patches.
+As in AnomalyDINO, a patch is as novel as it is far from the nearest that is remembered.
+B images, N patches of D numbers, K remembered patches.
 """
 
 from typing import Literal
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fewlabel.errors import InputError
 from fewlabel.losses.numerics import full_precision, unit
 from fewlabel.models.encoder import LAST_PATCHES, Architecture, Encoder, PixelMaskedEncoder
-from fewlabel.models.joined import Ensemble, EnsembleSpec, Member
+from fewlabel.models.joined import Ensemble, EnsembleSpec, Member, in_rows
 from fewlabel.models.patterns import in_best_patches
 
 # Other light or another background moves all the patches. This much of their mean is taken off.
@@ -57,9 +57,8 @@ class Comparing(PixelMaskedEncoder):
         if not self.pattern_count:
             return outputs, None
         found = novelty(distances(patches, self.memory))
-        height, width = self.shape(images.shape[-1])
-        rows = round((found.shape[1] * height / width) ** 0.5)
-        return torch.cat([outputs, in_best_patches(found)], dim=1), found.unflatten(1, (rows, -1))
+        features = torch.cat([outputs, in_best_patches(found)], dim=1)
+        return features, in_rows(found, *self.shape(images.shape[-1]))
 
     @property
     def members(self) -> list[Member]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fewlabel.data.label_syntax import NORMAL_OR_NOT
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.features.digests import digests
 from fewlabel.features.extract import Features
@@ -14,7 +15,8 @@ from fewlabel.index.index import Index
 from fewlabel.index.planner import Afterwards, report_seconds
 from fewlabel.models.bundle import Bundle
 from fewlabel.options.learning import FitOptions
-from fewlabel.pipeline.label_step import fit_labels
+from fewlabel.pipeline.label_step import Fitted, fit_labels
+from fewlabel.pipeline.novelty import fit_one_class
 from fewlabel.pipeline.outputs import save_fit_result
 from fewlabel.pipeline.run import Run
 from fewlabel.pipeline.scoring import Candidate, on_labels_alone, score_on_test
@@ -23,6 +25,7 @@ from fewlabel.results import FitResult
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL
 from fewlabel.storage.training_run import TrainingRun
+from fewlabel.tasks.novelty import what_one_class_gives
 
 _LEAST_LABELS = 20  # of each class, that are read however short the budget
 
@@ -31,32 +34,47 @@ _LEAST_LABELS = 20  # of each class, that are read however short the budget
 class Finished:
     result: FitResult
     model: Bundle
-    collection: Features  # the index's rows, for the report
+    collection: Features | None  # the rows of any index, for the report
 
 
 def fit(run: Run, labels: Labelled, options: FitOptions) -> Finished:
-    inputs, folder, store = run.inputs, run.folder, run.store
+    inputs, store, budget = run.inputs, run.store, run.settings.length.budget
+    ends, start, collection = (
+        budget.at(1) - report_seconds(budget.seconds) * options.report,
+        None,
+        None,
+    )
+    if labels.syntax == NORMAL_OR_NOT:
+        say(what_one_class_gives(labels))
+        model, fitted = fit_one_class(labels, inputs.bands, run.settings, store)
+        model = _saved(run, model, fitted)
+    else:
+        index = _index(run, labels, options)
+        labelled = _within_budget(index, labels, ends, has_test=bool(inputs.test))
+        say(f"Fitting the classifier on {len(labelled):,} labels.")
+        fitted = fit_labels(index, labelled, weights=options.class_weights, seed=options.seed)
+        model, collection = _saved(run, index.model, fitted), Features(index.names, index.features)
+        start = _start(run, index, fitted.labelled, options)
+    assert model.classifier
+    candidate = Candidate(model, model.classifier, fitted.judged.estimate)
+    tested = score_on_test(store.exact(), candidate, start, inputs.test, ends)
+    return Finished(save_fit_result(run, model, fitted, tested), model, collection)
+
+
+def _index(run: Run, labels: Labelled, options: FitOptions) -> Index:
+    inputs, folder = run.inputs, run.folder
     afterwards = Afterwards(
         len(labels), len(labels.counts()), len(inputs.test or ()), options.report
     )
-    training = TrainingRun(folder, folder.path / LEARNT_MODEL, store, options, options.compile)
-    index = build_index(inputs.images, inputs.bands, run.settings, training, afterwards)
+    training = TrainingRun(folder, folder.path / LEARNT_MODEL, run.store, options, options.compile)
+    return build_index(inputs.images, inputs.bands, run.settings, training, afterwards)
 
-    budget = run.settings.length.budget
-    ends = budget.at(1) - report_seconds(budget.seconds) * options.report
-    labelled = _within_budget(index, labels, ends, has_test=bool(inputs.test))
-    say(f"Fitting the classifier on {len(labelled):,} labels.")
-    fitted = fit_labels(index, labelled, weights=options.class_weights, seed=options.seed)
-    known = torch.tensor([*digests(index.model, fitted.labelled.images).values()])
-    classifier = replace(fitted.judged.classifier, label_digests=known)
-    model = replace(index.model, classifier=classifier)
-    folder.save_model(model)
 
-    start = _start(run, index, fitted.labelled, options)
-    candidate = Candidate(model, classifier, fitted.judged.estimate)
-    tested = score_on_test(store.exact(), candidate, start, inputs.test, ends)
-    result = save_fit_result(run, model, fitted, tested)
-    return Finished(result, model, Features(index.names, index.features))
+def _saved(run: Run, model: Bundle, fitted: Fitted) -> Bundle:
+    known = torch.tensor([*digests(model, fitted.labelled.images).values()])
+    model = replace(model, classifier=replace(fitted.judged.classifier, label_digests=known))
+    run.folder.save_model(model)
+    return model
 
 
 def _within_budget(index: Index, labels: Labelled, ends: float, *, has_test: bool) -> Labelled:

@@ -1,6 +1,6 @@
 """The images, labels and test set of a run, checked before any work starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fewlabel.data.embeddings import require_labels_apart
@@ -10,6 +10,7 @@ from fewlabel.data.images.copies import exact_copies
 from fewlabel.data.images.fingerprints import content_digest, fingerprint
 from fewlabel.data.images.origins import Collection, Images, Origin, are_embeddings
 from fewlabel.data.images.survey import decode_sample
+from fewlabel.data.label_syntax import ANOMALOUS, NORMAL_OR_NOT
 from fewlabel.data.labels.kin import related_pairs
 from fewlabel.data.labels.labelled import (
     Labelled,
@@ -21,9 +22,9 @@ from fewlabel.data.labels.labelled import (
 from fewlabel.data.scan import in_sample_order, scan
 from fewlabel.data.scenes.cutting import cutting_note
 from fewlabel.data.scenes.grid import empty_windows
-from fewlabel.errors import InputError
+from fewlabel.errors import InputError, some_of
 from fewlabel.models.bundle import saved_tiling
-from fewlabel.options.learning import TrainingOptions
+from fewlabel.options.learning import FitOptions, TrainingOptions
 from fewlabel.pipeline.copies import with_copies_related
 from fewlabel.runtime.process_group import on_first, require_alike
 from fewlabel.runtime.progress import say
@@ -70,7 +71,11 @@ def read_inputs(options: TrainingOptions) -> Inputs:
     if labels:
         require_labels_apart(images, labels, columns.label)
         labelled = read_labels(labels, images, folder, columns)
-        require_two_classes(labelled, labels)
+        is_of_one_class = labelled.syntax.is_exclusive and len(labelled.counts()) == 1
+        if is_of_one_class and isinstance(options, FitOptions):
+            labelled = replace(labelled, syntax=NORMAL_OR_NOT)
+        else:
+            require_two_classes(labelled, labels)
     if test:
         if not labelled:
             raise InputError("--test needs --labels, to fit the classifier that it measures.")
@@ -124,7 +129,10 @@ def read_inputs(options: TrainingOptions) -> Inputs:
 
 
 def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str]) -> Labelled:
-    notes += unknown_class_notes(found, labelled, folder)
+    if labelled.syntax == NORMAL_OR_NOT:
+        found = _normal_or_not(found, *labelled.counts(), notes=notes)
+    else:
+        notes += unknown_class_notes(found, labelled, folder)
     used = set(labelled.images.values())
     test = found.only(name for name, path in found.images.items() if path not in used)
     if not test:
@@ -145,6 +153,15 @@ def _scorable(found: Labelled, folder: Path, labelled: Labelled, notes: list[str
     if related := len(test) - len(apart):
         notes.append(f"{related:,} test images share a group with the labels, and are not scored.")
     return apart
+
+
+def _normal_or_not(test: Labelled, normal: str, *, notes: list[str]) -> Labelled:
+    if others := sorted(test.counts().keys() - {normal, ANOMALOUS}):
+        notes.append(f"The test images of {some_of(others)} count as {ANOMALOUS!r}.")
+    if normal not in test.counts():
+        notes.append(f"No test image is {normal!r}, so false alarms were not measured.")
+    labels = {name: own if own == normal else ANOMALOUS for name, own in test.labels.items()}
+    return replace(test, labels=labels, syntax=NORMAL_OR_NOT)
 
 
 def _kin_of_labelled(test: Labelled, labelled: Labelled) -> set[str]:

@@ -42,7 +42,7 @@ def save_fit_result(run: Run, model: Bundle, step: Fitted, tested: Tested) -> Fi
     on_test = by_class(task, answers.paths, truth, answers.labels) if answers else []
     held_out = _held_out(task, labelled, fitted)
     result = FitResult(
-        classes=list(labelled.counts()),
+        classes=list(fitted.classifier.classes),
         images=len(inputs.images.keys() - skipped.keys()),
         labelled=len(labelled),
         estimate=tested.model.estimate,
@@ -103,6 +103,8 @@ def _budget_notes(inputs: Inputs, used: Labelled, skipped: dict[str, str]) -> It
         yield (
             f"The budget covers {len(used):,} of the {readable:,} labels, taken evenly from the "
             "classes. A longer --budget uses more."
+            if used.is_varied
+            else f"An even sample of {len(used):,} of the {readable:,} labels was used."
         )
 
 

@@ -110,6 +110,15 @@ class Gallery:
             for name, picture in self.pictures(guesses).items()
         ]
 
+    def strangest(self, labelled: Container[str]) -> list[Picture]:
+        """The unlabelled images with the highest anomaly scores, each with its answer."""
+        assert self.bundle.classifier
+        names, features = self.pool.names, self.pool.features
+        order = self.bundle.classifier.anomaly_scores(features).argsort(descending=True).tolist()
+        chosen = [names[row] for row in order if names[row] not in labelled][:_LEAST_CERTAIN]
+        pictures = self.pictures(chosen).items()
+        return [replace(picture, label=self.predicted[name]) for name, picture in pictures]
+
     def _found(self, names: Iterable[str]) -> Images:
         return {name: self.images[name] for name in names if name in self.images}
 

@@ -68,7 +68,8 @@ def _about(record: RunRecord, evidence: Evidence) -> Iterator[tuple[str, str]]:
     yield "Collection", f"{amount} in {place}" if place else f"{amount} that were given in memory"
     if isinstance(result, FitResult):
         source = f", from {Path(sources.labels).name}" if sources and sources.labels else ""
-        yield "Labels", f"{result.labelled:,} in {len(result.classes):,} classes{source}"
+        kinds = "one class" if len(result.counts) == 1 else f"{len(result.counts):,} classes"
+        yield "Labels", f"{result.labelled:,} in {kinds}{source}"
     if not record.of_embeddings:
         start = record.options.get("--init", "none")
         method = record.recipe["method"].upper() if record.recipe else "distillation"
@@ -105,6 +106,7 @@ def _class_sections(
         "doubts": doubts,
         "doubt_count": evidence.doubt_count,
         "least_certain": gallery and gallery.least_certain(labelled),
+        "strangest": gallery and result.is_of_one_class and gallery.strangest(labelled),
     }
 
 

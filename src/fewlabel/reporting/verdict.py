@@ -90,16 +90,27 @@ def verdict(result: Result, audit: Audit | None) -> Verdict:
         result.verdict,
         shown,
         f"{_RANGES if shown else ''} {audited}{_sureness(result, is_audited=bool(audit))}",
-        f"{comparison(result.start, result.learnt)} {what_was_learnt(result)}"
-        if has_unlabelled(result)
-        else "There were none: every image has a label.",
+        _help_from_unlabelled(result),
     )
+
+
+def _help_from_unlabelled(result: FitResult) -> str:
+    if not has_unlabelled(result):
+        return "There were none: every image has a label."
+    if result.is_of_one_class:
+        return "They were not used, since some of them may be anomalous."
+    return f"{comparison(result.start, result.learnt)} {what_was_learnt(result)}"
 
 
 def _sureness(result: FitResult, *, is_audited: bool) -> str:
     if result.test:
         estimates = " The estimates come from your labels alone." if result.estimate else ""
         return f"Quote what was measured: the model never saw the test images' labels.{estimates}"
+    if result.is_of_one_class:
+        return (
+            "Each labelled image was compared with the others to set the threshold. "
+            "How many anomalies it catches has not been measured."
+        )
     if result.estimate is None:
         return "With one label, or one group, for each class, there is none to check the model on."
     method = "For the estimates, each label was hidden in turn, to see if the model got it right."
