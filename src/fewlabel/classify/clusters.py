@@ -1,6 +1,7 @@
 """Weighted k-means on unit vectors, around centres that are already taken."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fewlabel.classify.neighbours import nearest
@@ -32,6 +33,8 @@ def cluster(
     centres = vectors[rows]
     for _ in range(rounds):
         similarity, own = (each[:, 0] for each in nearest(centres, vectors, k=1))
-        pulls = vectors * (weights * (similarity > taken))[:, None]
-        centres = unit((1e-6 * centres).index_add_(0, own, pulls))  # an empty one stays
+        order, sizes = own.argsort(stable=True), own.bincount(minlength=count)
+        starts, pulls = sizes.cumsum(dim=0) - sizes, (weights * (similarity > taken))[order]
+        sums = F.embedding_bag(order, vectors, starts, mode="sum", per_sample_weights=pulls)
+        centres = unit(sums + 1e-6 * centres)  # an empty one stays
     return centres

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fewlabel.losses.numerics import unit
 
-_CHUNK_SIMILARITIES = 1 << 24
+_CHUNK_SIMILARITIES = 1 << 22
 _GROUP = 16
 
 
@@ -36,6 +36,8 @@ def _largest(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     The k largest lie in the k groups of columns whose maxima are largest, and maxima are quick.
     """
     (M, N), groups = values.shape, values.shape[1] // _GROUP
+    if k == 1:
+        return values.max(dim=1, keepdim=True)
     if groups <= 4 * k:
         return values.topk(k, dim=1)
     whole, device = groups * _GROUP, values.device

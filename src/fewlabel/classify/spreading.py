@@ -62,7 +62,7 @@ class Spreading:
         weight = step = inputs.new_zeros(inputs.shape[1], known[0].numel())
         for _ in range(_LOGISTIC_STEPS):
             logits = (inputs @ (weight + _MOMENTUM * step)).view_as(known) + lacking
-            step = _MOMENTUM * step + solver @ (known - is_used * logits.softmax(dim=2)).flatten(1)
+            step = _MOMENTUM * step + solver @ (known - is_used * _softmax(logits)).flatten(1)
             weight = weight + step
         weight = weight.view(-1, *known.shape[1:])
         return weight[:-1], weight[-1]
@@ -75,9 +75,9 @@ class Spreading:
         scores = self._spread(sources, sources, _FIRST_STEPS)
         for _ in range(_ROUNDS - 1):
             weight, bias, _ = self._regress(scores, known)
-            fitted = self._apply(weight) + bias
-            guesses = (SHARPNESS * fitted / fitted.amax(dim=2, keepdim=True).mean(dim=0)).softmax(2)
-            scores = self._spread(given + C / N * guesses, scores, _LATER_STEPS)
+            fitted = self._apply(weight).add_(bias)
+            fitted *= SHARPNESS / fitted.amax(dim=2, keepdim=True).mean(dim=0)
+            scores = self._spread(given.add(_softmax(fitted), alpha=C / N), scores, _LATER_STEPS)
         weight, bias, shares = self._regress(scores, known)
         return SHARPNESS * weight, SHARPNESS * bias, shares
 
@@ -93,7 +93,7 @@ class Spreading:
             weights.append(ridge(own, targets, _LABELS_RIDGE))
             biases.append((-centre @ weights[-1]).masked_fill(counts == 0, -torch.inf))
         scores = (vectors @ torch.cat(weights, dim=1)).unflatten(1, known.shape[1:])
-        return (SHARPNESS * (scores + torch.stack(biases))).softmax(dim=2)
+        return _softmax(scores.add_(torch.stack(biases)).mul_(SHARPNESS))
 
     def _regress(self, scores: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A ridge regression on the guesses, scaled so that each class's own images score one.
@@ -103,8 +103,8 @@ class Spreading:
         """
         guesses = scores / scores.amax(dim=2, keepdim=True).clamp(min=1e-30)
         # Powers of tiny scores would be subnormal numbers, which a CPU computes very slowly.
-        guesses.masked_fill_(guesses < 1e-3, 0)
-        guesses = guesses * guesses.square().square()  # makes them nearly one class
+        F.threshold(guesses, 1e-3, 0, inplace=True)
+        guesses *= guesses.square().square_()  # makes them nearly one class
         guesses /= guesses.sum(dim=2, keepdim=True).clamp(min=1)
         guesses[: len(known)] = known
         counts = guesses.sum(dim=0)
@@ -119,3 +119,9 @@ class Spreading:
     def _spread(self, sources: Tensor, start: Tensor, steps: int) -> Tensor:
         spread = self._graph.spread(sources.flatten(1), steps, _ONWARD, start.flatten(1))
         return spread.view_as(sources)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """In place, over the classes. PyTorch's own takes four times as long when they are few."""
+    powers = logits.sub_(logits.amax(dim=-1, keepdim=True)).exp_()
+    return powers.div_(powers.sum(dim=-1, keepdim=True))
