@@ -4,7 +4,7 @@ import pytest
 import torch
 from learners import cross_validate, self_training
 
-from fewlabel.classify import graph
+from fewlabel.classify import graph, suggest
 from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.calibration import calibration_error, inverse_temperature
 from fewlabel.classify.estimate import measure
@@ -43,8 +43,22 @@ def test_suggestions_find_a_class_that_has_no_label():
     assert min(rows) >= 20 and "2" in [labels[row - 20] for row in rows]
 
 
-def test_identical_images_still_give_distinct_suggestions():
-    assert len(set(rows_to_label(torch.ones(9, 4), [], 5, seed=0))) == 5
+def test_a_kind_too_rare_for_the_sample_is_suggested_once(monkeypatch):
+    monkeypatch.setattr(suggest, "_SAMPLE", 600)
+    features, labels = blobs([20_000] * 4 + [10], noise=0.2)
+    odd = labels.index("0")
+    features[odd] = 3 * torch.eye(features.shape[1])[-1]  # unlike any other, so of no kind
+    rows = rows_to_label(features, [], 30, seed=0)
+    (found,) = (row for row in rows if labels[row] == "4")
+    assert len(set(rows)) == 30 and odd not in rows
+    later = rows_to_label(features, ["4"], 30, seed=0, labelled=[found])
+    assert {labels[row] for row in later} == {"0", "1", "2", "3"}
+
+
+@pytest.mark.parametrize("count", [9, 2000])
+def test_identical_images_still_give_distinct_suggestions(count, monkeypatch):
+    monkeypatch.setattr(suggest, "_SAMPLE", 600)
+    assert len(set(rows_to_label(torch.ones(count, 4), [], 8, seed=0))) == 8
 
 
 @pytest.mark.parametrize("sizes", [[300, 300, 300], [1000, 100, 20]])

@@ -7,13 +7,16 @@ from dataclasses import asdict
 from itertools import compress, islice
 from typing import Any
 
+import torch
+
 from fewlabel.classify.shares import rows_to_audit
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.commands.summaries import skipped_summary
 from fewlabel.data.columns import AUDIT, RANDOM, SUGGESTED
+from fewlabel.data.embeddings import Rows, holds_embeddings, read_embeddings
 from fewlabel.data.images.band_statistics import measure_bands
 from fewlabel.data.images.decode import decode_each, decode_whole, none_readable
-from fewlabel.data.images.origins import Images, are_embeddings
+from fewlabel.data.images.origins import Images
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.labels.tables import write_table
 from fewlabel.data.scan import first, in_sample_order, scan
@@ -49,21 +52,26 @@ def run(options: SuggestOptions) -> Suggestions:
     if options.audit:
         task_for(columns.syntax).require("suggest --audit")
     tiling = options.tiling(saved_tiling(options.model))
-    images = scan(source, path_column=options.path_column, or_embeddings=True, tiling=tiling)
+    images: Images = (
+        read_embeddings(source, options.path_column)
+        if holds_embeddings(source)
+        else scan(source, path_column=options.path_column, tiling=tiling)
+    )
     if options.labels:
         labelled = read_labels(options.labels, images, source, columns)
-    free = {name: origin for name, origin in images.items() if name not in labelled.images}
-    if not free:
+    if not (free := [name for name in images if name not in labelled.images]):
         raise InputError(f"Every image in {source} has a label. Give other images, or no --labels.")
     # `audit` finds the chance that each image had of being drawn, so it must see the same answers.
     hardware = select_hardware(options.device, options.precision)
     store = FeatureStore(hardware, quick=not options.audit)
     if options.random:
-        names, considered = _at_random(free, options, store.skipped), len(free)
+        names, considered = _at_random(images, free, options, store.skipped), len(free)
     elif options.audit:
         names, considered = _for_audit(store, images, free, options)
+    elif isinstance(images, Rows):
+        names, considered = _among_embeddings(images, labelled, options), len(free)
     else:
-        names, considered = _chosen(store, images, labelled, options)
+        names, considered = _among_images(store, images, labelled, options)
     if len(names) < options.n:
         say(f"Only {len(names):,} readable images have no label.")
     if options.out:
@@ -74,12 +82,17 @@ def run(options: SuggestOptions) -> Suggestions:
     return Suggestions(names, considered, skipped_list(store.skipped))
 
 
-def _chosen(
+def _among_embeddings(table: Rows, labelled: Labelled, options: SuggestOptions) -> list[str]:
+    if options.names_model:
+        say(f"IMAGES holds embeddings, so {options.model} is not used.")
+    say(f"Choosing among {len(table) - len(labelled):,} embeddings.")
+    return _chosen(Features([*table], torch.from_numpy(table.held.items)), labelled, options)
+
+
+def _among_images(
     store: FeatureStore, images: Images, labelled: Labelled, options: SuggestOptions
 ) -> tuple[list[str], int]:
     """The names to label, and how many images they were chosen from."""
-    if are_embeddings(images) and options.names_model:
-        say(f"IMAGES holds embeddings, so {options.model} is not used.")
     images, deadline = in_sample_order(images, options.seed), _deadline(options)
     settings = settings_for(options.model, options.images, stack=options.stack, seed=options.seed)
     seconds = _INDEX_SHARE * (deadline - time.monotonic())
@@ -89,9 +102,9 @@ def _chosen(
     )
     free = {name: origin for name, origin in images.items() if name not in labelled.images}
     pool, others = index.read({n: free[n] for n in free if n in index.rows}), index.lacking(free)
-    # Beyond the index, images are read if the user gave time for that, or if it costs none.
+    # Beyond the index, images are read if the user gave time for that.
     wanted = _LEAST_CHOICE * options.n - len(pool.names)
-    if not (options.budget.limited or are_embeddings(images)):
+    if not options.budget.limited:
         others = first(others, max(wanted, 0))
     more = read_until(store, index.model, others, deadline, least=wanted, may_be_empty=True)
     if not (pool := Features.joined([pool, more])).names:
@@ -101,18 +114,29 @@ def _chosen(
             f"Choosing among an even sample of {len(pool.names):,} of the {len(free):,} "
             "unlabelled images. A longer --budget looks at more."
         )
-    every, probe = Features.joined([known, pool]), task_for(labelled.syntax).probe
-    labels, seed = labelled.of(known.names), options.seed
-    rows = on_first(rows_to_label)(every.features, labels, options.n, seed=seed, probe=probe)
-    return [every.names[row] for row in rows], len(pool.names)
+    return _chosen(Features.joined([known, pool]), labelled, options), len(pool.names)
+
+
+@on_first
+def _chosen(every: Features, labelled: Labelled, options: SuggestOptions) -> list[str]:
+    known = {name: row for row, name in enumerate(every.names) if name in labelled.labels}
+    rows = rows_to_label(
+        every.features,
+        labelled.of(known),
+        options.n,
+        seed=options.seed,
+        probe=task_for(labelled.syntax).probe,
+        labelled=[*known.values()],
+    )
+    return [every.names[row] for row in rows]
 
 
 def _for_audit(
-    store: FeatureStore, images: Images, free: Images, options: SuggestOptions
+    store: FeatureStore, images: Images, unlabelled: list[str], options: SuggestOptions
 ) -> tuple[list[str], int]:
     bundle = load_bundle(options.model)
     classifier, bundle = classifier_of(bundle), ready_for(bundle, images)
-    free = in_sample_order(free, options.seed)
+    free = in_sample_order({name: images[name] for name in unlabelled}, options.seed)
     pool = read_until(store, bundle, free, _deadline(options), least=_LEAST_CHOICE * options.n)
     # Images whose labels the model learnt from could not stand for others.
     pixels = digests(bundle, {name: free[name] for name in pool.names})
@@ -130,10 +154,13 @@ def _deadline(options: SuggestOptions) -> float:
     return budget.at(0.95) if budget.limited else budget.began + _USUAL_SECONDS
 
 
-def _at_random(free: Images, options: SuggestOptions, skipped: dict[str, str]) -> list[str]:
-    order = {name: free[name] for name in random.Random(options.seed).sample([*free], len(free))}
-    if are_embeddings(free):
-        return list(first(order, options.n))
+def _at_random(
+    images: Images, unlabelled: list[str], options: SuggestOptions, skipped: dict[str, str]
+) -> list[str]:
+    shuffled = random.Random(options.seed).sample(unlabelled, len(unlabelled))
+    if isinstance(images, Rows):  # each is readable
+        return shuffled[: options.n]
+    free, order = ({name: images[name] for name in own} for own in (unlabelled, shuffled))
     bands = measure_bands(free, options.bands, stack=options.stack)
     readable = decode_each(order, lambda origin: decode_whole(origin, side=8, bands=bands), skipped)
     if names := [name for name, _ in islice(readable, options.n)]:

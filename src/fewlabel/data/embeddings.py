@@ -1,14 +1,15 @@
 """Embeddings that the user already has, which `fit`, `suggest` and `predict` take for images."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewlabel.data.columns import LABEL_NAMES, VAGUE_NAMES, plain
 from fewlabel.data.frames import columns_of, find_path_column, is_frame, is_series, key_columns
@@ -16,10 +17,31 @@ from fewlabel.data.images.kinds import is_image, is_npz
 from fewlabel.data.images.origins import Collection, Embedding, Images, InMemory, first_embedding
 from fewlabel.errors import InputError, first_line, some_of
 from fewlabel.results import Embeddings
+from fewlabel.runtime.progress import track
 
 _VECTOR_NAMES = ("embedding", "embeddings")  # of a frame's column that has a vector in each cell
 _NO_FEATURES = (*LABEL_NAMES, *VAGUE_NAMES, "group", "y")
 _FEWEST_BESIDE_PATHS = 16  # columns of floats; fewer are taken for notes on the images
+_BLOCK = 4096  # rows that are checked at once
+
+
+@dataclass(frozen=True, eq=False)
+class Rows(Mapping[str, Embedding]):
+    """Embeddings by name. There may be millions, so each is made only when it is asked for."""
+
+    held: InMemory  # the array [N, D]
+    places: dict[str, int]
+    have_paths: bool
+    columns: tuple[str, ...] | None
+
+    def __getitem__(self, name: str) -> Embedding:
+        return Embedding(self.held, self.places[name], self.have_paths, self.columns)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
 
 
 @dataclass(frozen=True)
@@ -52,14 +74,14 @@ def holds_embeddings(source: Collection) -> bool:
     return bool(getattr(items, "ndim", 1)) and _is_vector(next(iter(rows), None))
 
 
-def read_embeddings(source: Collection, path_column: str | None) -> dict[str, Embedding]:
+def read_embeddings(source: Collection, path_column: str | None) -> Rows:
     """Each row, by the path of its image if that is given, and otherwise by its place."""
     try:
         table = (
             _from_file(source) if isinstance(source, Path) else _given(source.items, path_column)
         )
-        with np.errstate(over="ignore"):
-            vectors = np.array(table.rows, dtype=np.float32)
+        with np.errstate(over="ignore"):  # no copy is made of what PyTorch can use as it is
+            vectors = np.require(table.rows, np.float32, ["C", "A", "W", "E"])
     except InputError:
         raise
     except (ValueError, TypeError, EOFError, BadZipFile) as error:
@@ -69,17 +91,24 @@ def read_embeddings(source: Collection, path_column: str | None) -> dict[str, Em
         ) from error
     if vectors.ndim != 2 or not vectors.size:
         raise InputError(f"The embeddings have the shape {list(vectors.shape)}. Give [N, D].")
-    has_paths = table.paths is not None
-    keys = table.paths if has_paths else range(len(vectors))
+    keys = range(len(vectors)) if table.paths is None else table.paths
     names = [os.fsdecode(key) if isinstance(key, bytes) else str(key) for key in keys]
-    if not len(vectors) == len(names) == len(set(names)):
+    places = {name: row for row, name in enumerate(names)}
+    if not len(vectors) == len(names) == len(places):
         raise InputError(
             f"Give each of the {len(vectors):,} embeddings a path of its own, or none."
         )
-    if broken := [names[row] for row in np.flatnonzero(~np.isfinite(vectors).all(axis=1))]:
+    if broken := [names[row] for row in _not_finite(vectors)]:
         raise InputError(f"The embeddings {some_of(broken)} hold NaN or infinity. Drop those rows.")
-    held = InMemory(vectors)
-    return {name: Embedding(held, row, has_paths, table.columns) for row, name in enumerate(names)}
+    return Rows(InMemory(vectors), places, table.paths is not None, table.columns)
+
+
+def _not_finite(vectors: NDArray[np.float32]) -> Iterator[int]:
+    with track("Reading") as update:
+        for start in range(0, len(vectors), _BLOCK):
+            block = vectors[start : start + _BLOCK]
+            yield from (start + np.flatnonzero(~np.isfinite(block).all(axis=1))).tolist()
+            update(start + len(block), len(vectors))
 
 
 def require_labels_apart(images: Images, labels: Collection, label_column: str | None) -> None:
@@ -90,10 +119,10 @@ def require_labels_apart(images: Images, labels: Collection, label_column: str |
         raise InputError(f"The labels' column {name!r} is among the embeddings. Drop it from them.")
 
 
-def mapped(file: Path) -> Any:
+def mapped(file: Path, mode: Literal["r", "c"] = "r") -> Any:
     """A .npy file's array, which is not read until it is used."""
     try:
-        return np.load(file, mmap_mode="r", allow_pickle=False)
+        return np.load(file, mmap_mode=mode, allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(
             f"{file} is not an array of numbers ({first_line(error)}). Save it with numpy.save."
@@ -102,7 +131,7 @@ def mapped(file: Path) -> Any:
 
 def _from_file(file: Path) -> _Table:
     if file.suffix.lower() == ".npy":
-        return _Table(mapped(file))
+        return _Table(mapped(file, "c"))  # as if writable, which PyTorch asks for
     with file.open("rb") as opened, np.lib.npyio.NpzFile(opened) as arrays:
         if "embeddings" not in arrays:
             raise InputError(

@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from fewlabel.data.embeddings import holds_embeddings, mapped, read_embeddings
 from fewlabel.data.frames import images_in, is_frame, is_series
 from fewlabel.data.images.archives import members
@@ -164,10 +166,10 @@ def _from_items(items: object) -> dict[str, Origin]:
 
 def in_sample_order(images: Images, seed: int) -> dict[str, Origin]:
     """Reorder so that any first part is an even sample, with each subfolder in proportion."""
-    names = list(images)
+    names, origins = list(images), list(images.values())
     offset, golden_ratio = random.Random(seed).random(), (5**0.5 - 1) / 2
-    order = sorted(range(len(names)), key=lambda index: (offset + index * golden_ratio) % 1)
-    return {names[index]: images[names[index]] for index in order}
+    order = np.argsort((offset + np.arange(len(names)) * golden_ratio) % 1, kind="stable")
+    return {names[index]: origins[index] for index in order.tolist()}
 
 
 def first(images: Images, count: int) -> dict[str, Origin]:

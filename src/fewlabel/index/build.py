@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fewlabel.data.images.band_statistics import measure_bands
-from fewlabel.data.images.bands import PICTURES, Bands
+from fewlabel.data.images.bands import Bands
 from fewlabel.data.images.origins import Images, are_embeddings
 from fewlabel.data.scan import first
 from fewlabel.features.extract import Features
@@ -33,7 +33,7 @@ from fewlabel.storage.record import RunFolder, RunRecord, read_record
 from fewlabel.storage.training_run import TrainingRun
 
 QUICK_SECONDS = 60.0  # for an index whose command then reads all the other images too
-_MOST_ROWS = 20_000  # of features that need no whitening; the label step's time grows with them
+_MOST_ROWS = 20_000  # of features that need no whitening; more slow the label step, for no gain
 _EARLY_COUNTS = (32, 96, 256, 640, 1600)  # of the indexes that come before the full one
 _EARLY_SECONDS = 120.0  # the budget that chooses their image size
 _NOTHING = Afterwards()
@@ -74,7 +74,7 @@ def quick_index(
     images: Images, bands: BandOptions, settings: RunSettings, store: FeatureStore, seconds: float
 ) -> Index:
     """The index that `fit` or `label` left in the cache, or else one that takes so many seconds."""
-    measured = _measured(images, bands)
+    measured = measure_bands(images, bands.bands, stack=bands.stack)
     with _scratch_run(store) as run:
         cached = _cached(images, measured, settings, run, least_budget=0)
         return cached or build_index(images, measured, _frozen(settings, seconds), run)
@@ -84,7 +84,8 @@ def growing_indexes(
     images: Images, bands: BandOptions, settings: RunSettings, store: FeatureStore
 ) -> Iterator[Index]:
     """Indexes of more and more images. The first takes seconds, and the last is that of `fit`."""
-    measured, budget = _measured(images, bands), settings.length.budget.seconds
+    measured = measure_bands(images, bands.bands, stack=bands.stack)
+    budget = settings.length.budget.seconds
     with _scratch_run(store) as run:
         if cached := _cached(images, measured, settings, run, least_budget=budget):
             yield cached
@@ -137,8 +138,6 @@ def _earlier_count(model: Bundle) -> int:
 def _cached(
     images: Images, bands: Bands, settings: RunSettings, run: TrainingRun, *, least_budget: float
 ) -> Index | None:
-    if are_embeddings(images):
-        return None
     key = index_key(images, bands, settings, run.store)
     return load_index(key, images, run.store, run.folder, least_budget=least_budget)
 
@@ -147,12 +146,6 @@ def _frozen(settings: RunSettings, seconds: float) -> RunSettings:
     """For an index that is wanted soon: no adapting, and one view of each image."""
     budget = replace(settings.length.budget, seconds=seconds)
     return replace(settings, length=Length(budget, steps=0), most_views=1)
-
-
-def _measured(images: Images, options: BandOptions) -> Bands:
-    if are_embeddings(images):
-        return PICTURES
-    return measure_bands(images, options.bands, stack=options.stack)
 
 
 @contextmanager

@@ -7,7 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from fewlabel.data.images.kinds import MOST_FILE_BYTES
-from fewlabel.data.images.origins import Images, Item, Origin, Window, content, file_of, size_of
+from fewlabel.data.images.origins import (
+    Images,
+    Item,
+    Origin,
+    Window,
+    content,
+    file_of,
+    first_embedding,
+    size_of,
+)
 
 SAMPLED = "sample "  # starts the digest of a collection that was too large to read whole
 _MOST_BYTES, _MOST_FILES = 1 << 30, 100_000  # that are read: some seconds' worth
@@ -25,6 +34,8 @@ def content_digest(images: Images) -> str:
     """A digest of every byte or, in a large collection, of every byte of an even sample."""
     origins = list(images.values())
     stride = math.ceil(sum(map(_share_of_limit, origins))) or 1
+    if stride > 1 and (embedding := first_embedding(images)):  # a table is read whole anyway
+        return hashlib.sha256(embedding.held.items).hexdigest()[:16]
     chosen, size = origins[::stride], math.ceil(len(origins) / stride / _READERS)
     with ThreadPoolExecutor(_READERS) as pool:
         parts = pool.map(_digest, (chosen[n * size : (n + 1) * size] for n in range(_READERS)))

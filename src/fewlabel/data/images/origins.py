@@ -58,7 +58,7 @@ class Series:
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Item:
     held: InMemory
     index: int
@@ -71,7 +71,7 @@ class Item:
         return item[0] if isinstance(item, tuple | list) else item
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Embedding(Item):
     """A row of features that the caller already has, in place of an image."""
 

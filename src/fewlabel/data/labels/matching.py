@@ -34,11 +34,10 @@ class Matcher:
         self, images: Images, paths: Iterable[str], *, folder: Path | None, beside: Path | None
     ) -> None:
         self._images, self._paths, self._folder, self._beside = images, paths, folder, beside
-        self._names = {composed(name): name for name in images}
 
     def find(self, path: str) -> list[str]:
         """The names that `path` may mean, by the surest rule that gives any."""
-        if name := self._names.get(composed(path)):
+        if name := path if path in self._images else self._names.get(composed(path)):
             return [name]
         remote = path_in_url(path)
         plain = remote or path
@@ -112,6 +111,10 @@ class Matcher:
             if found:
                 return found
         return []
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {composed(name): name for name in self._images}
 
     @cached_property
     def _folder_name(self) -> str:

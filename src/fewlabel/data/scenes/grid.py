@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-from fewlabel.data.images.origins import Images, Scene, Window
+from fewlabel.data.images.origins import Images, Scene, Window, are_embeddings
 from fewlabel.data.scenes.tiling import Tiling
 
 
@@ -96,7 +96,7 @@ def grid_for(name: str, scene: Scene, tiling: Tiling) -> Grid:
 def by_grid(images: Images) -> dict[Grid, dict[str, Window]]:
     """The windows among `images`, scene by scene."""
     found = defaultdict[Grid, dict[str, Window]](dict)
-    for name, origin in images.items():
+    for name, origin in () if are_embeddings(images) else images.items():  # there may be millions
         if isinstance(origin, Window) and isinstance(origin.grid, Grid):
             found[origin.grid][name] = origin
     return dict(found)
