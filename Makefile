@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test types unit docs bench gpu
+.PHONY: install demo test types unit docs bench bundle gpu
 
 install: .venv/installed
 
@@ -30,10 +30,19 @@ docs: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/speed.py
 
-gpu: .venv/installed-dev
-	$(BIN)/python -c "import torch, sys; torch.cuda.is_available() or sys.exit('No CUDA GPU here.')"
-	$(BIN)/pytest -q tests/test_fast_paths.py tests/test_contract.py
-	$(BIN)/python benchmarks/speed.py --batch-size 192 --out runs/bench-gpu
+# For a GPU node with no network: the project and its wheels, as dist/fewlabel-gpu.tar.gz.
+# If the node has another Python, add for example OPTIONS="--python-version 3.12".
+bundle: .venv/installed-dev
+	rm -rf wheels
+	$(BIN)/python benchmarks/bundle.py wheels $(OPTIONS)
+	mkdir -p dist
+	git ls-files | tar --create --gzip --file dist/fewlabel-gpu.tar.gz --files-from - wheels
+
+# It uses the node's own Python and torch, and writes runs/gpu/gpu.json.
+gpu:
+	test -d wheels || $(MAKE) bundle OPTIONS=
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target runs/gpu/site wheels/*.whl
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/runs/gpu/site $(PYTHON) benchmarks/gpu.py runs/gpu $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
