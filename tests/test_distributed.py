@@ -74,6 +74,9 @@ def test_a_shared_fit_learns_what_one_process_does(name, steps, two, dinov2, dat
     )
     if steps:
         assert shared["training"]["loss"] == pytest.approx(alone["training"]["loss"], rel=1e-3)
+    else:  # the whitening is of every image's features and views, and the classifier of the graph
+        weights = (load_file(run / "model.safetensors") for run in (tmp_path, two[2] / name))
+        torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
     assert shared["reading"] == alone["reading"]
     assert shared["result"]["estimate"] == pytest.approx(alone["result"]["estimate"])
     assert shared["result"]["votes"] == pytest.approx(alone["result"]["votes"], abs=0.01)
