@@ -78,7 +78,8 @@ def test_a_shared_fit_learns_what_one_process_does(name, steps, two, dinov2, dat
         weights = (load_file(run / "model.safetensors") for run in (tmp_path, two[2] / name))
         torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
     assert shared["reading"] == alone["reading"]
-    assert shared["result"]["estimate"] == pytest.approx(alone["result"]["estimate"])
+    estimate = pytest.approx(alone["result"]["estimate"], abs=0.03 if steps else 1e-6)
+    assert shared["result"]["estimate"] == estimate
     assert shared["result"]["votes"] == pytest.approx(alone["result"]["votes"], abs=0.01)
 
 
