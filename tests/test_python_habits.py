@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import fewlabel
+from fewlabel.data import embeddings
+from fewlabel.data.images import fingerprints
 from fewlabel.data.images.origins import InMemory
 from fewlabel.data.labels.labelled import Labelled, read_labels
 from fewlabel.data.scan import scan
@@ -109,11 +111,21 @@ def test_a_file_of_embeddings_serves_the_command_line(cli):
 
 
 def test_a_first_suggestion_from_embeddings_covers_the_classes():
-    assert sorted(TRUTH[int(row)] for row in fewlabel.suggest(None, VECTORS, n=3).paths) == [
-        0,
-        1,
-        2,
-    ]
+    rows = fewlabel.suggest(None, VECTORS, n=3).paths
+    assert sorted(TRUTH[int(row)] for row in rows) == [0, 1, 2]
+
+
+def test_every_row_of_a_large_table_is_checked_and_hashed(monkeypatch):
+    monkeypatch.setattr(embeddings, "_BLOCK", 100)
+    monkeypatch.setattr(fingerprints, "_MOST_BYTES", 1000)
+    changed = VECTORS.copy()
+    changed[251, 0] += 1
+    tables = (scan(InMemory(each), or_embeddings=True) for each in (VECTORS, changed))
+    before, after = map(fingerprints.content_digest, tables)
+    assert before != after and not before.startswith(fingerprints.SAMPLED)
+    changed[251, 0] = np.inf
+    with pytest.raises(fewlabel.InputError, match="'251' hold NaN or infinity"):
+        fewlabel.suggest(None, changed)
 
 
 def test_the_estimator_takes_embeddings():

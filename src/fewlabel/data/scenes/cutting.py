@@ -1,28 +1,24 @@
 """Cutting a collection's large images into windows. No window is read until it is wanted."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from heapq import nlargest
 from itertools import islice
 from statistics import median_low
+from typing import TypeVar
 
 from fewlabel.data.images.decode import decoded_or_reason, none_readable, reason_for
 from fewlabel.data.images.kinds import is_only_a_scene
-from fewlabel.data.images.origins import (
-    Images,
-    Origin,
-    Scene,
-    Window,
-    are_embeddings,
-    size_of,
-)
+from fewlabel.data.images.origins import Images, Origin, Scene, Window, size_of
 from fewlabel.data.scenes.emptiness import windows_with_content
 from fewlabel.data.scenes.grid import Grid, by_grid, grid_for, scale_for
 from fewlabel.data.scenes.readers import KEPT_BYTES, Picture, Unreadable, open_scene
 from fewlabel.data.scenes.tiling import NewTiling, Tiling
 from fewlabel.errors import InputError, counted, some_of
 from fewlabel.runtime.progress import say
+
+Given, Found = TypeVar("Given"), TypeVar("Found")
 
 MOST_WINDOWS = 5_000_000  # their names and places take about 2 GB
 # An image is far larger than the model's input at so many times its side. A map seldom has one
@@ -35,7 +31,7 @@ _STRAY = 8  # a scene whose pixels are so many times the usual size does not set
 
 def cut(images: Images, tiling: Tiling, *, small_too: bool = False) -> dict[str, Origin]:
     """The windows of each image, row by row. One that fits a window stays, unless `small_too`."""
-    scenes = {name: _scene_or_reason(origin) for name, origin in images.items()}
+    scenes = {name: _or_reason(open_scene, origin) for name, origin in images.items()}
     readable = {name: scene for name, scene in scenes.items() if isinstance(scene, Scene)}
     if not readable:
         raise none_readable(images, {name: str(reason) for name, reason in scenes.items()})
@@ -84,8 +80,6 @@ def cutting_note(images: Images) -> str:
 
 def large_image_notes(images: Images, image_size: int) -> list[str]:
     """A note if the first images or the largest files hold one that loses most of its detail."""
-    if are_embeddings(images):
-        return []
     names = [n for n in islice(images, _WEIGHED) if not isinstance(images[n], Window)]
     largest = nlargest(_MEASURED, names, key=lambda name: size_of(images[name]) or 0)
     for name in dict.fromkeys([*largest, *names[:_MEASURED]]):
@@ -101,9 +95,9 @@ def large_image_notes(images: Images, image_size: int) -> list[str]:
     return []
 
 
-def _scene_or_reason(origin: Origin) -> Scene | str:
+def _or_reason(read: Callable[[Given], Found], given: Given) -> Found | str:
     try:
-        return open_scene(origin)
+        return read(given)
     except InputError:  # a package is missing
         raise
     except Exception as error:  # decoders raise all sorts on a damaged file
@@ -112,12 +106,8 @@ def _scene_or_reason(origin: Origin) -> Scene | str:
 
 def _windows(grid: Grid) -> dict[str, Origin]:
     source = grid.scene.source
-    try:
-        kept = windows_with_content(grid)
-    except InputError:  # a package is missing
-        raise
-    except Exception as error:  # decoders raise all sorts on a damaged file
-        return {grid.name: _unreadable(source, reason_for(error))}
+    if isinstance(kept := _or_reason(windows_with_content, grid), str):
+        return {grid.name: _unreadable(source, kept)}
     if not kept.any():
         reason = f"its {counted(kept.size, 'window')} would hold mostly {grid.scene.emptiness}"
         return {grid.name: _unreadable(source, reason)}
