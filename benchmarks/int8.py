@@ -7,8 +7,8 @@ that `predict` has. No test image is read.
 """
 
 import argparse
-import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,8 @@ from fewlabel.options.learning import FitOptions
 from fewlabel.recipes.settings import resolve_settings
 from fewlabel.runtime.hardware import select_hardware
 
+AMPLE_SECONDS = 1e6
+
 
 def compare(train: Path, args) -> dict:
     every = scan(train)
@@ -32,9 +34,11 @@ def compare(train: Path, args) -> dict:
     labels, truth = (np.array([n.partition("/")[0] for n in part]) for part in (taught, judged))
     options = FitOptions(train, {}, Path(), steps=0, image_size=args.image_size, seed=0)
     quick, found = FeatureStore(select_hardware(), quick=True), {}
-    for name, store in {"floats": quick.exact(), "int8": quick}.items():
-        index = quick_index(taught, options, resolve_settings(options), store, math.inf)
-        new, found[name] = quick.exact().read(index.model, judged).features, []
+    # Not `quick.exact()`, whose index the cache would hand to `quick` as well.
+    floats = FeatureStore(replace(quick.hardware, may_use_int8=False))
+    for name, store in {"floats": floats, "int8": quick}.items():
+        index = quick_index(taught, options, resolve_settings(options), store, AMPLE_SECONDS)
+        new, found[name] = floats.read(index.model, judged).features, []
         for draw in range(args.draws):
             order = np.random.default_rng(draw).permutation(len(labels))
             rows = np.concatenate([order[labels[order] == c][:SHOTS] for c in np.unique(labels)])
