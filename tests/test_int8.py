@@ -16,6 +16,8 @@ from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.int8 import Int8Block, error
 from fewlabel.models.joined import Ensemble
 from fewlabel.models.preprocessing import Preprocessing
+from fewlabel.models.resnet import Int8BasicBlock, ResNet
+from fewlabel.runtime.batch_norm import batch_norms
 from fewlabel.runtime.hardware import select_hardware
 
 pytestmark = pytest.mark.skipif(
@@ -60,10 +62,41 @@ def test_no_sum_overflows_with_the_largest_bytes(shape):
 def test_it_is_close_to_float32_and_no_image_affects_another(vit, overflow, monkeypatch):
     monkeypatch.setattr(int8, "_pairs_overflow", overflow)
     images, quick = images_for(vit), quantised.in_int8(vit)
-    assert in_integers(quick) == [False, True, True, True] and not any(in_integers(vit.encoder))
+    assert in_integers(quick) == [True] * 4 and not any(in_integers(vit.encoder))
     layers = (Ensemble([(vit.spec, each)])(images) for each in (quick, vit.encoder))
     assert 0 < error(*layers) < 0.15
     assert 0 < error(quick(images), vit.encoder(images)) < 0.15
+    alone = quick(torch.cat([images[:1], 50 * images[1:]]))[0]
+    torch.testing.assert_close(alone, quick(images)[0])
+
+
+def test_the_class_token_alone_comes_out_as_it_does_among_all(vit):
+    quick, images = quantised.in_int8(vit), images_for(vit)
+    torch.testing.assert_close(quick(images), quick.forward_intermediates(images)[0])
+
+
+@pytest.mark.parametrize("side", [1, 3])
+def test_no_sum_of_a_convolution_overflows(side):
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(64, 32, side).requires_grad_(False)
+    layer.weight.copy_(torch.rand_like(layer.weight) ** 8)[::2] *= -1
+    given = int8.Bytes(torch.zeros(64), torch.ones(64), 0, torch.full((64,), 255.0))
+    maps = torch.full((2, 64, 9, 9), 255, dtype=torch.uint8)
+    found = int8.Convolution(layer, given)(maps)
+    torch.testing.assert_close(found, layer(maps.float()), rtol=1e-5, atol=1e-3)
+
+
+@torch.no_grad()
+def test_a_resnet_is_close_to_float32_and_no_image_affects_another(monkeypatch):
+    monkeypatch.setattr("fewlabel.models.resnet._WIDTHS", (8, 16, 32, 64))
+    torch.manual_seed(0)
+    resnet, pictures = ResNet("resnet18", 3).eval(), quantised._drawn_pictures(3, 64) - 0.5
+    for norm in batch_norms(resnet):
+        norm.weight.uniform_(0.5, 1), norm.bias.normal_(std=0.1), norm.running_var.uniform_(1, 2)
+    quick, images = resnet.in_int8(pictures[:12]), pictures[12:]
+    assert sum(isinstance(each, Int8BasicBlock) for each in quick.modules()) == 8
+    found, exact = (each.forward_intermediates(images)[1] for each in (quick, resnet))
+    assert all(0 < error(found[layer], exact[layer]) < 0.15 for layer in resnet.layers)
     alone = quick(torch.cat([images[:1], 50 * images[1:]]))[0]
     torch.testing.assert_close(alone, quick(images)[0])
 
@@ -72,7 +105,7 @@ def test_a_block_with_an_outlier_stays_in_floats(vit):
     mlp = vit.encoder.blocks[2].mlp
     mlp.fc1.bias[0], mlp.fc2.weight[:, 0] = 5000, 0
     quick, images = quantised.in_int8(vit), images_for(vit)
-    assert in_integers(quick) == [False, True, False, True]
+    assert in_integers(quick) == [True, True, False, True]
     assert error(quick(images), vit.encoder(images)) < 0.15
 
 

@@ -16,6 +16,7 @@ from fewlabel.models.encoder import Encoder
 from fewlabel.models.int8 import error
 
 _PICTURES, _PATCHES, _LEAST_SIZE = 12, 8, 32
+_SIZE_FOR_CONVNETS = 112  # px, at which the last stage still has a few cells
 _FEWEST_WEIGHTS = 10_000_000  # in a smaller network, the matrix products are too little of the time
 _MOST_ERROR = 0.35  # DINOv2-small has about half of it
 
@@ -52,6 +53,7 @@ def _copy(bundle: Bundle) -> _Copy | None:
     if (known := _COPIES.get(encoder)) and known.made_from == made_from:
         return known
     size = encoder.patch_size * max(_PATCHES, _LEAST_SIZE // encoder.patch_size)
+    size = size if encoder.patch_size > 1 else _SIZE_FOR_CONVNETS
     pictures = preprocessing.normalise(_drawn_pictures(encoder.channels, size))
     known_pictures, others = pictures.split(_PICTURES)
     with torch.autocast("cpu", enabled=False):

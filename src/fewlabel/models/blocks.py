@@ -9,7 +9,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """From each head's queries, keys and values [B, heads, N, D / heads] to [B, N, D]."""
     if q.device.type == "cpu" and q.dtype == torch.bfloat16:
         # The fused CPU kernel is the slower one in bfloat16, most of all backwards.
-        mixed = (q @ k.mT).mul_(q.shape[-1] ** -0.5).softmax(dim=-1) @ v
+        scores = (q * q.shape[-1] ** -0.5) @ k.contiguous().mT
+        mixed = scores.softmax(dim=-1) @ v
     else:
         mixed = F.scaled_dot_product_attention(q, k, v)
     return mixed.transpose(1, 2).flatten(2)

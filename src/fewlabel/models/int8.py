@@ -1,4 +1,4 @@
-"""A ViT's blocks in 8-bit integers, for encoders that take no gradient, on x86 CPUs.
+"""Layers, and a ViT's blocks, in 8-bit integers, for encoders that take no gradient, on x86 CPUs.
 
 The range of every activation is fixed beforehand, on drawn pictures. So no image affects another,
 and most of the rounding happens inside the norms and oneDNN's matrix products.
@@ -6,6 +6,7 @@ R rows of tokens, D width.
 """
 
 import copy
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -22,6 +23,7 @@ _GELU_FLOOR = 0.17  # GELU is never below minus this
 _MARGIN = 1.3  # real images reach further than the drawn ones
 # How much of a channel's range moves into the weights, as in SmoothQuant (Xiao et al. 2023).
 _SMOOTHING = 0.8
+_SMOOTHING_OF_MAPS, _MARGIN_OF_MAPS = 0.6, 1.6  # the same two, for a convnet
 _MOST_BLOCK_ERROR = 0.15  # a block with outliers has more, and stays in floats
 
 
@@ -48,18 +50,35 @@ class Bytes:
         mean, zero = seen.mean(dim=0), int((_GELU_FLOOR / step).ceil())
         return cls(torch.zeros_like(mean), step.expand_as(mean), zero, mean)
 
+    @classmethod
+    def after_relu(cls, maps: Tensor, weight: Tensor) -> "Bytes":
+        """For a convolution's input [B, D, H, W]. Zero stays zero, as its padding needs."""
+        mean, reach = maps.mean(dim=(0, 2, 3)), maps.amax(dim=(0, 2, 3)) + 1e-6
+        reach = reach.clamp(min=reach.mean())  # real images wake channels that drawn ones do not
+        needed = weight.abs().amax(dim=(0, 2, 3)) + 1e-6
+        steps = reach**_SMOOTHING_OF_MAPS / needed ** (1 - _SMOOTHING_OF_MAPS)
+        steps *= (reach / steps).max() * _MARGIN_OF_MAPS / 255
+        return cls(torch.zeros_like(mean), steps, 0, mean)
+
+
+def _in_levels(weight: Tensor, bias: Tensor, given: Bytes) -> tuple[Tensor, Tensor, Tensor]:
+    """`weight` [outputs, ..., D] as signed bytes, each output's scale, and the bias to go with."""
+    scaled = (weight * given.steps).flatten(1)
+    scales = _largest_to_store(scaled).clamp(min=1e-20) / 127
+    levels = (scaled / scales[:, None]).round()
+    rounded = (levels * scales[:, None]).view(weight.shape) / given.steps
+    # The mean input gets the exact answer, whatever the rounding did to the weights.
+    missed = weight @ given.mean - rounded @ (given.mean - given.centre)
+    bias = bias + missed.reshape(len(bias), -1).sum(dim=1)
+    return levels.view(weight.shape).to(torch.int8), scales, bias
+
 
 class Product:
     """A linear layer whose input comes as `given`."""
 
     def __init__(self, weight: Tensor, bias: Tensor, given: Bytes) -> None:
-        scaled = weight * given.steps
-        self.scales = _largest_to_store(scaled).clamp(min=1e-20) / 127
-        levels = (scaled / self.scales[:, None]).round()
-        rounded = levels * self.scales[:, None] / given.steps
-        # The mean input gets the exact answer, whatever the rounding did to the weights.
-        self.bias = bias + weight @ given.mean - rounded @ (given.mean - given.centre)
-        self.packed = torch.ops.onednn.qlinear_prepack(levels.to(torch.int8), None)
+        levels, self.scales, self.bias = _in_levels(weight, bias, given)
+        self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
         self.zero, self.zeros = given.zero, torch.zeros(len(weight), dtype=torch.int64)
 
     def _operands(self, rows: Tensor) -> tuple[object, ...]:
@@ -70,40 +89,68 @@ class Product:
             *self._operands(rows), self.bias, 1.0, 0, dtype, "none", [], ""
         )
 
-    def through_gelu(self, rows: Tensor, wanted: Bytes) -> Tensor:
-        step = float(wanted.steps[0])
+    def through_gelu(self, rows: Tensor, wanted: Bytes | None) -> Tensor:
+        """In floats, if no bytes are `wanted`."""
+        output = (float(wanted.steps[0]), wanted.zero, None) if wanted else (1.0, 0, torch.float32)
         return torch.ops.onednn.qlinear_pointwise(
-            *self._operands(rows), self.bias, step, wanted.zero, None, "gelu", [], "none"
+            *self._operands(rows), self.bias, *output, "gelu", [], "none"
         )
+
+
+class Convolution:
+    """It takes maps as `given`. It gives floats, or after a ReLU the bytes that are `wanted`."""
+
+    def __init__(self, layer: nn.Conv2d, given: Bytes, wanted: Bytes | None = None) -> None:
+        assert layer.bias is not None
+        steps = wanted.steps if wanted else torch.ones_like(layer.bias)
+        weight = layer.weight.permute(0, 2, 3, 1) / steps[:, None, None, None]
+        levels, scales, bias = _in_levels(weight, layer.bias / steps, given)
+        shape = layer.stride, layer.padding, layer.dilation, layer.groups
+        packed = torch.ops.onednn.qconv_prepack(
+            levels.permute(0, 3, 1, 2).contiguous(), scales, 1.0, 0, *shape, None
+        )
+        zeros = torch.zeros(len(bias), dtype=torch.int64)
+        output = (None, "relu") if wanted else (torch.float32, "none")
+        self._operands = 1.0, 0, packed, scales, zeros, bias, *shape, 1.0, 0, *output, (), ""
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        return torch.ops.onednn.qconv_pointwise(maps, *self._operands)
 
 
 class Int8Block(nn.Module):
     """`seen` has what each of the block's linear layers was given."""
 
-    def __init__(self, block: Block, seen: dict[nn.Module, Tensor]) -> None:
+    def __init__(
+        self, block: Block, seen: dict[nn.Module, Tensor], *, ends_in_floats: bool = False
+    ) -> None:
         super().__init__()
         qkv, proj, fc1, fc2 = block.attn.qkv, block.attn.proj, block.mlp.fc1, block.mlp.fc2
         first, mixed, second = (Bytes.by_channel(seen[n], n.weight) for n in (qkv, proj, fc1))
-        self.heads, self.hidden = block.attn.heads, Bytes.after_gelu(seen[fc2])
+        self.heads = block.attn.heads
         self.norm1, self.norm2 = _giving(block.norm1, first), _giving(block.norm2, second)
         # Attention takes a mean of the values, so they can be in the next layer's steps already.
         weight, bias, values = qkv.weight.clone(), qkv.bias.clone(), slice(-len(mixed.steps), None)
         weight[values] /= mixed.steps[:, None]
         bias[values] = (bias[values] - mixed.centre) / mixed.steps
         self.qkv, self.fc1 = Product(weight, bias, first), Product(fc1.weight, fc1.bias, second)
-        self.proj = _branch_end(proj, block.ls1.gamma, mixed)
-        self.fc2 = _branch_end(fc2, block.ls2.gamma, self.hidden)
+        self.proj = Product(*_scaled(proj, block.ls1.gamma), mixed)
+        self.hidden = None if ends_in_floats else Bytes.after_gelu(seen[fc2])
+        end = _scaled(fc2, block.ls2.gamma)
+        self.fc2: Callable[[Tensor], Tensor] = (
+            Product(*end, self.hidden).to_floats if self.hidden else lambda x: F.linear(x, *end)
+        )
 
     def forward(self, tokens: Tensor, *, class_only: bool = False) -> Tensor:
-        B, N, D = tokens.shape
+        B, N, _ = tokens.shape
         dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
-        stream = tokens.reshape(-1, D).float()
-        qkv = self.qkv.to_floats(_rounded(self.norm1(stream)), dtype)
-        mixed = attend(*qkv.view(B, N, 3, self.heads, -1).permute(2, 0, 3, 1, 4))
-        mixed = _rounded(mixed.reshape(-1, D).float().add_(_MIDDLE + 0.5))
-        stream = self.proj.to_floats(mixed).add_(stream)
-        hidden = self.fc1.through_gelu(_rounded(self.norm2(stream)), self.hidden)
-        return self.fc2.to_floats(hidden).add_(stream).view(B, N, D)
+        qkv = self.qkv.to_floats(to_bytes(self.norm1(tokens.float())), dtype)
+        q, k, v = qkv.view(B, N, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        if class_only:
+            q, tokens = q[:, :, :1], tokens[:, :1]
+        mixed = to_bytes(attend(q, k, v).float().add_(_MIDDLE + 0.5))
+        stream = self.proj.to_floats(mixed).add_(tokens)
+        hidden = self.fc1.through_gelu(to_bytes(self.norm2(stream)), self.hidden)
+        return stream.add_(self.fc2(hidden))
 
 
 def _giving(norm: nn.LayerNorm, wanted: Bytes) -> nn.LayerNorm:
@@ -114,13 +161,15 @@ def _giving(norm: nn.LayerNorm, wanted: Bytes) -> nn.LayerNorm:
     return norm
 
 
-def _branch_end(layer: nn.Linear, gamma: Tensor | None, given: Bytes) -> Product:
+def _scaled(layer: nn.Linear, gamma: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of a branch's last layer, with its LayerScale in them."""
     scale = torch.ones_like(layer.bias) if gamma is None else gamma
-    return Product(layer.weight * scale[:, None], layer.bias * scale, given)
+    return layer.weight * scale[:, None], layer.bias * scale
 
 
-def _rounded(rows: Tensor) -> Tensor:
-    return rows.clamp_(0, 255).to(torch.int32).to(torch.uint8)  # quicker than in one step
+def to_bytes(levels: Tensor) -> Tensor:
+    """Rounded down. It changes `levels`."""
+    return levels.clamp_(0, 255).to(torch.int16).to(torch.uint8)  # quicker than in one step
 
 
 def _largest_to_store(weight: Tensor) -> Tensor:
@@ -147,14 +196,13 @@ def _pairs_overflow() -> bool:
 def quantised_blocks(blocks: nn.ModuleList, tokens: Tensor) -> nn.ModuleList:
     """`blocks`, with those that bear it in integers. `tokens` [B, N, D] are the first one's input.
 
-    The first stays as it is: in DINOv2, its rounding would cost more than all the others'.
+    The first one's last layer stays in floats: in DINOv2, it would lose as much as all the others.
     """
-    chosen, tokens = nn.ModuleList(blocks[:1]), blocks[0](tokens)
-    for block in blocks[1:]:
+    chosen = nn.ModuleList()
+    for block in blocks:
         exact, seen = _with_inputs(block, tokens)
-        quick = Int8Block(cast(Block, block), seen)
-        is_close = error(_pooled(quick(tokens)), _pooled(exact)) < _MOST_BLOCK_ERROR
-        chosen.append(quick if is_close else block)
+        quick = Int8Block(cast(Block, block), seen, ends_in_floats=not chosen)
+        chosen.append(quick if is_close(_pooled(quick(tokens)), _pooled(exact)) else block)
         tokens = exact
     return chosen
 
@@ -162,6 +210,11 @@ def quantised_blocks(blocks: nn.ModuleList, tokens: Tensor) -> nn.ModuleList:
 def error(rounded: Tensor, exact: Tensor) -> float:
     """How far rounding moves features [B, D], for how far they lie apart."""
     return float((rounded - exact).norm() / (exact - exact.mean(dim=0)).norm())
+
+
+def is_close(rounded: Tensor, exact: Tensor) -> bool:
+    """Whether a block bears integers, by its pooled outputs [B, D]."""
+    return error(rounded, exact) < _MOST_BLOCK_ERROR
 
 
 def _pooled(tokens: Tensor) -> Tensor:

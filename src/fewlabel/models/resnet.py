@@ -3,14 +3,18 @@
 The default model has one, and importing timm would take longer than all else that `predict` does.
 """
 
+import copy
 from collections import OrderedDict
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval as fused
 
 from fewlabel.models.encoder import Layer, PixelMaskedEncoder, TimmModel, last_stages, mean_cell
+from fewlabel.models.int8 import Bytes, Convolution, is_close, to_bytes
 
 RESNET_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3)}  # in each stage
 _WIDTHS = (64, 128, 256, 512)
@@ -42,6 +46,27 @@ class BasicBlock(nn.Module):
             kept = F.dropout(torch.ones_like(branch[:, :1, :1, :1]), self.drop, self.training)
             branch = branch * kept
         return self.act2(branch + self.downsample(maps))
+
+
+class Int8BasicBlock(nn.Module):
+    """A block whose convolutions are in integers, within the ranges that `maps` reach.
+
+    The residual sum stays in floats, so that the rounding does not pile up.
+    """
+
+    def __init__(self, block: BasicBlock, maps: Tensor) -> None:
+        super().__init__()
+        first, second = fused(block.conv1, block.bn1), fused(block.conv2, block.bn2)
+        given = Bytes.after_relu(maps, first.weight)
+        hidden = Bytes.after_relu(first(maps).relu(), second.weight)
+        self.steps = given.steps[:, None, None]
+        self.conv1, self.conv2 = Convolution(first, given, hidden), Convolution(second, hidden)
+        self.downsample = Convolution(fused(*block.downsample), given) if block.downsample else None
+
+    def forward(self, maps: Tensor) -> Tensor:
+        given = to_bytes((maps / self.steps).add_(0.5))
+        branch = self.conv2(self.conv1(given))
+        return branch.add_(self.downsample(given) if self.downsample else maps).relu_()
 
 
 class ResNet(PixelMaskedEncoder):
@@ -90,6 +115,24 @@ class ResNet(PixelMaskedEncoder):
     def drop_paths(self, rate: float) -> None:
         for depth, block in enumerate(self._blocks):
             block.drop = rate * depth / (len(self._blocks) - 1)
+
+    def in_int8(self, pictures: Tensor) -> "ResNet":
+        conv, norm, relu, pool, *stages = self.model
+        # The stem stays in floats. With the pooling first, the ReLU has a quarter of the work.
+        model = nn.Sequential(fused(cast(nn.Conv2d, conv), cast(nn.BatchNorm2d, norm)), pool, relu)
+        maps = model(pictures.contiguous(memory_format=torch.channels_last))
+        for stage in stages:
+            chosen = nn.Sequential()
+            for block in stage.children():
+                quick, exact = Int8BasicBlock(cast(BasicBlock, block), maps), block(maps)
+                chosen.append(
+                    quick if is_close(mean_cell(quick(maps)), mean_cell(exact)) else block
+                )
+                maps = exact
+            model.append(chosen)
+        other = copy.copy(self)
+        other._modules = {"model": model}
+        return other
 
     def to_timm(self, image_size: int) -> TimmModel:
         return TimmModel(self.name, {}, self.model.state_dict())

@@ -94,10 +94,18 @@ def _integer_products_work() -> bool:
             torch.ops.onednn.qlinear_pointwise, rows, 1.0, 1, packed, scales, zeros, bias, 1.0, 0
         )
         floats, rounded = product(torch.float32, "none", [], ""), product(None, "gelu", [], "none")
+        shape = [1, 1], [0, 0], [1, 1], 1  # stride, padding, dilation and groups
+        packed = torch.ops.onednn.qconv_prepack(
+            weight[..., None, None], scales, 1.0, 0, *shape, None
+        )
+        maps = torch.ops.onednn.qconv_pointwise(
+            rows[..., None, None] - 1, 1.0, 0, packed, scales, zeros, bias, *shape,
+            1.0, 0, None, "relu", [], "",
+        )  # fmt: skip
     except (AttributeError, RuntimeError, TypeError):
         return False
     expected = 4 * (3 - 1) + 1  # which GELU leaves as it is
-    return bool((floats == expected).all() and (rounded == expected).all())
+    return all((each == expected).all() for each in (floats, rounded, maps))
 
 
 class ResizingOnCpu(TorchFunctionMode):
