@@ -1,7 +1,6 @@
 """Answering one class wherever that is needed to miss at most a given share of it."""
 
 import math
-from dataclasses import replace
 
 import scipy  # which imports its parts only as they are used
 import torch
@@ -24,7 +23,8 @@ def bound_misses(classifier: Classifier, name: str, max_miss: float) -> Classifi
             "again, with at least two labels of each class."
         )
     number = classifier.classes.index(name)
-    is_own, chances = held.truth == number, held.probabilities[:, number]
+    is_own = held.truth == number if held.present is None else held.present[:, number]
+    chances = held.probabilities[:, number]
     # Related images, and the several answers for one image, count as one together.
     _, groups, sizes = held.group[is_own].unique(return_inverse=True, return_counts=True)
     if not (rank := _affordable_rank(len(sizes), max_miss)):
@@ -32,9 +32,11 @@ def bound_misses(classifier: Classifier, name: str, max_miss: float) -> Classifi
     ordered, order = chances[is_own].sort()
     counts = (1 / sizes.double())[groups[order]].cumsum(dim=0)
     threshold = float(ordered[int((counts <= rank - 1 + 1e-9).sum())])
-    is_flagged = ((chances >= threshold) | (held.predicted == number))[~is_own]
-    false_alarms = float(is_flagged.double().mean()) if len(is_flagged) else 0.0
-    return replace(classifier, miss_bound=MissBound(number, threshold, false_alarms))
+    labels = classifier.bounded(MissBound(number, threshold, 0.0)).answers(
+        held.probabilities[~is_own]
+    )[0]
+    flagged = sum(name in classifier.syntax.classes_in(label) for label in labels)
+    return classifier.bounded(MissBound(number, threshold, flagged / max(len(labels), 1)))
 
 
 def describe_bound(classifier: Classifier, max_miss: float) -> str:

@@ -1,7 +1,7 @@
 """The saved classifier, with its alarm and the held-out answers that say how far to trust it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -95,7 +95,8 @@ class Answers:
     weight: Tensor  # [M] the share of the collection that each stands for
     row: Tensor  # [M] which labelled image
     group: Tensor  # [M] related images share a number
-    probabilities: Tensor | None = None  # [M, classes], where an image has one class
+    probabilities: Tensor | None = None  # [M, classes]
+    present: Tensor | None = None  # [M, classes] the truth, where an image can have several
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,9 @@ class Classifier:
         if bound is None:
             return numbers
         return torch.where(probabilities[:, bound.number] >= bound.threshold, bound.number, numbers)
+
+    def bounded(self, bound: MissBound) -> "Classifier":
+        return replace(self, miss_bound=bound)
 
     def predict(self, features: Tensor) -> list[str]:
         return self.answers(self.probabilities(features))[0]
@@ -223,6 +227,12 @@ class MultiLabelClassifier(Classifier):
         given = probabilities >= self.thresholds
         labels = [self.syntax.label_of(compress(self.classes, row)) for row in given.tolist()]
         return labels, probabilities.where(given, 1 - probabilities).prod(dim=1)
+
+    def bounded(self, bound: MissBound) -> Classifier:
+        thresholds = self.thresholds.clone()
+        thresholds[bound.number].clamp_(max=bound.threshold)
+        lowered = replace(bound, threshold=float(thresholds[bound.number]))
+        return replace(self, thresholds=thresholds, miss_bound=lowered)
 
     def guesses(self, features: Tensor) -> list[tuple[float, str]]:
         labels, confidences = self.answers(self.probabilities(features[None]))

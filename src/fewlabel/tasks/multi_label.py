@@ -36,7 +36,6 @@ _MEASURER = "`fit` as --test"
 _USE_ONNX = "Use --format onnx, which holds its thresholds too."
 # What rests on one class an image, with what to do instead.
 _INSTEAD = {
-    "--max-miss": "Use --probabilities, and set that class's threshold yourself.",
     "audit": f"To measure it, label a sample from `suggest --random`, and run: {_MEASURE}",
     "suggest --audit": "Use --random, and give that sample to `fit` as --test.",
     "--class-weights": "Drop it: each class is fitted by itself, and has its own threshold.",

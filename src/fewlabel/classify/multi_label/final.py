@@ -101,13 +101,15 @@ def fit_and_estimate(
         score = Outcomes(classes, chances, chances >= classifier.thresholds, own).f1().accuracy
         return CurvePoint(round(statistics.fmean(len(fold.rest) for fold in splits)), score)
 
+    answers = _answers(predicted, labels, confidence, groups)
+    answers = replace(answers, probabilities=probabilities, present=truth)
     points = [point(splits[:CURVE_FOLDS], by_fold[:CURVE_FOLDS])] if curve else []
     for share in CURVE_SHARES if curve else ():
         fewer = [_thinned(fold, share, seed) for fold in splits[:CURVE_FOLDS]]
         points.append(point(fewer, learner.logits(fewer)))
     return replace(
         fitted,
-        classifier=replace(classifier, held_out=_answers(predicted, labels, confidence, groups)),
+        classifier=replace(classifier, held_out=answers),
         estimate=overall.f1(),
         balanced_estimate=overall.mean_f1(measured),
         recall=scores.recall,
