@@ -51,6 +51,15 @@ def test_a_heat_map_peaks_on_the_mark_in_the_images_own_pixels(marked, cli, tmp_
     assert "overlaps" in cli(*words[:-1], root / "test" / "heat").err
 
 
+def test_heat_maps_come_from_the_pass_that_answers(marked, tmp_path, monkeypatch):
+    run, images = marked[0] / "run", marked[0] / "test" / "marked"
+    plain = fewlabel.predict(run, images)
+    monkeypatch.setattr("fewlabel.commands.predict.answer_images", None)
+    drawn = fewlabel.predict(run, images, heatmaps=tmp_path)
+    assert (drawn.paths, drawn.labels) == (plain.paths, plain.labels)
+    assert drawn.confidences == pytest.approx(plain.confidences, abs=0.01)
+
+
 def test_a_heat_maps_name_stays_inside_its_folder(marked, tmp_path, monkeypatch):
     monkeypatch.chdir(marked[0] / "train")
     paths = ["../test/good/001.png", str(marked[0] / "test/good/002.png")]

@@ -1,6 +1,7 @@
 """Several classes an image: reading the labels, the scores, and one small run from end to end."""
 
 import csv
+import io
 import json
 import shutil
 from pathlib import Path
@@ -263,6 +264,25 @@ def test_onnx_gives_the_same_classes(run, tmp_path):
     assert (present == truth).mean() > 0.9
 
 
+def test_max_miss_lowers_one_classes_threshold_and_leaves_the_others(tmp_path):
+    random = np.random.default_rng(0)
+    truth = random.random((1200, 2)) < 0.3
+    vectors = np.hstack([truth, np.zeros((1200, 4))]) * 1.5 + random.normal(size=(1200, 6))
+    labels = [[name for name, has in zip("ab", row, strict=True) if has] for row in truth[:200]]
+    fewlabel.fit(vectors[:200], labels, tmp_path, multi_label=True, report=False)
+    plain, bounded = (
+        fewlabel.predict(tmp_path, vectors[200:], max_miss=each) for each in (None, {"a": 0.1})
+    )
+    before, after = (
+        np.array([[name in label.split(";") for name in "ab"] for label in each.labels])
+        for each in (plain, bounded)
+    )
+    has = truth[200:, 0]
+    assert after[has, 0].mean() >= 0.9 > before[has, 0].mean()
+    assert (after[:, 1] == before[:, 1]).all()
+    assert bounded.false_alarms == pytest.approx(after[~has, 0].mean(), abs=0.1)
+
+
 def test_what_needs_one_class_an_image_refuses(run, images, cli, tmp_path):
     labels, out = f"{run.model}/../labels.csv", ["--out", tmp_path / "out"]
     for words in (
@@ -298,6 +318,11 @@ def test_the_page_ticks_classes_and_saves_them_together(run, images, tmp_path):
         page.goto(address)
         ticked = page.locator("#classes [aria-pressed=true] span")
         expect(ticked).to_have_text(["blue", "red"], timeout=60_000)  # the guess
+        page.keyboard.press("?")
+        evidence = page.locator("#stage img[src*='/evidence']")
+        expect(evidence).to_have_js_property("naturalWidth", 16, timeout=60_000)
+        shown = page.request.get(evidence.evaluate("image => image.src")).body()
+        assert np.array(Image.open(io.BytesIO(shown)))[..., 2].max() < 150  # the image's is 170
         page.keyboard.type("12")
         page.wait_for_timeout(400)  # with no pause, the digits would begin a name
         page.keyboard.type("sky")

@@ -19,7 +19,7 @@ from fewlabel.data.labels.tables import write_table
 from fewlabel.data.scan import scan
 from fewlabel.data.scenes.grid import empty_windows
 from fewlabel.errors import InputError, counted, some_of
-from fewlabel.exporting.heat_maps import require_drawable, with_heat_maps
+from fewlabel.exporting.heat_maps import answer_with_heat_maps, require_drawable
 from fewlabel.exporting.maps.writing import require_mappable, write_maps
 from fewlabel.exporting.sorting import require_sortable, sorted_into
 from fewlabel.features.answers import answer_images
@@ -75,10 +75,13 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
             overwrite=options.overwrite,
         )
     store, bundle = FeatureStore(hardware), ready_for(bundle, images)
+    drawn = options.heatmaps and answer_with_heat_maps(
+        options.heatmaps, bundle, classifier, hardware, images
+    )
     predictions = predict_from_answers(
         classifier,
-        answer_images(store, bundle, classifier, images),
-        store.skipped,
+        drawn.answered if drawn else answer_images(store, bundle, classifier, images),
+        drawn.skipped if drawn else store.skipped,
         least,
         familiar_only=bool(options.max_error or options.min_confidence),
         probabilities=options.probabilities,
@@ -88,8 +91,8 @@ def predict(bundle: Bundle, hardware: Hardware, options: ModelPredictOptions) ->
             "Warning: these images have drifted from those that the model learnt from, so its "
             "confidence and error rates may not hold. `fewlabel audit` measures them."
         )
-    if options.heatmaps:
-        predictions = with_heat_maps(options.heatmaps, bundle, hardware, images, predictions)
+    if drawn:
+        predictions = replace(predictions, x=drawn.x, y=drawn.y)
     folder = options.sort_into
     with sorted_into(folder, images, predictions, classifier.syntax) if folder else nullcontext():
         if options.out:

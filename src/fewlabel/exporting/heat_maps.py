@@ -1,22 +1,22 @@
 """A picture for each image, which shows where the model found its answer."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch.nn.functional as F
-from PIL import Image
+import torch
 from torch import Tensor
 
-from fewlabel.data.images.decode import decode_within
-from fewlabel.data.images.origins import Collection, Images
+from fewlabel.data.images.decode import decode_within, none_readable
+from fewlabel.data.images.origins import Collection, Images, Origin
 from fewlabel.data.images.preview import Viewer
 from fewlabel.errors import InputError
 from fewlabel.exporting.sorting import file_names
-from fewlabel.features.extract import encoder_inputs
-from fewlabel.features.heat import evidence_map, lit
+from fewlabel.features.answers import Answered, from_features
+from fewlabel.features.extract import Features, encoder_inputs
+from fewlabel.features.heat import lit, spread_over, with_evidence
 from fewlabel.models.bundle import Bundle
-from fewlabel.results import Predictions
+from fewlabel.models.classifier import Classifier
 from fewlabel.runtime.files import atomic, require_apart, require_writable
 from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.process_group import on_first
@@ -36,41 +36,50 @@ def require_drawable(folder: Path, source: Collection, bundle: Bundle, *, overwr
         raise InputError(f"{folder} already has pictures. Add --overwrite, or choose another.")
 
 
+@dataclass(frozen=True)
+class Drawn:
+    answered: Answered
+    x: list[int]  # of each map's peak
+    y: list[int]
+    skipped: dict[str, str]
+
+
 @on_first
-def with_heat_maps(
-    folder: Path, bundle: Bundle, hardware: Hardware, images: Images, predictions: Predictions
-) -> Predictions:
-    """Write the pictures, and add the peak of each."""
-    classifier, encoder = bundle.classifier, bundle.encoder.to(hardware.device).eval()
-    assert classifier
-    labels = dict(zip(predictions.paths, predictions.labels, strict=True))
-    files, peaks = _files(predictions.paths), dict[str, tuple[int, int]]()
+def answer_with_heat_maps(
+    folder: Path, bundle: Bundle, classifier: Classifier, hardware: Hardware, images: Images
+) -> Drawn:
+    """Write a picture for each readable image, from the same pass that gives its answer."""
+    encoder, files = bundle.encoder.to(hardware.device).eval(), _files([*images])
+    hardware = replace(hardware, float16=False)  # which could overflow
+    parts, peaks, skipped = [], list[tuple[int, int]](), dict[str, str]()
     with track("Heat maps") as update:
-        for names, batch in encoder_inputs(bundle, {n: images[n] for n in labels}, hardware, {}):
-            for name, inputs in zip(names, batch, strict=True):
-                answer = next(iter(classifier.syntax.classes_in(labels[name])), None)
-                if (heat := evidence_map(encoder, classifier, inputs, answer)) is None:
-                    raise InputError(
-                        "--heatmaps cannot look inside this model's encoder. Leave it out."
-                    )
-                whole = decode_within(images[name], side=_LONGEST_EDGE, bands=bundle.bands)
-                picture = Viewer(bundle.bands).of_pixels(whole.pixels)
-                spread = _spread_over(picture, heat, bundle.preprocessing.crop)
-                peaks[name] = _peak(spread, whole.shape)
-                with atomic(folder / files[name]) as partial:
-                    lit(picture, spread.clamp(0, 1)).save(partial, "PNG", compress_level=1)
-            update(len(peaks), len(labels))
-    x, y = zip(*(peaks[name] for name in predictions.paths), strict=True)
-    return replace(predictions, x=[*x], y=[*y])
+        for names, batch in encoder_inputs(bundle, images, hardware, skipped):
+            with hardware.autocast():
+                features, maps = with_evidence(encoder, classifier, batch)
+            parts.append(from_features(classifier, Features(names, features)))
+            for name, heat in zip(names, maps, strict=True):
+                peaks.append(_draw(folder / files[name], images[name], heat, bundle))
+            update(len(peaks), len(images))
+    if not parts:
+        raise none_readable(images, skipped)
+    answered = Answered(
+        [name for part in parts for name in part.names],
+        torch.cat([part.probabilities for part in parts]),
+        torch.cat([part.anomaly_scores for part in parts]),
+    )
+    return Drawn(answered, [x for x, _ in peaks], [y for _, y in peaks], skipped)
 
 
-def _spread_over(picture: Image.Image, heat: Tensor, crop: float | None) -> Tensor:
-    """The heat [H, W] of each pixel. It is nil outside a model's central square."""
-    width, height = picture.size
-    seen = (max(1, round(crop * min(picture.size))),) * 2 if crop else (height, width)
-    top, left = (height - seen[0]) // 2, (width - seen[1]) // 2
-    smooth = F.interpolate(heat[None, None], seen, mode="bicubic")[0, 0]
-    return F.pad(smooth, (left, width - seen[1] - left, top, height - seen[0] - top))
+def _draw(file: Path, origin: Origin, heat: Tensor | None, bundle: Bundle) -> tuple[int, int]:
+    """Returns the peak. The picture is finer than the model's input, so it is decoded for this."""
+    if heat is None:
+        raise InputError("--heatmaps cannot look inside this model's encoder. Leave it out.")
+    whole = decode_within(origin, side=_LONGEST_EDGE, bands=bundle.bands)
+    picture = Viewer(bundle.bands).of_pixels(whole.pixels)
+    spread = spread_over(picture, heat, bundle.preprocessing.crop)
+    with atomic(file) as partial:
+        lit(picture, spread.clamp(0, 1)).save(partial, "PNG", compress_level=1)
+    return _peak(spread, whole.shape)
 
 
 def _peak(heat: Tensor, shape: tuple[int, int]) -> tuple[int, int]:

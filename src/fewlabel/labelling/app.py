@@ -53,6 +53,7 @@ def make_app(
     fit: Callable[[FitOptions], FitResult] | None = None,
 ) -> Flask:
     root, presenter, lock = f"/{token}", Presenter(session), threading.Lock()
+    evidence_lock = threading.Lock()  # one at a time, and no answer waits for it
     mimetypes.add_type("text/javascript", ".js")  # Windows may say otherwise, and modules need it
     app = Flask(__name__, static_url_path=f"{root}/static")
     # Without the check of the host, another site could reach us by pointing its name here.
@@ -120,6 +121,19 @@ def make_app(
             mimetype="image/jpeg",
             headers={"Cache-Control": "private, max-age=3600"},
         )
+
+    @app.get(f"{root}/image/<int:number>/evidence")
+    def evidence(number: int) -> Response:
+        """Where the model has no guess, or must not sway the answer, this is the plain image."""
+        (name,) = presenter.names([number])
+        decode = partial(session.viewer.whole, longest=_LONGEST_EDGES["large"])
+        if isinstance(picture := decoded_or_reason(decode, session.images[name]), str):
+            abort(422, picture)
+        with lock:
+            is_blind, own = session.is_blind(name), session.guesses_with_own()
+        with evidence_lock:
+            lit = None if is_blind else session.suggester.evidence(name, picture, own=own)
+        return Response(as_jpeg(lit or picture, quality=92), mimetype="image/jpeg")
 
     @app.post(f"{root}/<any(answer, change, clear, skip):verb>")
     def on_images(verb: str) -> Json:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,7 +20,8 @@ from fewlabel.data.labels.labelled import Labelled
 from fewlabel.data.scan import first
 from fewlabel.errors import first_line
 from fewlabel.features.digests import digests
-from fewlabel.features.extract import Features
+from fewlabel.features.extract import Features, encoder_inputs
+from fewlabel.features.heat import lit, spread_over, with_evidence
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.index import Index
 from fewlabel.labelling.assessment import Assessment, assess
@@ -185,6 +187,22 @@ class Suggester:
             if all(each in classes for each in classifier.syntax.classes_in(label))
         ]
         return found if found and found[0].label == best[0][1] else []
+
+    def evidence(self, name: str, picture: Image.Image, *, own: bool) -> Image.Image | None:
+        """The image's `picture`, lit where it speaks for the model's guess, if there is one."""
+        state, hardware = self._state, self._store.hardware
+        model, classifier = state.pool and state.pool.index.model, state.assessment.classifier
+        if own and self._own:
+            model, classifier = self._own, self._own.classifier
+        if not (model and classifier):
+            return None
+        encoder = model.encoder.to(hardware.device).eval()
+        for _, batch in encoder_inputs(model, {name: self._images[name]}, hardware, {}):
+            if (heat := with_evidence(encoder, classifier, batch)[1][0]) is not None:
+                return lit(
+                    picture, spread_over(picture, heat, model.preprocessing.crop).clamp(0, 1)
+                )
+        return None
 
     def similar(self, examples: Sequence[str]) -> list[str]:
         state = self._state

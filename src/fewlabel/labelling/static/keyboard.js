@@ -4,7 +4,7 @@ import { clear, redo, skip, undo } from "./actions.js";
 import { choose, giveMarked, giveTyped, moveMark } from "./choices.js";
 import { $ } from "./dom.js";
 import { findSimilar } from "./grids.js";
-import { back, selectAllOrNone, toggleZoom } from "./navigation.js";
+import { back, selectAllOrNone, toggleEvidence, toggleZoom } from "./navigation.js";
 import { page, update } from "./page.js";
 import { areTouched, saveNone } from "./ticks.js";
 
@@ -79,7 +79,7 @@ function actionFor(event) {
   const keyed = page.state.classes.find((each) => each.key === key);
   if (keyed) return answering(event, () => onDigit(event, keyed.name, earlier));
   if (key === "-" && page.state.toggles) return answering(event, saveNone);
-  return { ArrowRight: skip, Delete: clear, " ": toggleZoom, "+": findSimilar, "/": () => $("typed").focus() }[key];
+  return { ArrowRight: skip, Delete: clear, " ": toggleZoom, "?": toggleEvidence, "+": findSimilar, "/": () => $("typed").focus() }[key];
 }
 
 document.addEventListener("pointerdown", () => (digits = null));

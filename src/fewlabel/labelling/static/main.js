@@ -27,6 +27,7 @@ const BUTTONS = {
   similar: findSimilar,
   all: navigation.selectAllOrNone,
   zoom: navigation.toggleZoom,
+  evidence: navigation.toggleEvidence,
   deselect: navigation.deselect,
   dismiss: navigation.dismiss,
   skip: actions.skip,

@@ -33,6 +33,8 @@ export function toggleZoom() {
   update({ zoomed: page.zoomed ? null : item });
 }
 
+export const toggleEvidence = () => update({ evidence: !page.evidence });
+
 export const dismiss = () => update({ failure: "" });
 
 // One step back from wherever the user is.

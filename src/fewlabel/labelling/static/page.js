@@ -9,6 +9,7 @@ export const page = {
   gallery: null, // those of the view "review"
   selected: new Map(), // images by id, in either of these views
   zoomed: null, // the image that is magnified
+  evidence: false, // whether a single image glows where it speaks for the model's guess
   typed: "",
   marked: 0, // which of the classes on offer Enter gives
   ticks: new Map(), // with --multi-label, those that the user has changed: see ticks.js

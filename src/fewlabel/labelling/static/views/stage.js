@@ -20,8 +20,10 @@ function picture(item, size) {
   return pictures.get(src);
 }
 
-function magnified(item) {
-  const image = element("img", { src: `image/${item.id}/full`, alt: item.name, onclick: toggleZoom });
+const uncached = (item, size) => element("img", { src: `image/${item.id}/${size}`, alt: item.name, onclick: toggleZoom });
+
+function magnified(item, size) {
+  const image = uncached(item, size);
   image.onload = () => {
     image.style.width = `${Math.max(image.naturalWidth, LEAST_ZOOMED_WIDTH)}px`;
     image.scrollIntoView({ block: "center", inline: "center" });
@@ -50,9 +52,12 @@ export function drawStage() {
   write("name", item?.name);
   write("origin", page.view === "review" ? item?.label : page.view === "one" ? item?.origin : "");
   if (!shown) return;
-  fill("stage", item ? [item.id, Boolean(page.zoomed)] : ending(), () => {
+  // The evidence changes with the model's guess, and an image of a random sample has none.
+  const evidence = page.evidence && item && !item.blind && `evidence?guess=${encodeURIComponent(item.guesses?.[0]?.label ?? "")}`;
+  fill("stage", item ? [item.id, Boolean(page.zoomed), evidence] : ending(), () => {
     if (!item) return [endingCard(ending())];
-    return [page.zoomed ? magnified(item) : picture(item, "large")];
+    if (page.zoomed) return [magnified(item, evidence || "full")];
+    return [evidence ? uncached(item, evidence) : picture(item, "large")];
   });
   if (!page.finished) page.queue.slice(0, 2 * AHEAD).forEach((next) => picture(next, "large"));
   for (const src of [...pictures.keys()].slice(0, -MOST_KEPT)) pictures.delete(src);
