@@ -2,8 +2,8 @@
 
 python benchmarks/left_out.py DATA WORK [--only NAME ...] [--images N] [--classes N]
 
-The default encoders read a sample of each collection, and a view of each image, once. Then, for each
-class that is left out, the whitening, the classifier and the alarm are fitted without it. A quarter
+The default encoders read a sample of each collection, and a view of each image. The whitening,
+the classifier and the alarm are then fitted without the class that is left out. A quarter
 of the other images are held out to count false alarms. Figures are percentages.
 """
 

@@ -6,7 +6,7 @@ from learners import cross_validate, self_training
 
 from fewlabel.classify import graph, suggest
 from fewlabel.classify.alarm import with_alarm
-from fewlabel.classify.calibration import calibration_error, inverse_temperature
+from fewlabel.classify.calibration import inverse_temperature
 from fewlabel.classify.estimate import measure
 from fewlabel.classify.final import fit_and_estimate
 from fewlabel.classify.folds import folds
@@ -89,6 +89,12 @@ def test_the_search_by_cells_finds_the_true_neighbours(monkeypatch):
     assert (graph.find_neighbours(vectors)[1] == exact).float().mean() > 0.98
 
 
+def calibration_error(confidences, right, bins=15):
+    """The expected gap between confidence and accuracy, over bins of equal width."""
+    own = (confidences * bins).long().clamp(max=bins - 1)
+    return torch.zeros(bins).index_add_(0, own, confidences - right.float()).abs().sum() / len(own)
+
+
 def test_calibration_finds_the_true_temperature_and_never_certainty():
     logits = 2 * torch.randn(4000, 5)
     truth = torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
@@ -96,7 +102,6 @@ def test_calibration_finds_the_true_temperature_and_never_certainty():
     clear = 5 * torch.eye(2).repeat(5, 1)
     factor = inverse_temperature(clear, clear.argmax(dim=1), images=10)
     assert (factor * clear).softmax(dim=1).max() == pytest.approx(11 / 12, abs=0.01)
-    assert calibration_error(torch.tensor([0.9, 0.9]), torch.tensor([1, 0])) == pytest.approx(0.4)
 
 
 def test_the_saved_classifier_is_calibrated():

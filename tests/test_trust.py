@@ -132,6 +132,16 @@ def test_the_estimate_holds_after_labelling_in_groups(singles, tmp_path):
     assert len(result.doubtful_labels) <= 3 and len(result.estimated_recall) == 7
 
 
+@pytest.mark.parametrize(("mark", "doubted"), [("no", ["0"]), ("yes", [])])
+def test_a_checked_label_is_not_doubted_again(mark, doubted, tmp_path):
+    truth = np.arange(30) % 2
+    np.save(tmp_path / "e.npy", 9 * np.eye(4)[truth] + np.random.default_rng(0).random((30, 4)))
+    lines = ["path,label,checked", f"0,c1,{mark}", *(f"{n},c{truth[n]}," for n in range(1, 30))]
+    (tmp_path / "l.csv").write_text("\n".join(lines))
+    result = fewlabel.fit(tmp_path / "e.npy", tmp_path / "l.csv", tmp_path / "run", report=False)
+    assert [doubt.path for doubt in result.doubtful_labels] == doubted
+
+
 def test_the_headline_gives_counts_and_leads_with_rare_classes():
     def said(counts, shares):
         return headline(wilson(0.9, 100), recall_intervals(counts), counts, shares, kind="test")

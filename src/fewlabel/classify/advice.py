@@ -22,7 +22,7 @@ _NEARLY_ALL = 0.98  # an interval that reaches lower cannot support "996 in 1,00
 _COMMANDS = {
     "label": "fewlabel label RUN IMAGES --labels LABELS",
     "sample": "fewlabel label RUN IMAGES --labels audit.csv --random",
-    "use": "fewlabel predict RUN IMAGES --out predictions.csv",
+    "use": "fewlabel predict RUN NEW_IMAGES --out predictions.csv",
 }
 _COMMANDS_FOR_EMBEDDINGS = _COMMANDS | {
     "label": "fewlabel suggest none EMBEDDINGS --labels LABELS --out next.csv",

@@ -20,10 +20,3 @@ def inverse_temperature(logits: Tensor, truth: Tensor, *, images: int) -> float:
     # The squared error, since under the log loss a single mislabelled image would decide it.
     errors = (confidences - right).square().mean(dim=1) + (confidences.mean(1) - right.mean()) ** 2
     return float(factors[errors.argmin()])
-
-
-def calibration_error(confidences: Tensor, right: Tensor, *, bins: int = 15) -> float:
-    """The expected gap between confidence and accuracy, over bins of equal width."""
-    own = (confidences * bins).long().clamp(max=bins - 1)
-    gaps = torch.zeros(bins).index_add_(0, own, confidences - right.float())
-    return float(gaps.abs().sum() / len(right))

@@ -56,4 +56,6 @@ def fit_spaces(
     groups, chosen = labelled.related(names), labelled.how_chosen(names)
     learner = task.learner(spaces, labelled.of(names), weights=weights, groups=groups)
     judged = task.fit_and_estimate(learner, groups, chosen, seed=seed, curve=curve)
-    return Fitted(labelled, judged, learner.votes())
+    is_checked = [name in labelled.checked for name in names]
+    doubts = [doubt for doubt in judged.doubts if not is_checked[doubt[0]]]
+    return Fitted(labelled, replace(judged, doubts=doubts), learner.votes())

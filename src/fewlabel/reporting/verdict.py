@@ -24,7 +24,8 @@ _BEFORE_AN_AUDIT = {
     "Draw a sample to test it on.": "fewlabel suggest RUN IMAGES --audit --out sample.csv",
     "Label that, and measure the model.": "fewlabel audit RUN IMAGES --labels sample.csv",
 }
-_AFTER_AN_AUDIT = {"Use the model.": "fewlabel predict RUN IMAGES --out predictions.csv"}
+_AFTER_AN_AUDIT = {"Use the model.": "fewlabel predict RUN NEW_IMAGES --out predictions.csv"}
+_FOR_THE_REST = "fewlabel predict RUN IMAGES --out predictions.csv"
 
 
 @dataclass(frozen=True)
@@ -164,9 +165,10 @@ def next_steps(
     if isinstance(result, FitResult):
         assert result.advice
         flags = task_of(result).wording.flags
-        commands = {
-            result.advice.text: command_for(result.advice, embeddings=of_embeddings, flags=flags)
-        }
+        command = command_for(result.advice, embeddings=of_embeddings, flags=flags)
+        commands = {result.advice.text: command}
+        if result.advice.action == "use" and has_unlabelled(result):
+            commands["Or label the rest of the images that it learnt from."] = _FOR_THE_REST
     run, sources = folder.resolve(), record.sources
     known = {"RUN": [str(run)], "RUN2": [f"{run}-fit"], "LABELS": ["more-labels.csv"]}
     if of_embeddings and sources and sources.images:

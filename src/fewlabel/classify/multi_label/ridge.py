@@ -20,6 +20,7 @@ from fewlabel.classify.spreading import unlabelled_weight
 from fewlabel.data.label_syntax import SEVERAL_CLASSES
 from fewlabel.losses.numerics import ridge, unit
 from fewlabel.models.classifier import MultiLabelClassifier
+from fewlabel.runtime.progress import track
 
 _BLENDED = 0.7  # the neighbours' share; the rest keeps what sets an image apart from them
 _LABELS_RIDGE, _IMAGES_RIDGE = 0.5, 1e-3  # the second is for each image
@@ -77,12 +78,13 @@ class BlendedRidge:
 
     def logits(self, splits: Sequence[Fold]) -> list[Tensor]:
         """For each fold's held images [M, C]. A class with no other label gets minus infinity."""
-        return [
-            self.fit(fold.rest)
-            .logits(self.features[fold.held])
-            .masked_fill(~self._has[fold.rest].any(dim=0), -torch.inf)
-            for fold in splits
-        ]
+        found = []
+        with track("Fitting") as update:
+            for fold in splits:
+                logits = self.fit(fold.rest).logits(self.features[fold.held])
+                found.append(logits.masked_fill(~self._has[fold.rest].any(dim=0), -torch.inf))
+                update(len(found), len(splits))
+        return found
 
     def _regress(self, rows: list[int], targets: Tensor) -> Tensor:
         """The weights [D, C] for centred unit features."""

@@ -29,7 +29,7 @@ _CHOICE_NAMES = ("choice", "choices")  # of the question in Label Studio's templ
 # What Label Studio and fewlabel write beside the answers.
 _BOOKKEEPING = (
     *("annotationid", "annotator", "createdat", "updatedat", "leadtime", "agreement", "history"),
-    *("id", "imageid", "", "url", "imageurl", "chosen", "previouslabel", "confidence"),
+    *("id", "imageid", "", "url", "imageurl", "chosen", "checked", "previouslabel", "confidence"),
     "anomalyscore",
 )
 _NO_CLASSES = (*VAGUE_NAMES, "index", "unnamed:0", "deleteflag")  # the last is Timelapse's

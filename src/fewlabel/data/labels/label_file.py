@@ -14,7 +14,7 @@ from fewlabel.data.labels.labelled import Labelled, match_rows
 from fewlabel.data.labels.matching import Matcher
 from fewlabel.data.labels.sheets import EXCEL_ERRORS, NoHeader, read_rows, text_layout
 from fewlabel.data.labels.tables import protect, unprotect, write_table
-from fewlabel.data.labels.values import is_blank, restored, spelling, visible
+from fewlabel.data.labels.values import is_blank, means_yes, restored, spelling, visible
 from fewlabel.errors import InputError
 from fewlabel.runtime.files import atomic
 
@@ -125,7 +125,7 @@ class LabelFile:
         return how if how in WAYS_CHOSEN else ""
 
     def is_checked(self, name: str) -> bool:
-        return not is_blank(self.cell(name, _CHECKED))
+        return means_yes(self.cell(name, _CHECKED))
 
     def refresh(self) -> None:
         if stamp(self.path) != self._stamp:

@@ -46,6 +46,7 @@ class Labelled:
     chosen: dict[str, str] = field(default_factory=dict)  # how, where the label file says
     copies: dict[str, str] = field(default_factory=dict)  # the image that each is a copy of
     syntax: LabelSyntax = ONE_CLASS
+    checked: frozenset[str] = frozenset()  # the images whose label is not to be doubted again
 
     def __len__(self) -> int:
         return len(self.images)
@@ -389,4 +390,5 @@ def _labelled(
         {name: rows[name][0].group for name in names if rows[name][0].group},
         {name: rows[name][0].chosen for name in names if rows[name][0].chosen},
         syntax=syntax,
+        checked=frozenset(name for name in names if rows[name][0].is_checked),
     )

@@ -25,7 +25,7 @@ from fewlabel.data.labels.exports import (
 from fewlabel.data.labels.header import Header, Line, cell_at, find_columns, with_label_column
 from fewlabel.data.labels.kin import group_in, guess_group_column
 from fewlabel.data.labels.tables import unprotect
-from fewlabel.data.labels.values import is_blank
+from fewlabel.data.labels.values import is_blank, means_yes
 from fewlabel.errors import InputError, counted, first_line, some_of
 from fewlabel.runtime.progress import say
 
@@ -57,6 +57,7 @@ class Row:
     group: str = ""
     chosen: str = ""
     is_predicted: bool = False  # by a model
+    is_checked: bool = False
 
 
 class NoHeader(InputError):
@@ -205,7 +206,8 @@ def _rows(source: object, lines: Iterable[Line], header: Header, columns: Column
             require_agreement(first_answers.setdefault(path, {*names}), {*names}, f"{start} {line}")
         is_from_model = is_from_model or bool(_FRACTION.fullmatch(confidence.strip()))
         about = header.group_in(cells), header.chosen_in(cells), not is_blank(confidence)
-        rows += [Row(line, path, name, *about) for name in names]
+        is_checked = means_yes(header.cell(cells, "checked"))
+        rows += [Row(line, path, name, *about, is_checked) for name in names]
         if note_columns and header.groups in ([], ["group"]):
             notes[path] = [str(names), *(cell_at(cells, at) for at in note_columns)]
     if header.confidence is not None and not is_from_model:  # a person's, such as high or 3

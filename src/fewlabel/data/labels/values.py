@@ -45,6 +45,10 @@ def is_blank(cell: str) -> bool:
     return cell.strip() in ("", "NA", "None", *MISSING)
 
 
+def means_yes(cell: str) -> bool:
+    return not is_blank(cell) and cell.strip().lower() not in ("no", "false", "0")
+
+
 def restored(labels: Collection[str]) -> dict[str, str]:
     """What each of a column's labels was before a tool changed it, if one did. A blank is none.
 
