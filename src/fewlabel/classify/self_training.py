@@ -12,6 +12,7 @@ from fewlabel.classify.space import Space
 from fewlabel.classify.spreading import Spreading
 from fewlabel.models.classifier import Classifier
 from fewlabel.options.values import ClassWeights
+from fewlabel.runtime.progress import track
 
 _MOST_SCORES = 1 << 23  # that are spread at once
 # A representation's vote grows e times for this much more of the retrieval score. The first starts
@@ -66,7 +67,7 @@ class SelfTraining:
     def fit(self, rows: Sequence[int] | None = None) -> Classifier:
         """A classifier from the labels of `rows`. Other labelled images teach it nothing."""
         rest = list(range(len(self.labels)) if rows is None else rows)
-        return next(self._classifiers([Fold(rest, [])]))
+        return next(self._voted([Fold(rest, [])]))
 
     def logits(self, splits: Sequence[Fold]) -> list[Tensor]:
         """For each fold's held images [M, classes], over all the classes in sorted order."""
@@ -80,8 +81,10 @@ class SelfTraining:
 
     def _classifiers(self, subsets: Sequence[Fold]) -> Iterator[Classifier]:
         at_once = max(1, _MOST_SCORES // (len(self.features) * len(set(self.labels))))
-        for start in range(0, len(subsets), at_once):
-            yield from self._voted(subsets[start : start + at_once])
+        with track("Fitting") as update:
+            for start in range(0, len(subsets), at_once):
+                update(start, len(subsets))
+                yield from self._voted(subsets[start : start + at_once])
 
     def _voted(self, subsets: Sequence[Fold]) -> Iterator[Classifier]:
         classes = sorted(set(self.labels))

@@ -195,7 +195,7 @@ def prepared_encoder(bundle: Bundle, hardware: Hardware) -> Encoder:
     if not hardware.int8:
         return encoder
     if not (quick := in_int8(bundle)):
-        raise InputError("--precision int8 is for ViTs, and this model is none. Leave it out.")
+        raise InputError("--precision int8 is for ViTs, ResNet-18 and ResNet-34. Leave it out.")
     return quick
 
 

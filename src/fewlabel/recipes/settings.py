@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewlabel.data.embeddings import holds_embeddings
 from fewlabel.data.images.kinds import Stack
 from fewlabel.data.images.origins import Collection
 from fewlabel.errors import InputError
@@ -94,7 +93,7 @@ def settings_for(model: str, images: Collection, *, stack: Stack | None, seed: i
     The default backbone stands for the default encoders, and a run's model is not adapted again.
     """
     is_run = Path(model, RUN_RECORD).expanduser().exists()
-    if model.lower() == "none" or holds_embeddings(images):
+    if model.lower() == "none":
         model, is_run, stack = DEFAULT_START, False, None
     init = "auto" if model == DEFAULT_START else model
     steps = 0 if is_run else None
