@@ -18,11 +18,11 @@ from trainers import scrambled
 import fewlabel
 from fewlabel.errors import InputError
 from fewlabel.features.extract import encoder_inputs
-from fewlabel.models.architectures import named_spec
+from fewlabel.models.architectures import load_encoder, named_spec
 from fewlabel.models.bundle import Bundle, load_bundle, save_bundle
 from fewlabel.models.encoder import LAST_PATCHES, PATCHES
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.models.timm_backbone import TimmSpec
+from fewlabel.models.timm_backbone import TimmBackbone, TimmSpec
 from fewlabel.models.vit import ViT
 from fewlabel.options import learning
 from fewlabel.runtime.hardware import select_hardware
@@ -228,6 +228,17 @@ def test_a_default_model_is_fetched_at_one_commit(name, dinov2, tmp_path, monkey
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     load_bundle(name)
     assert [len(each) for each in revisions] == [40]
+
+
+def test_our_resnet_gives_the_layers_and_stages_of_timms():
+    spec = TimmSpec(name="resnet18", channels=2)
+    theirs, images = scrambled(TimmBackbone(spec)), torch.randn(2, 2, 40, 40)
+    ours = load_encoder(spec, theirs.state_dict(), source="timm").eval()
+    assert not isinstance(ours, TimmBackbone)
+    with torch.no_grad():
+        found, expected = (each.forward_intermediates(images) for each in (ours, theirs))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(ours.stages(), theirs.stages())
 
 
 def outputs_of(encoder, names, images):

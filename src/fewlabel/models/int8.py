@@ -24,6 +24,7 @@ _MARGIN = 1.3  # real images reach further than the drawn ones
 # How much of a channel's range moves into the weights, as in SmoothQuant (Xiao et al. 2023).
 _SMOOTHING = 0.8
 _SMOOTHING_OF_MAPS, _MARGIN_OF_MAPS = 0.6, 1.6  # the same two, for a convnet
+_USUAL_ROWS = 1536  # told of none, oneDNN may lay the weights out anew for each batch
 _MOST_BLOCK_ERROR = 0.15  # a block with outliers has more, and stays in floats
 
 
@@ -78,7 +79,7 @@ class Product:
 
     def __init__(self, weight: Tensor, bias: Tensor, given: Bytes) -> None:
         levels, self.scales, self.bias = _in_levels(weight, bias, given)
-        self.packed = torch.ops.onednn.qlinear_prepack(levels, None)
+        self.packed = torch.ops.onednn.qlinear_prepack(levels, [_USUAL_ROWS, weight.shape[1]])
         self.zero, self.zeros = given.zero, torch.zeros(len(weight), dtype=torch.int64)
 
     def _operands(self, rows: Tensor) -> tuple[object, ...]:

@@ -5,6 +5,7 @@ The default model has one, and importing timm would take longer than all else th
 
 import copy
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import cast
 
@@ -38,14 +39,14 @@ class BasicBlock(nn.Module):
         self.downsample = nn.Sequential()
         if stride > 1:
             self.downsample.extend([_convolution(before, after, 1, stride), nn.BatchNorm2d(after)])
-        self.act2 = nn.ReLU()
+        self.act2 = nn.ReLU(inplace=True)
 
     def forward(self, maps: Tensor) -> Tensor:
         branch = self.bn2(self.conv2(self.bn1(self.conv1(maps)).relu_()))
         if self.drop:
             kept = F.dropout(torch.ones_like(branch[:, :1, :1, :1]), self.drop, self.training)
             branch = branch * kept
-        return self.act2(branch + self.downsample(maps))
+        return self.act2(branch.add_(self.downsample(maps)))
 
 
 class Int8BasicBlock(nn.Module):
@@ -92,22 +93,26 @@ class ResNet(PixelMaskedEncoder):
         return [each for each in self.modules() if isinstance(each, BasicBlock)]
 
     def features(self, images: Tensor) -> Tensor:
-        return self.forward_intermediates(images)[0]
+        *_, last = self._stage_outputs(images)
+        return mean_cell(last)
 
     @property
     def layers(self) -> list[Layer]:
         return last_stages(1 + len(_WIDTHS))  # timm counts the stem
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
-        *stem, one, two, three, four = self.model
-        maps, means = images.contiguous(memory_format=torch.channels_last), []
-        for layer in stem:
-            maps = layer(maps)
-        for stage in (one, two, three, four):
-            for block in stage.children():
-                maps = self._run(block, maps)
-            means.append(mean_cell(maps))
+        maps = self._stage_outputs(images.contiguous(memory_format=torch.channels_last))
+        means = [*map(mean_cell, maps)]
         return means[-1], dict(zip(self.layers, means, strict=True))
+
+    def _stage_outputs(self, maps: Tensor) -> Iterator[Tensor]:
+        for part in self.model:
+            if isinstance(part, nn.Sequential):
+                for block in part:
+                    maps = self._run(block, maps)
+                yield maps
+            else:  # of the stem
+                maps = part(maps)
 
     def stages(self) -> list[list[nn.Parameter]]:
         return [list(part.parameters()) for part in (self.model[:2], *self._blocks)]
