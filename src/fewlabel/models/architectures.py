@@ -9,40 +9,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fewlabel.errors import InputError, some_of
-from fewlabel.models import graph, transformers_weights
 from fewlabel.models.convnet import ConvNetSpec, named_convnet
-from fewlabel.models.encoder import Architecture, Encoder, Weights, band_shares
+from fewlabel.models.encoder import Architecture, Encoder, band_shares
+from fewlabel.models.graph import GraphSpec
 from fewlabel.models.identity import IdentitySpec
-from fewlabel.models.pretrained import Pretrained
-from fewlabel.models.timm_backbone import TimmSpec, named_timm, read_timm
+from fewlabel.models.timm_backbone import TimmSpec, named_timm
 from fewlabel.models.vit import VIT_SIZES, ViTSpec, named_vit
-from fewlabel.models.vit_weights import read_vit
-
-Reader = Callable[[Weights, dict[str, Any], str], Pretrained]  # from weights, config and name
 
 # What model.json may hold.
 SavedArchitecture = Annotated[
-    ViTSpec | ConvNetSpec | TimmSpec | graph.GraphSpec | IdentitySpec, Field(discriminator="kind")
+    ViTSpec | ConvNetSpec | TimmSpec | GraphSpec | IdentitySpec, Field(discriminator="kind")
 ]
-# Public weights, by the model_type in their config.json.
-READERS: dict[str, Reader] = {
-    "dinov2": read_vit,
-    "dinov2_with_registers": read_vit,
-    "vit_msn": read_vit,
-    "vit": read_vit,
-    "dinov3_vit": transformers_weights.read_dinov3,
-    **dict.fromkeys(("clip", "clip_vision_model"), transformers_weights.read_clip),
-    **dict.fromkeys(
-        ("siglip", "siglip_vision_model", "siglip2", "siglip2_vision_model"),
-        transformers_weights.read_siglip,
-    ),
-    **dict.fromkeys(
-        ("convnext", "convnextv2", "dinov3_convnext"), transformers_weights.read_convnext
-    ),
-    "resnet": transformers_weights.read_resnet,
-    "timm": read_timm,
-    graph.MODEL_TYPE: graph.read_graph,
-}
 # The recipe key `architecture`. timm comes last, since importing it takes seconds.
 _BY_NAME = (named_convnet, named_vit, named_timm)
 

@@ -45,6 +45,19 @@ def published_preprocessing(
     )
 
 
+def timm_preprocessing(
+    config: dict[str, Any], size: int, patch_size: int = 1, *, has_one_size: bool = False
+) -> Preprocessing:
+    """What a `pretrained_cfg` of timm's describes."""
+    stated: dict[str, Any] = {key: config[key] for key in ("mean", "std") if key in config}
+    if config.get("crop_mode") == "squash":
+        stated["crop"] = None
+    elif config.get("crop_pct"):
+        stated["crop"] = config["crop_pct"]
+    preprocessing = published_preprocessing(size, patch_size, **stated)
+    return preprocessing.model_copy(update={"image_size": size}) if has_one_size else preprocessing
+
+
 def require_config(config: dict[str, Any], name: str, **allowed: list[Any]) -> None:
     """Refuse a variant that has the usual weights, but computes something else with them."""
     for key, values in allowed.items():

@@ -12,10 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fewlabel.errors import InputError, first_line
-from fewlabel.models.architectures import READERS, Reader
 from fewlabel.models.encoder import Weights
 from fewlabel.models.pretrained import SUPPORTED, Pretrained, read_processor
-from fewlabel.models.vit_weights import msn_heads
+from fewlabel.models.readers import READERS, Reader, msn_heads
 from fewlabel.runtime.progress import say_once
 from fewlabel.runtime.run_files import MODEL_DESCRIPTION
 

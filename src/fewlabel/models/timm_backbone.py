@@ -18,16 +18,12 @@ from fewlabel.models.encoder import (
     Layer,
     PixelMaskedEncoder,
     TimmModel,
-    Weights,
     last_stages,
     mean_cell,
     normed_tokens,
     spread_layers,
 )
-from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.models.pretrained import SUPPORTED, Pretrained, published_preprocessing
 from fewlabel.models.resnet import RESNET_BLOCKS, ResNet
-from fewlabel.models.vit_weights import convert_vit
 
 # What lets a family of fixed-size models take any size, by the timm module that defines it.
 _RESIZES_POSITIONS, _PADS_WINDOWS = {"dynamic_img_size": True}, {"strict_img_size": False}
@@ -188,75 +184,3 @@ class TimmBackbone(PixelMaskedEncoder):
                 "--image-size, or use --format onnx."
             )
         return TimmModel(self.spec.name, self._arguments, self.model.state_dict())
-
-
-def read_timm(weights: Weights, config: dict[str, Any], name: str) -> Pretrained:
-    """The encoder in a timm checkpoint. A plain ViT becomes ours, which can drop patches."""
-    arguments, stated = config.get("model_args", {}), config.get("pretrained_cfg", {})
-    spec = TimmSpec(
-        name=config["architecture"],
-        arguments=arguments,
-        channels=arguments.get("in_chans", 3),
-        any_size=True,
-    )
-    if not spec.needs_timm and stated.keys() >= {"input_size", "crop_pct", "mean", "std"}:
-        ours = {f"model.{key}": each for key, each in weights.items() if not key.startswith("fc.")}
-        return Pretrained(spec, ours, timm_preprocessing(stated, stated["input_size"][-1]))
-    import timm
-
-    if not timm.is_model(spec.name):
-        raise InputError(f"The installed timm does not know {spec.name!r}. Upgrade timm.")
-    classes = {"num_classes": config["num_classes"]} if "num_classes" in config else {}
-    model = timm.create_model(spec.name, **(spec.arguments | classes))
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(f"The weights in {name} do not fit {spec.name}. {SUPPORTED}") from error
-    model.reset_classifier(0)
-    published = model.pretrained_cfg | stated
-    size = published["input_size"][-1]
-    if _is_plain_vit(model):
-        heads, eps = model.blocks[0].attn.num_heads, model.norm.eps
-        vit, ours = convert_vit(
-            model.state_dict(), heads=heads, norm_eps=eps, antialias_positions=True
-        )
-        return Pretrained(vit, ours, timm_preprocessing(published, size, vit.patch_size))
-    with torch.device("meta"):
-        encoder = spec.build()
-    preprocessing = timm_preprocessing(
-        published, size, encoder.patch_size, has_one_size=encoder.has_one_size
-    )
-    return Pretrained(spec, model.state_dict(prefix="model."), preprocessing)
-
-
-def timm_preprocessing(
-    config: dict[str, Any], size: int, patch_size: int = 1, *, has_one_size: bool = False
-) -> Preprocessing:
-    """What a `pretrained_cfg` of timm's describes."""
-    stated: dict[str, Any] = {key: config[key] for key in ("mean", "std") if key in config}
-    if config.get("crop_mode") == "squash":
-        stated["crop"] = None
-    elif config.get("crop_pct"):
-        stated["crop"] = config["crop_pct"]
-    preprocessing = published_preprocessing(size, patch_size, **stated)
-    return preprocessing.model_copy(update={"image_size": size}) if has_one_size else preprocessing
-
-
-def _is_plain_vit(model: Any) -> bool:
-    """Whether our ViT, which can drop patches, computes what this timm model does."""
-    from timm.layers import Mlp
-    from timm.models.vision_transformer import Block, VisionTransformer
-
-    if type(model) is not VisionTransformer or type(model.blocks[0]) is not Block:
-        return False
-    block = model.blocks[0]
-    extras = (model.norm_pre, model.fc_norm, block.attn.q_norm)
-    return (
-        model.global_pool == "token"
-        and (model.no_embed_class or not model.num_reg_tokens)
-        and not hasattr(model.patch_embed, "backbone")
-        and all(isinstance(extra, nn.Identity) for extra in extras)
-        and type(block.mlp) is Mlp
-        and type(block.mlp.act).__name__ == "GELU"
-        and block.attn.qkv.bias is not None
-    )

@@ -20,7 +20,7 @@ from fewlabel.models.architectures import load_encoder
 from fewlabel.models.encoder import Encoder, Weights, mean_cell, normed_tokens
 from fewlabel.models.graph import ARITHMETIC, MODEL_TYPE, GraphSpec, Step, Weight
 from fewlabel.models.preprocessing import Preprocessing
-from fewlabel.models.timm_backbone import timm_preprocessing
+from fewlabel.models.pretrained import timm_preprocessing
 
 _OTHER_SIZES = (32, 64, 112)  # at which the graph must agree with the module, to be used at any
 _TOLERANCE = 1e-4  # of the largest feature, or of one
