@@ -15,6 +15,7 @@ _BEST_PATCHES = 2
 class PatternsSpec(Settings):
     width: PositiveInt  # of a patch
     count: PositiveInt
+    from_labels: bool = False  # if so, they know those images, and must not judge them again
 
 
 class Patterns(nn.Module):
@@ -25,8 +26,9 @@ class Patterns(nn.Module):
         self.directions = nn.Buffer(torch.zeros(spec.width, spec.count))
 
     @classmethod
-    def of(cls, centre: Tensor, directions: Tensor) -> "Patterns":
-        patterns = cls(PatternsSpec(width=len(centre), count=directions.shape[1]))
+    def of(cls, centre: Tensor, directions: Tensor, *, from_labels: bool = False) -> "Patterns":
+        count = directions.shape[1]
+        patterns = cls(PatternsSpec(width=len(centre), count=count, from_labels=from_labels))
         patterns.load_state_dict({"centre": centre, "directions": directions})
         return patterns
 
