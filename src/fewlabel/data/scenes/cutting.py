@@ -18,7 +18,8 @@ from fewlabel.data.scenes.tiling import NewTiling, Tiling
 from fewlabel.errors import InputError, counted, some_of
 from fewlabel.runtime.progress import say
 
-Given, Found = TypeVar("Given"), TypeVar("Found")
+Given = TypeVar("Given")
+Found = TypeVar("Found")
 
 MOST_WINDOWS = 5_000_000  # their names and places take about 2 GB
 # An image is far larger than the model's input at so many times its side. A map seldom has one
