@@ -97,7 +97,8 @@ def test_embeddings_in_any_form_give_a_classifier(given):
 def test_a_file_of_embeddings_serves_the_command_line(cli):
     fit = ("fit", "vectors.npz", "--labels", "labels.csv", "--test", "test.csv", "--out", "run")
     outcome = cli(*fit, "--json")
-    assert outcome.json["test"] == {"accuracy": 1, "balanced_accuracy": 1, "count": 100}
+    measured = {"accuracy": 1, "balanced_accuracy": 1, "count": 100, "auroc": None}
+    assert outcome.json["test"] == measured
     assert " px" not in outcome.err and Path("run/report.html").exists()
     assert "not found" not in (again := cli("report", "run")).err and again.status == 0
     assert cli("predict", "run", "vectors.npz", "--out", "all.csv").status == 0
