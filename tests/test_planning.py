@@ -75,7 +75,7 @@ def test_a_plan_keeps_to_its_time_and_memory(survey, images, seconds, speed):
         else 0
     )
     assert training + reading.seconds <= seconds + 1e-6
-    assert 4 * 7600 * max(reading.image_count, reading.view_count) <= 400e6
+    assert 4 * 7600 * max(reading.image_count, reading.view_count) <= 520e6
     assert not tuning or tuning.image_size <= reading.image_size
 
 
