@@ -139,7 +139,7 @@ def test_more_labels_reuse_the_index_with_no_flag(fit, monkeypatch, no_spare_tim
     first = fit("first")
     with monkeypatch.context() as patch:
         patch.setattr("fewlabel.features.store.extract", None)
-        patch.setattr("fewlabel.index.build.learn_whitening", None)
+        patch.setattr("fewlabel.index.extract.learn_whitening", None)
         second = fit("second", LABELS | {"0/9.png": "0"}, budget="5m")
         assert (first.labelled, second.labelled) == (12, 13)
         torch.testing.assert_close(index_weights(first), index_weights(second), atol=0, rtol=0)

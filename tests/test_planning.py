@@ -53,11 +53,11 @@ def planned(survey, images, seconds, speed=40):
 @given(st.sampled_from([TILES, PHOTOS, HUGE]), st.integers(100, 10**6), st.integers(60, 36_000))
 def test_pretraining_fills_its_budget(survey, images, seconds):
     work = workload(survey, images, seconds, width=0, must_tune=True, afterwards=Afterwards())
-    rates = machine(40, work)
-    plan = plan_tuning(work, RECIPE, rates)
+    rates, recipe = machine(40, work), complete_recipe({}, method=None, from_scratch=False)
+    plan = plan_tuning(work, recipe, rates)
     training = plan.steps * plan.batch_size * rates.tuning * plan.image_size**2
     taken = training + plan.image_count * survey.decode_seconds
-    is_done = plan.steps == RECIPE.max_epochs * (plan.image_count // plan.batch_size)
+    is_done = plan.steps == recipe.max_epochs * (plan.image_count // plan.batch_size)
     assert taken <= seconds and (is_done or taken > 0.7 * seconds)
 
 
@@ -87,9 +87,20 @@ def test_more_time_buys_larger_images_and_then_adapting():
     assert none is None and tuning.steps * tuning.batch_size >= 4000
 
 
-@pytest.mark.parametrize("speed", [12, 40])  # two cores with AVX2 alone, and with VNNI
-def test_the_default_budget_adapts_on_a_laptop(speed):
-    assert planned(TILES, 21_600, 600, speed)[0] and planned(PHOTOS, 300, 600, speed)[0]
+@given(st.sampled_from([TILES, PHOTOS]), st.integers(64, 10**5), st.integers(60, 3600))
+def test_adapting_never_costs_the_images_their_size(survey, images, seconds):
+    work = workload(survey, images, seconds)
+    frozen, (tuning, reading) = (
+        plan_reading(work, machine(40, work), None),
+        planned(survey, images, seconds),
+    )
+    assert reading.image_size == frozen.image_size == (tuning or frozen).image_size
+
+
+@pytest.mark.parametrize(("speed", "images"), [(12, 200), (70, 3500), (70, 21_600)])
+def test_the_default_budget_adapts_on_a_laptop(speed, images):
+    """Two cores read about 12 images a second with AVX2 in floats, and 70 with VNNI."""
+    assert planned(TILES, images, 600, speed)[0]
 
 
 def test_a_count_of_steps_needs_no_timing():

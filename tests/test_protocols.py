@@ -134,7 +134,9 @@ def test_a_mixed_image_has_as_much_of_each_class_as_its_label(mixup, cutmix):
     method = Supervised(Identity(4), ViewSpec(9, Augmentation()), 4, mixup=mixup, cutmix=cutmix)
     view, are_boxes = View(1, torch.arange(4), render, None), set()
     for seed in range(20):
-        batch = Batch([view], torch.arange(4), torch.Generator().manual_seed(seed), 0, None)
+        batch = Batch(
+            [view], torch.arange(4), torch.arange(4), torch.Generator().manual_seed(seed), 0, None
+        )
         mixed, shares = method.mixed(batch)
         pixels = torch.cat([mixed.render(part) for part in torch.arange(4).split(3)])
         torch.testing.assert_close(pixels.mean(dim=(2, 3)), shares)

@@ -19,6 +19,7 @@ VARIANTS = [
     ("msn", {"msn.target_temperature": 0.1}),
     ("msn", {"msn.me_max_weight": 0}),
     ("msn", {"msn.prior_exponent": 0.25}),
+    ("msn-nn", VIT | {"msn-nn.support": "index", "msn-nn.top_k": 3}),
     ("nnclr", {"nnclr.positive": "view"}),
     ("nnclr", {"nnclr.positive": "view", "nnclr.target_momentum": 0.9}),
     ("nnclr", {"nnclr.positive": "oracle"}),

@@ -8,8 +8,10 @@ import torch
 
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side, decode_sample
+from fewlabel.data.scan import first
 from fewlabel.errors import Collapsed, Diverged
 from fewlabel.index.backbones import Backbones
+from fewlabel.index.extract import whitened_rows
 from fewlabel.index.planner import Plan, learnt_size
 from fewlabel.index.training_images import require_two_images, training_images
 from fewlabel.methods.base import Setup
@@ -165,6 +167,12 @@ def _tune(
     trainer = build_trainer(
         recipe, start, source, batch_size=batch_size, hardware=hardware, seed=backbones.seed
     )
+    if recipe.method_settings.starts_from_index:
+        chosen = first(images, tuning.image_count)
+        kept = {name: each for name, each in chosen.items() if name not in image_list.left_out}
+        frozen = backbones.frozen.at_size(backbones.long_edge(size))
+        rows = whitened_rows(frozen, kept, plan, run.store, backbones.seed)
+        trainer.method.without_extras().start_from(rows)
     learnt = start.with_encoder(trainer.method.learnt_encoder()).at_size(
         learnt_size(plan.work, size)
     )

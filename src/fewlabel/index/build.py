@@ -16,17 +16,15 @@ from fewlabel.features.store import FeatureStore
 from fewlabel.index.adapt import adapt
 from fewlabel.index.backbones import load_backbones
 from fewlabel.index.cache import index_key, load_index, save_index
-from fewlabel.index.extract import Layers, extract_layers
+from fewlabel.index.extract import Layers, extract_layers, whitening_of
 from fewlabel.index.index import Index
 from fewlabel.index.planner import FEWEST_IMAGES, LABELS_SHARE, Afterwards
 from fewlabel.index.planning import make_plan
-from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import Bundle, for_embeddings
 from fewlabel.models.joined import Ensemble, Joined
 from fewlabel.options.shared import BandOptions, RuntimeOptions
 from fewlabel.recipes.settings import RunSettings
 from fewlabel.runtime.budget import Length
-from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.runtime.run_files import LEARNT_MODEL
 from fewlabel.storage.record import RunFolder, RunRecord, read_record
@@ -111,11 +109,8 @@ def growing_indexes(
 def _whitened(layers: Layers, store: FeatureStore) -> Index:
     bundle, found = layers.ensemble, layers.images
     assert isinstance(bundle.encoder, Ensemble)
-    rows = {name: row for row, name in enumerate(found.names)}
-    owners = [rows[name] for name in layers.views.names]
-    widths = bundle.encoder.layer_widths(bundle.image_size)
-    whitening = on_first(learn_whitening)(found.features, widths, layers.views.features, owners)
-    joined = Joined(bundle.encoder, whitening.requires_grad_(False))
+    whitening = whitening_of(bundle, found, layers.views)
+    joined = Joined(bundle.encoder, whitening)
     model = bundle.with_encoder(joined, joined.spec)
     return Index.of(model, Features(found.names, whitening(found.features)), store)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import torch
+from torch import Tensor
 
-from fewlabel.augment.views import Augmentation
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side
@@ -15,12 +15,13 @@ from fewlabel.features.extract import Features, Views, encoder_inputs, prepared_
 from fewlabel.features.pacing import chunk_size, in_chunks
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.patterns import learn_patterns
-from fewlabel.index.planner import FEWEST_IMAGES, Plan, seconds_after_reading
-from fewlabel.index.planning import cpu_slowness
-from fewlabel.index.whitening import VIEWED_IMAGES
+from fewlabel.index.planner import FEWEST_IMAGES, FIRST_VIEWS, Plan, seconds_after_reading
+from fewlabel.index.whitening import VIEWED_IMAGES, learn_whitening
 from fewlabel.models.bundle import Bundle
 from fewlabel.models.joined import Ensemble, in_rows
 from fewlabel.models.layout import Layout
+from fewlabel.models.representation import Representation
+from fewlabel.runtime.hardware import cpu_slowness
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
 from fewlabel.storage.plan import ReadingPlan
@@ -48,8 +49,6 @@ def extract_layers(
         ensemble.at_size(reading.image_size), images, reading.pattern_images, store
     )
     order = reading_order([*images][: reading.image_count], reading.view_count)
-    augmentation = _for_shape(plan.recipe.augment, ensemble.encoder.shape(reading.image_size))
-    side = cached_side(reading.image_size, work.survey.long_edge)
     read: dict[int, list[Features]] = {}
     image_count = view_count = 0
     ends = work.length.budget.at(1)
@@ -68,7 +67,7 @@ def extract_layers(
     for chunk in in_chunks(order, size, seconds_left, least=2 * FEWEST_IMAGES, title="Reading"):
         for number, own in groupby(sorted(chunk, key=_view_number), _view_number):
             chosen = {name: images[name] for _, name in own}
-            views = None if number == _AS_IT_IS else Views(augmentation, side, seed, number)
+            views = None if number == _AS_IT_IS else _views(ensemble, plan, seed, number)
             found = store.read(ensemble, chosen, views=views, may_be_empty=True)
             read.setdefault(number, []).append(found)
             image_count += 0 if views else len(chosen)
@@ -79,6 +78,36 @@ def extract_layers(
     reached = plan.with_counts(image_count, view_count, reading.pattern_images).reading
     assert reached
     return Layers(ensemble, plain, Features.joined(changed), reached)
+
+
+def whitening_of(ensemble: Bundle, images: Features, views: Features) -> Representation:
+    assert isinstance(ensemble.encoder, Ensemble)
+    rows = {name: row for row, name in enumerate(images.names)}
+    owners = [rows[name] for name in views.names]
+    widths = ensemble.encoder.layer_widths(ensemble.image_size)
+    whitening = on_first(learn_whitening)(images.features, widths, views.features, owners)
+    return whitening.requires_grad_(False)
+
+
+def whitened_rows(
+    ensemble: Bundle, images: Images, plan: Plan, store: FeatureStore, seed: int
+) -> Tensor:
+    """A first index [N, D], for adapting to start from. An unreadable image gets zeros."""
+    say(f"Finding the neighbours of {len(images):,} images.")
+    plain = store.read(ensemble, images)
+    viewed = {name: images[name] for name in plain.names[:FIRST_VIEWS]}
+    views = store.read(ensemble, viewed, views=_views(ensemble, plan, seed, 0))
+    rows = whitening_of(ensemble, plain, views).whitened(plain.features)
+    found = Features(plain.names, rows).by_name()
+    return torch.stack([found.get(name, torch.zeros(rows.shape[1])) for name in images])
+
+
+def _views(ensemble: Bundle, plan: Plan, seed: int, number: int) -> Views:
+    augmentation, size = plan.recipe.augment, ensemble.image_size
+    height, width = ensemble.encoder.shape(size)
+    if height != width:  # a quarter turn would squeeze a long image into its width
+        augmentation = augmentation.model_copy(update={"transpose": 0.0})
+    return Views(augmentation, cached_side(size, plan.work.survey.long_edge), seed, number)
 
 
 def _with_patches(
@@ -120,9 +149,3 @@ def reading_order(names: list[str], view_count: int) -> list[Reading]:
 
 def _view_number(reading: Reading) -> int:
     return reading[0]
-
-
-def _for_shape(augmentation: Augmentation, shape: tuple[int, int]) -> Augmentation:
-    """A quarter turn would squeeze a long image into its width."""
-    is_square = shape[0] == shape[1]
-    return augmentation if is_square else augmentation.model_copy(update={"transpose": 0.0})

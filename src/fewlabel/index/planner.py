@@ -1,7 +1,7 @@
 """The one planner: from a run's facts and measured rates to its sizes and counts.
 
 It reads no clock, no file and no label. The time goes first to reading enough images, then to
-adapting the backbone and to larger images, and last to more images and views.
+larger images, and last to adapting the backbone and to more images and views.
 """
 
 import math
@@ -22,17 +22,19 @@ _ENOUGH_IMAGES, _ENOUGH_BELOW_KNEE, _KNEE = 4000, 500, 0.7
 _UNTIMED_IMAGES = 2000  # are read after a stated number of steps, or as many as those saw
 _TRIAL_PIXELS = 16 * 64**2
 _MOST_VIEWS = 12_000
+FIRST_VIEWS, _MOST_INDEXED = 1500, 12_000  # for the first index, that adapting starts from
 # Patterns are sought where an image has enough pixels, and enough patches, to hold a small thing.
 _PATTERN_IMAGES, _PATTERNS_SHARE = (64, 256, 1024, 4096), 0.15
 _LEAST_PATTERN_EDGE, _LEAST_PATTERN_PATCHES = 96, 64
 _MOST_NUMBERS = 130_000_000  # of the images' layers, and again of the views': 520 MB each
 
 # Shares of the time. Random weights are worth nothing until they are trained.
-_ADAPTING_SHARE, _FROM_SCRATCH_SHARE = 0.35, 0.8
-_DECODING_SHARE = 0.25  # of the time for tuning
+_ADAPTING_SHARE, _FROM_SCRATCH_SHARE = 0.5, 0.8
+_PREPARING_SHARE = 0.25  # of the time for tuning, to decode its images and make any first index
 LABELS_SHARE, TEST_SHARE = 0.5, 0.25  # the most of the budget for reading each
-_LEAST_ADAPTING = 4000  # images to see, or else all of the recipe's epochs; fewer gain nothing
+_LEAST_ADAPTING = 6000  # images to see, or else all of the recipe's epochs
 _ADAPTED_COST = 1.3  # of reading with an adapted backbone, whose frozen last blocks run too
+_READINGS = 3  # of each image, that adapting leaves time for: itself, a view, and its patches
 _FLOAT_COST = 1.5  # of reading a test image, which is not done in 8-bit integers
 
 # Compiling takes about a minute, which a run of 20 minutes regains if it becomes 5% faster.
@@ -117,26 +119,33 @@ def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | No
     if not work.length.timed:
         return untimed_tuning(work, recipe)
     seconds, sizes = _time_for_tuning(work, rates)
-    decoding = work.survey.decode_seconds
-    count = min(work.images, max(int(_DECODING_SHARE * seconds / decoding), SMALLEST_BATCH))
-    most = recipe.max_epochs * count
     for size in reversed(sizes):  # the largest at which enough images can be seen
-        to_see = min(max(0, seconds - count * decoding) / (rates.tuning * size**2), most)
+        reading = _seconds_each(work, rates, size) * recipe.method_settings.starts_from_index
+        each = work.survey.decode_seconds + reading
+        count = min(
+            _trainable(work, recipe), max(int(_PREPARING_SHARE * seconds / each), SMALLEST_BATCH)
+        )
+        preparing, most = (
+            count * each + min(count, FIRST_VIEWS) * reading,
+            recipe.max_epochs * count,
+        )
+        to_see = min(max(0, seconds - preparing) / (rates.tuning * size**2), most)
         if to_see >= min(recipe.enough_images, most):
             break
     if not work.must_tune and (to_see < min(_LEAST_ADAPTING, most) or count < FEWEST_IMAGES):
         return None
     batch_size = _batch_size(work, recipe, size, count, to_see)
     steps = max(1, min(int(to_see / batch_size), recipe.max_epochs * (count // batch_size)))
-    return _tuning_plan(work, size, count, batch_size, steps)
+    return _tuning_plan(work, recipe, size, count, batch_size, steps)
 
 
 def untimed_tuning(work: Workload, recipe: Recipe) -> TuningPlan:
     """For a stated number of steps or epochs. No timing counts, so a seed repeats the run."""
     size, length = work.sizes[-1 if work.gpu_bytes else 0], work.length
-    batch_size = _batch_size(work, recipe, size, work.images, math.inf)
-    steps = length.steps or (length.epochs or 0) * (work.images // batch_size)
-    return _tuning_plan(work, size, work.images, batch_size, steps)
+    count = _trainable(work, recipe)
+    batch_size = _batch_size(work, recipe, size, count, math.inf)
+    steps = length.steps or (length.epochs or 0) * (count // batch_size)
+    return _tuning_plan(work, recipe, size, count, batch_size, steps)
 
 
 def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> ReadingPlan:
@@ -152,7 +161,7 @@ def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> Rea
         )
     views = min(work.most_views * count, _MOST_VIEWS, most)
     seconds = rates.seconds_left - (_time_for_tuning(work, rates)[0] if tuning else 0)
-    if tuning and work.from_scratch:
+    if tuning and (work.from_scratch or not work.must_tune):
         size = tuning.image_size
     else:
         size = _reading_size(work, rates, seconds, adapted=tuning is not None)
@@ -217,6 +226,8 @@ def _time_for_tuning(work: Workload, rates: Rates) -> tuple[float, Sequence[int]
         each = 2 * _FLOAT_COST * _seconds_each(work, rates, learnt_size(work, work.sizes[0]))
         measuring = min((later.labels + later.test_images) * each, TEST_SHARE * rates.seconds_left)
         return rates.seconds_left - measuring - _SAVING_SECONDS * rates.slowness, work.sizes
+    if not work.must_tune:
+        return _spare_time(work, rates)
     share = _FROM_SCRATCH_SHARE if work.from_scratch else _ADAPTING_SHARE
     size = _reading_size(work, rates, (1 - share) * rates.seconds_left, adapted=True)
     size = work.sizes[0] if work.from_scratch else size
@@ -228,11 +239,24 @@ def _time_for_tuning(work: Workload, rates: Rates) -> tuple[float, Sequence[int]
     return seconds, work.sizes if work.from_scratch else below
 
 
+def _spare_time(work: Workload, rates: Rates) -> tuple[float, Sequence[int]]:
+    """For adapting that nobody asked for. Pixels gain more, so it never costs the images any."""
+    size = _reading_size(work, rates, rates.seconds_left, adapted=False)
+    count, each = _enough_images(work, size), _ADAPTED_COST * _seconds_each(work, rates, size)
+    left = rates.seconds_left - seconds_after_reading(work, count, count, each, rates.slowness)
+    after_enough, after_all = left - 2 * count * each, left - _READINGS * work.images * each
+    return max(min(_ADAPTING_SHARE * left, after_enough), after_all, 0), [size]
+
+
+def _enough_images(work: Workload, size: int) -> int:
+    is_below_knee = size <= _KNEE * work.sizes[-1]
+    return min(work.images, _ENOUGH_BELOW_KNEE if is_below_knee else _ENOUGH_IMAGES)
+
+
 def _reading_size(work: Workload, rates: Rates, seconds: float, *, adapted: bool) -> int:
     """The largest size that leaves time for enough images, each with a view; or the smallest."""
     for size in reversed(work.sizes):
-        is_below_knee = size <= _KNEE * work.sizes[-1]
-        count = min(work.images, _ENOUGH_BELOW_KNEE if is_below_knee else _ENOUGH_IMAGES)
+        count = _enough_images(work, size)
         each = _seconds_each(work, rates, size) * (_ADAPTED_COST if adapted else 1)
         after = seconds_after_reading(work, count, count, each, rates.slowness)
         if 2 * count * each + after <= seconds:
@@ -263,8 +287,15 @@ def _batch_size(work: Workload, recipe: Recipe, size: int, count: int, to_see: f
     return max(2, min(chosen, count))
 
 
-def _tuning_plan(work: Workload, size: int, count: int, batch_size: int, steps: int) -> TuningPlan:
-    if not work.survey.is_quick(count):
+def _trainable(work: Workload, recipe: Recipe) -> int:
+    is_limited = recipe.method_settings.starts_from_index
+    return min(work.images, _MOST_INDEXED) if is_limited else work.images
+
+
+def _tuning_plan(
+    work: Workload, recipe: Recipe, size: int, count: int, batch_size: int, steps: int
+) -> TuningPlan:
+    if recipe.method_settings.starts_from_index or not work.survey.is_quick(count):
         count = min(count, max(steps, 1) * batch_size)  # the rest would never be seen
     return TuningPlan(
         image_size=size,

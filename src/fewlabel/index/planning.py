@@ -3,8 +3,6 @@
 import time
 from dataclasses import replace
 
-import torch
-
 from fewlabel.data.images.origins import Images
 from fewlabel.features.extract import seconds_per_image
 from fewlabel.features.store import FeatureStore
@@ -16,13 +14,13 @@ from fewlabel.index.planner import Afterwards, Plan, Rates, Workload
 from fewlabel.recipes.presets import preset_keys
 from fewlabel.recipes.recipe import Recipe, recipe_from, with_keys
 from fewlabel.recipes.settings import RunSettings
+from fewlabel.runtime.hardware import cpu_slowness
 from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.progress import duration, say
 from fewlabel.storage.record import RunFolder
 
-_LEAST_STEP_COST = 1.5  # beside reading an image; where even that is too much, no step is timed
+_LEAST_STEP_COST = 1.0  # beside reading an image; where even that is too much, no step is timed
 _TIMING_SECONDS, _TIMING_SHARE = 5.0, 0.003  # for timing steps, at most
-_USUAL_FLOPS = 100e9  # a second, on a machine of slowness one
 _LATE_SHARE, _LATE_SECONDS = 0.1, 10.0  # a run keeps its budget if it is late by less than either
 
 
@@ -104,7 +102,7 @@ def _measure_rates(work: Workload, setup: TuningSetup, store: FeatureStore) -> R
 
     if not budget.limited:
         return rates
-    if work.width or work.afterwards.labels:
+    if work.width or work.afterwards.labels or setup.recipe.method_settings.starts_from_index:
         model = setup.backbones.frozen
         seconds = seconds_per_image(model, store.hardware_for(model)) / processes.size
         reading = seconds / setup.backbones.trial_size**2
@@ -126,13 +124,3 @@ def _warn_if_late(work: Workload, rates: Rates) -> None:
             f"This run cannot end within its budget of {duration(budget)}. On this machine it "
             f"needs about {duration(budget + late)}, even for the fewest images."
         )
-
-
-def cpu_slowness() -> float:
-    """How long computing takes just now, whatever else is running, beside a usual machine."""
-    side, repeats = 384, 16
-    matrix, began = torch.ones(side, side), time.perf_counter()
-    for _ in range(repeats):
-        torch.mm(matrix, matrix)
-    # Beyond the usual speed, the later steps are bound by memory and by Python.
-    return max(0.7, (time.perf_counter() - began) * _USUAL_FLOPS / (2 * repeats * side**3))

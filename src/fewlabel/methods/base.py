@@ -52,6 +52,9 @@ class Method(nn.Module, ABC):
     def describe(self) -> str:
         """The sizes that this run uses, in a few words."""
 
+    def start_from(self, features: Tensor) -> None:
+        """Take each image's whitened `features` [N, D], if the settings ask for an index."""
+
     def without_extras(self) -> "Method":
         """The method itself, if this one only adds a head to another."""
         return self
@@ -76,6 +79,11 @@ class MethodSettings(Settings, ABC):
     @property
     def uses_labels(self) -> bool:
         """Whether labels change the weights. Otherwise they may only feed the metrics."""
+        return False
+
+    @property
+    def starts_from_index(self) -> bool:
+        """Whether the frozen encoders must first read the images, for `Method.start_from`."""
         return False
 
     def require_vit(self, encoder: Encoder) -> ViT:

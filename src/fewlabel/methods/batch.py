@@ -51,6 +51,7 @@ class View:
 @dataclass(frozen=True)
 class Batch:
     views: Sequence[View]  # one for each of the method's specs
+    rows: Tensor  # [B] the images' places in the collection
     labels: Tensor  # [B] class numbers, negative if unknown; see MethodSettings.uses_labels
     generator: torch.Generator  # on the CPU, and the same on every process
     progress: float  # from 0 to 1 over the schedules

@@ -7,6 +7,7 @@ Departures: each image gets its own mask, where the authors share one across the
 convnet, which cannot drop patches, has the masked pixels set to the mean colour.
 """
 
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -58,38 +59,43 @@ class MSNSettings(MethodSettings):
         return MSN(self, encoder, setup)
 
 
-class MSN(Method):
+class MaskedAnchors(Method):
+    """MSN, but for where its targets come from."""
+
     no_weight_decay = ("prototypes",)
 
     def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
         self.settings = settings
         anchors = _anchors(settings, encoder, setup)
-        self.views = [ViewSpec(setup.image_size, setup.augmentation), *(a[0] for a in anchors)]
+        self.views = [spec for spec, _ in anchors]  # any others go before these
         self.maskers = [masker for _, masker in anchors]
         self.encoder = encoder
         self.head = mlp_head((encoder.width, *settings.head), activation=nn.GELU)
         self.prototypes = random_prototypes(settings.prototypes, settings.head[-1])
-        self.target_encoder, self.target_head = follower(encoder), follower(self.head)
+
+    @abstractmethod
+    def to_predict(self, batch: Batch) -> Tensor:
+        """The vectors [B, D] whose prototypes the anchors must find."""
 
     def loss(self, batch: Batch) -> Loss:
         settings = self.settings
-        target_view, *anchor_views = batch.views
         with torch.no_grad():
-            projections = self.target_head(target_view.through(self.target_encoder))
             targets = target_probabilities(
-                self.to_predict(projections, batch),
+                self.to_predict(batch),
                 self.prototypes,
                 temperature=settings.target_temperature,
                 sinkhorn_iterations=settings.sinkhorn_iterations,
                 prior_exponent=settings.prior_exponent,
             )
         features = []
-        for view, masker in zip(anchor_views, self.maskers, strict=True):
+        for view, masker in zip(batch.views[-len(self.maskers) :], self.maskers, strict=True):
             keep = [masker(len(view), generator=batch.generator)] if masker else []
             features.append(view.through(self.encoder, *(send(k, targets.device) for k in keep)))
+        anchors = self.head(torch.cat(features))
+        self.first_anchors = anchors[: len(targets)].detach()
         terms = msn_loss(
-            self.head(torch.cat(features)),
+            anchors,
             targets,
             self.prototypes,
             temperature=settings.temperature,
@@ -100,21 +106,6 @@ class MSN(Method):
             features[0][: len(targets)],
             {"cross_entropy": terms.cross_entropy, "me_max": terms.me_max, **terms.use},
         )
-
-    def to_predict(self, projections: Tensor, batch: Batch) -> Tensor:
-        """The vectors [B, D] whose prototypes the anchors must find."""
-        return projections
-
-    def after_step(self, progress: float) -> None:
-        settings = self.settings
-        follow(
-            (self.target_encoder, self.encoder),
-            (self.target_head, self.head),
-            momentum=linear(settings.target_momentum, settings.final_target_momentum, progress),
-        )
-
-    def learnt_encoder(self) -> Encoder:
-        return self.target_encoder if self.settings.final_encoder == "target" else self.encoder
 
     def collapse_advice(self) -> str:
         settings, name = self.settings, self.settings.name
@@ -135,6 +126,27 @@ class MSN(Method):
         if settings.focal_views:
             parts.append(f"{settings.focal_views} focal views")
         return ", ".join(parts)
+
+
+class MSN(MaskedAnchors):
+    def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
+        super().__init__(settings, encoder, setup)
+        self.views = [ViewSpec(setup.image_size, setup.augmentation), *self.views]
+        self.target_encoder, self.target_head = follower(encoder), follower(self.head)
+
+    def to_predict(self, batch: Batch) -> Tensor:
+        return self.target_head(batch.views[0].through(self.target_encoder))
+
+    def after_step(self, progress: float) -> None:
+        settings = self.settings
+        follow(
+            (self.target_encoder, self.encoder),
+            (self.target_head, self.head),
+            momentum=linear(settings.target_momentum, settings.final_target_momentum, progress),
+        )
+
+    def learnt_encoder(self) -> Encoder:
+        return self.target_encoder if self.settings.final_encoder == "target" else self.encoder
 
 
 def _anchors(

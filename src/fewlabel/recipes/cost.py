@@ -89,8 +89,10 @@ def count_cost(
         return View(spec.count, torch.arange(B), render, run)
 
     def batch(specs: Sequence[ViewSpec]) -> Batch:
-        labels = torch.empty(B, dtype=torch.int64, device="meta")
-        return Batch([*map(view, specs)], labels, torch.Generator(), 1.0, lambda s: batch([s]))
+        rows, labels = torch.empty(2, B, dtype=torch.int64, device="meta")
+        return Batch(
+            [*map(view, specs)], rows, labels, torch.Generator(), 1.0, lambda s: batch([s])
+        )
 
     def activation_bytes(tensors: list[Tensor]) -> int:
         wide = _bytes(chain(tensors, state)) - _bytes(state)

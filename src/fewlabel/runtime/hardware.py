@@ -22,6 +22,7 @@ from fewlabel.runtime.process_group import current_group
 from fewlabel.runtime.system import usable_cores, usable_memory
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "float16", "int8")
+_USUAL_FLOPS = 100e9  # a second, on a machine of slowness one
 _OVERLAPPED_BYTES = 1 << 20  # a copy this large runs beside the previous step's work
 
 
@@ -92,6 +93,16 @@ class Hardware:
         detail = f" ({counted(threads, 'thread')})" if self.device.type == "cpu" else ""
         several = f"{processes} processes, each on " if processes > 1 else ""
         return f"{several}{self.device}{detail} in {str(self.dtype).removeprefix('torch.')}"
+
+
+def cpu_slowness() -> float:
+    """How long computing takes just now, whatever else is running, beside a usual machine."""
+    side, repeats = 384, 16
+    matrix, began = torch.ones(side, side), time.perf_counter()
+    for _ in range(repeats):
+        torch.mm(matrix, matrix)
+    # Beyond the usual speed, the later steps are bound by memory and by Python.
+    return max(0.7, (time.perf_counter() - began) * _USUAL_FLOPS / (2 * repeats * side**3))
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

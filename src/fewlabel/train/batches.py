@@ -42,10 +42,10 @@ class BatchMaker:
             View(spec.count, torch.arange(len(rows)), render, passes.run if passes else _whole)
             for spec, render in zip(specs, renderers, strict=True)
         ]
-        labels = send(torch.from_numpy(self.images.labels[rows]), self.device)
         return Batch(
             views,
-            labels,
+            send(torch.from_numpy(rows), self.device),
+            send(torch.from_numpy(self.images.labels[rows]), self.device),
             generator,
             progress,
             another,
