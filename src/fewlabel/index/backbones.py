@@ -116,6 +116,7 @@ def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backb
             is_unchanged = pretrained is loaded and recipe.image_size in (None, loaded.image_size)
             if (
                 isinstance(loaded.encoder, Joined)
+                and not loaded.encoder.learnt_from_labels
                 and is_unchanged
                 and not (settings.length.trains or settings.further_inits)
             ):

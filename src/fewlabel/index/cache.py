@@ -17,7 +17,7 @@ from fewlabel.data.images.decode import decode_each, decode_whole
 from fewlabel.data.images.fingerprints import SAMPLED, content_digest
 from fewlabel.data.images.origins import Images, file_of, stamp
 from fewlabel.data.scenes.grid import tiling_of
-from fewlabel.errors import InputError
+from fewlabel.errors import FewlabelError
 from fewlabel.features import database
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.index import Index
@@ -26,7 +26,7 @@ from fewlabel.models.bundle import Bundle, identify
 from fewlabel.models.joined import JoinedSpec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.recipes.settings import RunSettings
-from fewlabel.runtime.cache import cache_folder, make_room, mark_used
+from fewlabel.runtime.cache import cache_folder, filling, make_room, mark_used
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.files import write_tensors
 from fewlabel.runtime.process_group import current_group, on_first
@@ -147,9 +147,10 @@ def save_index(key: str, index: Index, folder: RunFolder, budget_seconds: float)
         tensors |= {f"space{number}.{part}": each for part, each in vars(space).items()}
     tensors = {name: each.cpu().contiguous() for name, each in tensors.items()}
     # A name that is not Unicode cannot be written as JSON, and a full disk must not end the run.
-    with suppress(OSError, ValueError, InputError):
+    with suppress(OSError, ValueError, FewlabelError):
         if make_room(sum(each.nbytes for each in tensors.values())):
-            write_tensors(_file(key), tensors, {"index": described.model_dump_json()})
+            with filling(_file(key)):
+                write_tensors(_file(key), tensors, {"index": described.model_dump_json()})
 
 
 def _file(key: str) -> Path:

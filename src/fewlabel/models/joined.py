@@ -191,6 +191,12 @@ class Joined(PixelMaskedEncoder):
         ]
 
     @property
+    def learnt_from_labels(self) -> bool:
+        """Whether labels picked its patterns. It would flatter those labels, so it is no index."""
+        patterns = self.spec.ensemble.patterns
+        return bool(patterns and patterns.from_labels)
+
+    @property
     def _backbone(self) -> Encoder:
         return self.members[0][1]
 
