@@ -97,7 +97,7 @@ def growing_indexes(
         else:
             plan = make_plan(backbones, images, early, store, run.folder, _NOTHING)
             for count in counts:
-                part = plan.with_counts(count, count, pattern_images=0)
+                part = plan.with_counts(count, count, layout_images=0, pattern_images=0)
                 yield _whitened(
                     extract_layers(backbones.frozen, images, part, store, early.seed), store
                 )

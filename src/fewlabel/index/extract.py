@@ -45,9 +45,7 @@ def extract_layers(
     """The work goes in a fixed order, so the two counts say exactly what was read."""
     reading, work = plan.reading, plan.work
     assert reading
-    ensemble = _with_patches(
-        ensemble.at_size(reading.image_size), images, reading.pattern_images, store
-    )
+    ensemble = _with_patches(ensemble.at_size(reading.image_size), images, reading, store)
     order = reading_order([*images][: reading.image_count], reading.view_count)
     read: dict[int, list[Features]] = {}
     image_count = view_count = 0
@@ -75,7 +73,7 @@ def extract_layers(
     if not any(part.names for part in read[_AS_IT_IS]):
         raise none_readable(images, store.skipped)
     plain, *changed = (Features.joined(parts) for parts in read.values())
-    reached = plan.with_counts(image_count, view_count, reading.pattern_images).reading
+    reached = plan.with_counts(image_count, view_count).reading
     assert reached
     return Layers(ensemble, plain, Features.joined(changed), reached)
 
@@ -111,16 +109,15 @@ def _views(ensemble: Bundle, plan: Plan, seed: int, number: int) -> Views:
 
 
 def _with_patches(
-    bundle: Bundle, images: Images, pattern_images: int, store: FeatureStore
+    bundle: Bundle, images: Images, reading: ReadingPlan, store: FeatureStore
 ) -> Bundle:
     """The ensemble with what it reads from single patches: their layout, and any patterns."""
     assert isinstance(bundle.encoder, Ensemble)
-    if not bundle.encoder.networks[0].gives_patches:
+    if not reading.layout_images:
         return bundle
-    layout = _learn_layout(bundle, first(images, FEWEST_IMAGES), store)
-    patterns = (
-        learn_patterns(bundle, first(images, pattern_images), store) if pattern_images else None
-    )
+    layout = _learn_layout(bundle, first(images, reading.layout_images), store)
+    sample = first(images, reading.pattern_images)
+    patterns = learn_patterns(bundle, sample, store) if sample else None
     ensemble = bundle.encoder.seeking(layout, patterns)
     return bundle.with_encoder(ensemble, ensemble.spec)
 

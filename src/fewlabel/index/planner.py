@@ -100,16 +100,11 @@ class Plan:
             return self.work.length.budget.seconds >= _COMPILING_PAYS_SECONDS
         return bool(self.tuning and self.tuning.steps >= _COMPILING_PAYS_STEPS)
 
-    def with_counts(self, images: int, views: int, pattern_images: int) -> "Plan":
+    def with_counts(self, images: int, views: int, **others: int) -> "Plan":
         """The plan that reads exactly so many."""
         assert self.reading
-        reading = ReadingPlan(
-            image_size=self.reading.image_size,
-            image_count=images,
-            view_count=views,
-            pattern_images=pattern_images,
-        )
-        return replace(self, reading=reading)
+        counts = {"image_count": images, "view_count": views, "seconds": None}
+        return replace(self, reading=self.reading.model_copy(update=counts | others))
 
 
 def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | None:
@@ -151,13 +146,17 @@ def untimed_tuning(work: Workload, recipe: Recipe) -> TuningPlan:
 def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> ReadingPlan:
     """With a budget, its counts are upper limits. Its size is that of a square."""
     most = max(FEWEST_IMAGES, _MOST_NUMBERS // work.width)
-    count = min(work.images, most)
+    count, layout = min(work.images, most), FEWEST_IMAGES if work.patch_size else 0
     if tuning and not work.length.timed:
         count = min(count, max(_UNTIMED_IMAGES, tuning.steps * tuning.batch_size))
         size, views = learnt_size(work, tuning.image_size), min(count, VIEWED_IMAGES)
         patterns = _pattern_images(work, size, affordable=count)
         return ReadingPlan(
-            image_size=size, image_count=count, view_count=views, pattern_images=patterns
+            image_size=size,
+            image_count=count,
+            view_count=views,
+            layout_images=layout,
+            pattern_images=patterns,
         )
     views = min(work.most_views * count, _MOST_VIEWS, most)
     seconds = rates.seconds_left - (_time_for_tuning(work, rates)[0] if tuning else 0)
@@ -170,6 +169,7 @@ def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> Rea
         image_size=size,
         image_count=count,
         view_count=views,
+        layout_images=layout,
         pattern_images=_pattern_images(work, size, affordable),
         seconds=seconds,
     )

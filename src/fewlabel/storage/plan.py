@@ -19,6 +19,8 @@ class ReadingPlan(Settings):
     image_size: int  # the longer edge
     image_count: int
     view_count: int
-    pattern_images: int = 0  # whose patches the patterns are learnt from
+    # Whose patches the layout is set up on, and whose the patterns are learnt from.
+    layout_images: int = 0
+    pattern_images: int = 0
     # The time for it, while the counts are only upper limits. None once they are final.
     seconds: float | None = None
