@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fewlabel.classify.alarm import left_out_signals, with_alarm
+from fewlabel.classify.alarm import left_out_misfit, with_alarm
 from fewlabel.models.classifier import Alarm, Classifier
 
 UNSET = None, None, None  # what an alarm needs only to ring
@@ -24,8 +24,8 @@ def test_leaving_out_in_closed_form_equals_fitting_again():
     every = torch.arange(len(features))
     expected = torch.cat([fitted(every != row).signals(features[row, None]) for row in every])
     centred = features - features.mean(dim=0)
-    found = left_out_signals(centred @ fitted(every).whitening, F.one_hot(classes))
-    torch.testing.assert_close(found, expected.float(), rtol=1e-5, atol=1e-5)
+    found = left_out_misfit(centred @ fitted(every).whitening, F.one_hot(classes))
+    torch.testing.assert_close(found, expected[:, 1].float(), rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("directions", [None, 64])

@@ -8,16 +8,21 @@ import torch.nn.functional as F
 from scipy.special import stdtrit
 from torch import Tensor
 
-from fewlabel.models.classifier import FALSE_ALARMS, Alarm, Classifier, NoveltyAlarm, on_log_scale
+from fewlabel.models.classifier import (
+    FALSE_ALARMS,
+    Alarm,
+    Classifier,
+    NoveltyAlarm,
+    on_log_scale,
+    to_nearest,
+)
 
 _FEWEST_IMAGES = 10  # in any mean that is saved, so that none stands for one image
 _ENOUGH_IMAGES = 2000
 _RIDGE = 0.1  # of the mean variance
-# Added to each of `Alarm.signals`, in standard deviations, to make it count for more or less.
-# The distance from the centre is the steadier across collections.
-_SIGNAL_OFFSETS = (1.0, 0.0)
+_WITHIN_RIDGE, _FOLDS = 2.0, 5
 _ROUNDING = 1e-3
-_PATCHES_OFFSET = 0.5  # the same, for a model of one class: most faults are small
+_PATCHES_OFFSET = 0.5  # standard deviations by which patches count for more: most faults are small
 _ENOUGH_FOR_A_QUANTILE = 100  # images; the tail of fewer is taken to be Gaussian
 _SUSPECT, _MOST_SUSPECTS = 4.5, 0.1  # standard deviations above the median; a share of the labels
 _MEDIAN_TO_DEVIATION = 1.4826  # of a Gaussian's absolute deviations
@@ -25,11 +30,16 @@ _LEAST_SPREAD = 0.01  # of a distance's logarithm
 
 
 def with_alarm(
-    classifier: Classifier, features: Tensor, *, directions: int | None = None
+    classifier: Classifier,
+    features: Tensor,
+    *,
+    directions: int | None = None,
+    measured: Tensor | None = None,
 ) -> Classifier:
     """Add an alarm that rings for `FALSE_ALARMS` of new images like `features` [N, D].
 
     It is smaller if it measures distances along only so many `directions`.
+    The distance from a class is in the features that are `measured` [D], or else in all.
     """
     features = features[:_ENOUGH_IMAGES]
     if len(features) < _FEWEST_IMAGES:
@@ -40,10 +50,18 @@ def with_alarm(
     centre = features.mean(dim=0)
     whitening, whitened = _whiten(features - centre, directions)
     means = in_class.T @ whitened / in_class.sum(dim=0)[:, None]
-    signals = left_out_signals(whitened, in_class)
+    measured = torch.ones(len(centre), dtype=torch.bool) if measured is None else measured
+    own, folds = (features - centre)[:, measured], torch.arange(len(features)) % _FOLDS
+    distances = torch.zeros(len(own))
+    for is_held in folds == torch.arange(_FOLDS)[:, None]:
+        matrix, centres = _within_classes(own[~is_held], in_class[~is_held], directions)
+        distances[is_held] = to_nearest(own[is_held] @ matrix, centres)
+    matrix, centres = _within_classes(own, in_class, directions)
+    within = torch.zeros(len(centre), matrix.shape[1]).index_put_((measured,), matrix)
+    signals = torch.stack([distances, left_out_misfit(whitened, in_class)], dim=1)
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
-    usual = signals.mean(dim=0) - spread * torch.tensor(_SIGNAL_OFFSETS)
-    alarm = Alarm(centre, whitening, means, usual, spread, edge=torch.tensor(0.0))
+    usual, edge = signals.mean(dim=0), torch.tensor(0.0)
+    alarm = Alarm(centre, whitening, means, usual, spread, edge, None, within, centres)
     edge = alarm.strangeness(signals).quantile(1 - FALSE_ALARMS, interpolation="higher")
     return replace(classifier, alarm=replace(alarm, edge=edge + _ROUNDING))
 
@@ -118,7 +136,19 @@ def _memberships(classes: Tensor) -> Tensor:
     return F.one_hot(groups[classes]).float()
 
 
-def _whiten(centred: Tensor, directions: int | None) -> tuple[Tensor, Tensor]:
+def _within_classes(
+    rows: Tensor, in_class: Tensor, directions: int | None
+) -> tuple[Tensor, Tensor]:
+    """The matrix that whitens what varies within a class, and the classes' whitened means."""
+    in_class = in_class[:, in_class.any(dim=0)]
+    means = in_class.T @ rows / in_class.sum(dim=0)[:, None]
+    matrix = _whiten(rows - in_class @ means, directions, _WITHIN_RIDGE)[0]
+    return matrix, means @ matrix
+
+
+def _whiten(
+    centred: Tensor, directions: int | None, ridge: float = _RIDGE
+) -> tuple[Tensor, Tensor]:
     """The whitening matrix [D, D], or [D, directions] in a random subspace, and the whitened rows.
 
     The principal components would fit these images better than new ones, and so bias the alarm.
@@ -129,14 +159,14 @@ def _whiten(centred: Tensor, directions: int | None) -> tuple[Tensor, Tensor]:
         basis = torch.linalg.qr(drawn).Q
         centred = centred @ basis
     covariance = (centred.T @ centred / len(centred)).double()
-    covariance.diagonal().add_(_RIDGE * covariance.diag().mean() + 1e-12)
+    covariance.diagonal().add_(ridge * covariance.diag().mean() + 1e-12)
     root = torch.linalg.cholesky(covariance).T.float()
     divide = partial(torch.linalg.solve_triangular, root, upper=True, left=False)
     return divide(basis).contiguous(), divide(centred)
 
 
-def left_out_signals(whitened: Tensor, in_class: Tensor) -> Tensor:
-    """Each image's `Alarm.signals` [N, 2] from the other images. `in_class` [N, C] is one-hot.
+def left_out_misfit(whitened: Tensor, in_class: Tensor) -> Tensor:
+    """Each image's last signal [N], from the other images. `in_class` [N, C] is one-hot.
 
     Leaving an image out moves the centre and its class's mean away from it, and takes one term
     from the covariance, whose inverse then follows from the Sherman-Morrison formula.
@@ -152,6 +182,4 @@ def left_out_signals(whitened: Tensor, in_class: Tensor) -> Tensor:
     # How much the inverse covariance grows along the image, once it is left out.
     stretch = 1 / (1 - share * squares).clamp(min=1e-6)
     scores = (1 + (1 + share) * stretch * along) / (1 + mean_squares + share * stretch * along**2)
-    best = scores.masked_fill(others == 0, -torch.inf).amax(dim=1)
-    distances = (1 + share) * (stretch * squares).sqrt()[:, 0]
-    return torch.stack([distances, -best], dim=1).float()
+    return -scores.masked_fill(others == 0, -torch.inf).amax(dim=1).float()

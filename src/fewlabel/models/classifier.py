@@ -38,14 +38,18 @@ class Alarm:
     spread: Tensor  # [S]
     edge: Tensor  # the strangeness above which it rings
     known: Tensor | None = None  # [R, D] single images' centred unit features; `fit` keeps none
+    within: Tensor | None = None  # [D, W] whitens what varies within a class
+    within_classes: Tensor | None = None  # [classes, W] their means, so whitened
 
     def signals(self, features: Tensor) -> Tensor:
-        """[B, S]: the distance from the centre, from any `known` images, and from every class."""
+        """[B, S]: the distance from the nearest class and from any `known` images, and a misfit."""
         centred = features - self.centre
         whitened = centred @ self.whitening
         # A ridge regression on the classes, scaled so that each one's own images score about one.
         scores = (1 + whitened @ self.classes.T) / (1 + self.classes.square().sum(dim=1))
         signals = [whitened.norm(dim=1), -scores.amax(dim=1)]
+        if self.within is not None and self.within_classes is not None:  # or else from the centre
+            signals[0] = to_nearest(centred @ self.within, self.within_classes)
         if self.known is not None:
             nearest = (unit(centred) @ self.known.T).topk(_NEIGHBOURS).values
             signals.insert(1, -nearest.mean(dim=1))
@@ -64,6 +68,12 @@ class Alarm:
         if len(unfamiliar) < 2:  # Wilson's interval would take one false alarm for a drift
             return False
         return wilson(float(unfamiliar.double().mean()), len(unfamiliar)).low > 2 * FALSE_ALARMS
+
+
+def to_nearest(rows: Tensor, centres: Tensor) -> Tensor:
+    """The distance [B] from each of `rows` [B, D] to the nearest of `centres`."""
+    squares = (centres.square().sum(dim=1) - 2 * rows @ centres.T).amin(dim=1)
+    return (squares + rows.square().sum(dim=1)).clamp(min=0).sqrt()
 
 
 @dataclass(frozen=True)

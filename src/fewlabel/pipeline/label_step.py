@@ -43,7 +43,12 @@ def fit_labels(
     # The labelled images may be a biased part of the collection, so all rows set the detector.
     rows = torch.cat([space.rows for space in spaces], dim=1)
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    classifier = on_first(with_alarm)(fitted.judged.classifier, rows[order])
+    # Distances tell a new class best in the first two spaces, and a new fault in the patterns.
+    columns, encoder = torch.arange(rows.shape[1]), index.model.encoder
+    measured = (columns < sum(encoder.voting_widths[:2])) | (
+        columns.flip(0) < encoder.pattern_count
+    )
+    classifier = on_first(with_alarm)(fitted.judged.classifier, rows[order], measured=measured)
     return replace(fitted, judged=replace(fitted.judged, classifier=classifier))
 
 
