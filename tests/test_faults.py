@@ -10,11 +10,16 @@ from PIL import Image
 from samples import HEIGHT, MARK, WIDTH, draw_marked
 
 import fewlabel
+from fewlabel.classify.instances import class_directions
 from fewlabel.classify.misses import bound_misses
+from fewlabel.data.images.bands import PICTURES
+from fewlabel.data.scan import scan
+from fewlabel.index.backbones import load_backbones
 from fewlabel.index.patterns import recurring_directions
-from fewlabel.models.bundle import save_bundle
+from fewlabel.models.bundle import load_bundle, save_bundle
 from fewlabel.models.classifier import Answers, Classifier
 from fewlabel.recipes.build import random_start
+from fewlabel.recipes.settings import settings_for
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +115,45 @@ def test_the_misses_stay_under_their_bound_nine_times_in_ten(repeats):
         classifier = Classifier(("a", "b"), torch.zeros(2), torch.eye(2), held_out=held)
         missed.append(2 * bound_misses(classifier, "b", 0.1).miss_bound.threshold)
     assert np.mean(np.less_equal(missed, 0.1)) >= 0.9 and np.mean(missed) > 0.04
+
+
+def dotted(path, place):
+    """The image with a dash in one patch, at any place but 0."""
+    image, left, top = Image.open(path), 12 * (place % 16), 12 * (place % 7)
+    if place:
+        image.paste((250, 250, 250), (left, top, left + 12, top + 6))
+    return image
+
+
+def test_labels_find_a_fault_that_no_image_of_the_collection_has(marked, tmp_path):
+    root, options = marked[0], {"steps": 0, "report": False}
+    for number, path in enumerate(sorted((root / "test/good").iterdir())):
+        (folder := tmp_path / "labels" / ("good", "marked")[number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        dotted(path, number * (number % 2)).save(folder / path.name)
+    images, start = root / "train/good", {"init": root / "start", "image_size": 128}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fewlabel.index.planner._MOST_VIEWS", 48)
+        result = fewlabel.fit(images, tmp_path / "labels", tmp_path / "run", **start, **options)
+    assert load_bundle(tmp_path / "run").spec.ensemble.patterns.from_labels
+    assert result.estimate.accuracy > 0.85
+    new = [dotted(path, place) for place, path in enumerate(sorted(images.iterdir())[:12], 1)]
+    assert fewlabel.predict(tmp_path / "run", new).labels.count("marked") >= 11
+    # Its patterns know these labels, so a later run must find its own.
+    settings = settings_for(str(tmp_path / "run"), images, stack=None, seed=0)
+    assert load_backbones(settings, scan(images), PICTURES).whitened is None
+
+
+def test_a_classes_direction_owes_nothing_to_an_image_that_is_held_out():
+    torch.manual_seed(0)
+    patches, has = torch.randn(12, 40, 64), torch.arange(12)[:, None] % 2 == torch.arange(2)
+    patches[::2, 7, 0] += 6
+    subsets, changed = torch.arange(12)[None] > 0, patches.clone()
+    changed[0] = 9 * torch.randn(40, 64)
+    directions = class_directions(patches, has, subsets)
+    assert directions[0, 0, 0] > 0.6
+    torch.testing.assert_close(directions, class_directions(changed, has, subsets))
 
 
 def test_no_pattern_stands_for_an_image_or_two():

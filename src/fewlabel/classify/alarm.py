@@ -14,13 +14,12 @@ from fewlabel.models.classifier import (
     Classifier,
     NoveltyAlarm,
     on_log_scale,
-    to_nearest,
 )
 
 _FEWEST_IMAGES = 10  # in any mean that is saved, so that none stands for one image
 _ENOUGH_IMAGES = 2000
 _RIDGE = 0.1  # of the mean variance
-_WITHIN_RIDGE, _FOLDS = 2.0, 5
+_WITHIN_RIDGE = 2.0
 _ROUNDING = 1e-3
 _PATCHES_OFFSET = 0.5  # standard deviations by which patches count for more: most faults are small
 _ENOUGH_FOR_A_QUANTILE = 100  # images; the tail of fewer is taken to be Gaussian
@@ -51,12 +50,9 @@ def with_alarm(
     whitening, whitened = _whiten(features - centre, directions)
     means = in_class.T @ whitened / in_class.sum(dim=0)[:, None]
     measured = torch.ones(len(centre), dtype=torch.bool) if measured is None else measured
-    own, folds = (features - centre)[:, measured], torch.arange(len(features)) % _FOLDS
-    distances = torch.zeros(len(own))
-    for is_held in folds == torch.arange(_FOLDS)[:, None]:
-        matrix, centres = _within_classes(own[~is_held], in_class[~is_held], directions)
-        distances[is_held] = to_nearest(own[is_held] @ matrix, centres)
-    matrix, centres = _within_classes(own, in_class, directions)
+    matrix, centres, distances = _within_classes(
+        features[:, measured] - centre[measured], in_class, directions
+    )
     within = torch.zeros(len(centre), matrix.shape[1]).index_put_((measured,), matrix)
     signals = torch.stack([distances, left_out_misfit(whitened, in_class)], dim=1)
     spread = signals.std(dim=0).clamp(min=1e-3 * signals.abs().amax(dim=0) + 1e-9)
@@ -138,12 +134,18 @@ def _memberships(classes: Tensor) -> Tensor:
 
 def _within_classes(
     rows: Tensor, in_class: Tensor, directions: int | None
-) -> tuple[Tensor, Tensor]:
-    """The matrix that whitens what varies within a class, and the classes' whitened means."""
-    in_class = in_class[:, in_class.any(dim=0)]
-    means = in_class.T @ rows / in_class.sum(dim=0)[:, None]
-    matrix = _whiten(rows - in_class @ means, directions, _WITHIN_RIDGE)[0]
-    return matrix, means @ matrix
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A matrix that whitens what varies within a class, the classes' whitened means, and each
+    row's distance [N] from the nearest of those if it were left out, as in `left_out_misfit`."""
+    sizes = in_class.sum(dim=0)
+    means = in_class.T @ rows / sizes[:, None]
+    matrix, residuals = _whiten(rows - in_class @ means, directions, _WITHIN_RIDGE)
+    centres, growth = means @ matrix, (in_class @ (sizes / (sizes - 1)))[:, None]
+    whitened, share = residuals + in_class @ centres, growth / len(rows)
+    along = (whitened * residuals).sum(dim=1, keepdim=True) - residuals @ centres.T
+    stretch = share / (1 - share * residuals.square().sum(dim=1, keepdim=True)).clamp(min=1e-6)
+    distances = (torch.cdist(whitened, centres) ** 2 + stretch * along**2).sqrt()
+    return matrix, centres, (distances * growth**in_class).amin(dim=1)
 
 
 def _whiten(

@@ -5,6 +5,7 @@ longest are clustered by direction. A kind of fault then has a few clusters of i
 labels only have to pick those. N patches of D numbers.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 
@@ -34,16 +35,16 @@ _FEWEST_IMAGES = 3  # that a pattern comes from, so that none stands for one ima
 @torch.no_grad()
 def learn_patterns(ensemble: Bundle, images: Images, store: FeatureStore) -> Patterns | None:
     """None if no pattern recurs."""
-    batches, firsts = _patches(ensemble, images, store), list[Tensor]()
-    for batch in batches:
-        firsts.append(batch)
-        if sum(map(len, firsts)) * batch.shape[1] >= _PATCHES_TO_WHITEN_BY:
+    patches, firsts = (own for _, own in patches_of(ensemble, images, store)), list[Tensor]()
+    for own in patches:
+        firsts.append(own)
+        if len(firsts) * len(own) >= _PATCHES_TO_WHITEN_BY:
             break
     if not firsts:
         return None
-    centre, whitening = _whitening(torch.cat(firsts).flatten(0, 1))
-    unusual = [_longest((batch - centre) @ whitening) for batch in chain(firsts, batches)]
-    directions = recurring_directions(torch.cat(unusual))
+    centre, whitening = whitening_of(firsts)
+    unusual = [_longest((own - centre) @ whitening) for own in chain(firsts, patches)]
+    directions = recurring_directions(torch.stack(unusual))
     return Patterns.of(centre, whitening @ directions.T) if len(directions) > 1 else None
 
 
@@ -62,8 +63,10 @@ def recurring_directions(patches: Tensor) -> Tensor:
     return centres[by_image.count_nonzero(dim=0) >= _FEWEST_IMAGES]
 
 
-def _patches(ensemble: Bundle, images: Images, store: FeatureStore) -> Iterator[Tensor]:
-    """Batches [B, N, D]."""
+def patches_of(
+    ensemble: Bundle, images: Images, store: FeatureStore
+) -> Iterator[tuple[str, Tensor]]:
+    """Each readable image's name and patches [N, D]."""
     hardware, done = store.hardware_for(ensemble), 0
     encoder = prepared_encoder(ensemble, hardware)
     assert isinstance(encoder, Ensemble)
@@ -71,18 +74,20 @@ def _patches(ensemble: Bundle, images: Images, store: FeatureStore) -> Iterator[
         for names, pixels in encoder_inputs(ensemble, images, hardware, {}):
             with hardware.autocast():
                 patches = encoder.patches(pixels).float().cpu()
-            yield patches[patches.isfinite().flatten(1).all(dim=1)]
+            yield from (
+                each for each in zip(names, patches, strict=True) if each[1].isfinite().all()
+            )
             done += len(names)
             update(done, len(images))
 
 
-def _whitening(patches: Tensor) -> tuple[Tensor, Tensor]:
-    """The centre [D] and the matrix [D, D]."""
+def whitening_of(images: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The centre [D] and the matrix [D, D], from enough of the first images' patches."""
+    patches = torch.cat(images[: math.ceil(_PATCHES_TO_WHITEN_BY / len(images[0]))])
     centre = patches.mean(dim=0)
     centred = patches - centre
     return centre, whitening_matrix(centred.T @ centred / len(patches), _RIDGE)
 
 
 def _longest(patches: Tensor) -> Tensor:
-    rows = patches.norm(dim=2).topk(min(_UNUSUAL, patches.shape[1])).indices
-    return patches.take_along_dim(rows[..., None], dim=1)
+    return patches[patches.norm(dim=1).topk(min(_UNUSUAL, len(patches))).indices]

@@ -15,6 +15,7 @@ from fewlabel.index.index import Index
 from fewlabel.index.planner import Afterwards, report_seconds
 from fewlabel.models.bundle import Bundle
 from fewlabel.options.learning import FitOptions
+from fewlabel.pipeline.class_patterns import images_to_read, with_class_patterns
 from fewlabel.pipeline.label_step import Fitted, fit_labels
 from fewlabel.pipeline.novelty import fit_one_class
 from fewlabel.pipeline.outputs import save_fit_result
@@ -39,11 +40,8 @@ class Finished:
 
 def fit(run: Run, labels: Labelled, options: FitOptions) -> Finished:
     inputs, store, budget = run.inputs, run.store, run.settings.length.budget
-    ends, start, collection = (
-        budget.at(1) - report_seconds(budget.seconds) * options.report,
-        None,
-        None,
-    )
+    ends = budget.at(1) - report_seconds(budget.seconds) * options.report
+    start = collection = None
     if labels.syntax == NORMAL_OR_NOT:
         say(what_one_class_gives(labels))
         model, fitted = fit_one_class(labels, inputs.bands, run.settings, store)
@@ -51,6 +49,8 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> Finished:
     else:
         index = _index(run, labels, options)
         labelled = _within_budget(index, labels, ends, has_test=bool(inputs.test))
+        soon = time.monotonic() + (ends - time.monotonic()) / (4 if inputs.test else 2)
+        index = with_class_patterns(index, inputs.images, labelled, soon)
         say(f"Fitting the classifier on {len(labelled):,} labels.")
         fitted = fit_labels(index, labelled, weights=options.class_weights, seed=options.seed)
         model, collection = _saved(run, index.model, fitted), Features(index.names, index.features)
@@ -63,9 +63,8 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> Finished:
 
 def _index(run: Run, labels: Labelled, options: FitOptions) -> Index:
     inputs, folder = run.inputs, run.folder
-    afterwards = Afterwards(
-        len(labels), len(labels.counts()), len(inputs.test or ()), options.report
-    )
+    later = len(inputs.test or ()) + images_to_read(labels)
+    afterwards = Afterwards(len(labels), len(labels.counts()), later, options.report)
     training = TrainingRun(folder, folder.path / LEARNT_MODEL, run.store, options, options.compile)
     return build_index(inputs.images, inputs.bands, run.settings, training, afterwards)
 
