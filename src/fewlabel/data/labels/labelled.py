@@ -46,7 +46,8 @@ class Labelled:
     chosen: dict[str, str] = field(default_factory=dict)  # how, where the label file says
     copies: dict[str, str] = field(default_factory=dict)  # the image that each is a copy of
     syntax: LabelSyntax = ONE_CLASS
-    checked: frozenset[str] = frozenset()  # the images whose label is not to be doubted again
+    # The images whose label is not to be doubted again. The model is the same either way.
+    checked: frozenset[str] = field(default=frozenset(), compare=False)
 
     def __len__(self) -> int:
         return len(self.images)
