@@ -117,6 +117,14 @@ def test_the_misses_stay_under_their_bound_nine_times_in_ten(repeats):
     assert np.mean(np.less_equal(missed, 0.1)) >= 0.9 and np.mean(missed) > 0.04
 
 
+def test_one_network_that_misses_the_marks_is_not_handed_over(marked, cli, tmp_path):
+    root, out = marked[0], ["--out", tmp_path / "out"]
+    assert "small patterns" in cli("export", root / "run", "--format", "timm", *out).err
+    student = ["--student", root / "start", "--image-size", 16, "--steps", 1]
+    assert "was not saved" in cli("distill", root / "run", root / "train", *student, *out).err
+    assert not (tmp_path / "out/model.json").exists()
+
+
 def dotted(path, place):
     """The image with a dash in one patch, at any place but 0."""
     image, left, top = Image.open(path), 12 * (place % 16), 12 * (place % 7)

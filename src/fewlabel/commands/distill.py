@@ -78,7 +78,7 @@ def _distill(
     done = distill(teacher, student, images, augmentation, options.length, options.seed, training)
     folder.save_model(done.student)
     fitted = earlier.result if earlier and isinstance(earlier.result, FitResult) else None
-    answered, notes = len(done.lesson.images), []
+    answered, notes = len(done.lesson.images), done.notes
     if answered < (readable := len(images.keys() - store.skipped.keys())):
         notes.append(
             f"The teacher had time for {answered:,} of the {readable:,} images. It remembers "

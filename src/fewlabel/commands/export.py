@@ -61,6 +61,11 @@ def _distilled(
     teacher: Bundle, student: Bundle, record: RunRecord | None, options: ExportOptions
 ) -> tuple[Bundle, Estimate]:
     """The student with a classifier that gives the teacher's answers, and how often it does."""
+    if classifier_of(teacher).relies_on_patterns(teacher.encoder.pattern_count):
+        raise InputError(
+            f"--format {options.format} takes one network, which would miss the small patterns "
+            "that this model relies on. Use --format onnx, which holds the whole model."
+        )
     purpose = f"--format {options.format} takes one network, and fitting that to this joined model"
     images = _real_images(teacher, record, options, needed_for=purpose)
     store = FeatureStore(select_hardware(), quick=True)

@@ -72,6 +72,7 @@ class Distilled:
     speed_up: float
     lesson: Lesson
     training: Training
+    notes: list[str]
 
 
 def student_size(teacher: Bundle) -> int:
@@ -107,13 +108,40 @@ def distill(
 
     found = embed_images(learnt.bundle, judged, hardware, run.store.skipped)
     classifier, agreement = _fit_classifier(found, lesson, teacher.classifier)
+    notes = []
+    if teacher.classifier.relies_on_patterns(teacher.encoder.pattern_count):
+        notes.append(_require_faults_learnt(classifier, found, lesson))
     return Distilled(
         replace(learnt.bundle, classifier=classifier),
         agreement,
         teacher_seconds / student_seconds,
         lesson,
         learnt.training,
+        notes,
     )
+
+
+def _require_faults_learnt(student: Classifier, found: Features, lesson: Lesson) -> str:
+    """Always answering the commonest class agrees well too, so the others are counted apart."""
+    answers, features = lesson.answers.argmax(dim=1), found.by_name()
+    usual = int(answers.mode().values)
+    held = zip(lesson.images, answers[: lesson.held_out].tolist(), strict=False)
+    agrees = [
+        int(student.logits(features[name][None]).argmax()) == answer
+        for name, answer in held
+        if answer != usual and name in features
+    ]
+    counts = (
+        f"Of {counted(len(agrees), 'held-out image')} that the teacher does not take for "
+        f"{student.classes[usual]!r}, the student gave its answer for {sum(agrees):,}."
+    )
+    if sum(agrees) <= len(agrees) / 2:
+        raise InputError(
+            f"{counts} So it has not been shown to find the teacher's small patterns, and was not "
+            "saved. Give more images, a longer --budget or a larger --image-size, and another "
+            "--out; or use the teacher, with `export --int8`."
+        )
+    return counts
 
 
 def distill_classifier(
