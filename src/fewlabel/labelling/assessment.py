@@ -38,6 +38,7 @@ def assess(
     if not labelled.is_varied:
         return Assessment()
     related = with_copies_related(labelled.interleaved(), index.model.bands, thumbnails)
+    related = replace(related, checked=frozenset())  # the page heeds those as they change
     fitted = fit_labels(index, related, weights=None, seed=seed, curve=False)
     if why_no_estimate(labelled) or not fitted.judged.estimate:
         return Assessment(fitted.judged.classifier)
