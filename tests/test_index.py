@@ -22,6 +22,7 @@ from fewlabel.data.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import identify, load_bundle, save_bundle
+from fewlabel.models.encoder import PATCHES
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.remixed import remixed
 from fewlabel.models.representation import Widths
@@ -125,6 +126,9 @@ def test_the_default_adapts_the_last_blocks_with_both_methods_and_resumes(
     assert not torch.equal(member.adapted.blocks[1].mlp.fc1.weight, start.blocks[1].mlp.fc1.weight)
     images = torch.randn(3, 3, 16, 16)
     torch.testing.assert_close(member(images), start(images))
+    torch.testing.assert_close(
+        member.patches(images), member.forward_intermediates(images)[1][PATCHES]
+    )
 
 
 def test_no_label_enters_the_index(fit):

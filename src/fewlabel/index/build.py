@@ -16,7 +16,7 @@ from fewlabel.features.store import FeatureStore
 from fewlabel.index.adapt import adapt
 from fewlabel.index.backbones import load_backbones
 from fewlabel.index.cache import index_key, load_index, save_index
-from fewlabel.index.extract import Layers, extract_layers, whitening_of
+from fewlabel.index.extract import Layers, extract_layers, whitening_of_layers
 from fewlabel.index.index import Index
 from fewlabel.index.planner import FEWEST_IMAGES, LABELS_SHARE, Afterwards
 from fewlabel.index.planning import make_plan
@@ -109,7 +109,7 @@ def growing_indexes(
 def _whitened(layers: Layers, store: FeatureStore) -> Index:
     bundle, found = layers.ensemble, layers.images
     assert isinstance(bundle.encoder, Ensemble)
-    whitening = whitening_of(bundle, found, layers.views)
+    whitening = whitening_of_layers(bundle, found, layers.views)
     joined = Joined(bundle.encoder, whitening)
     model = bundle.with_encoder(joined, joined.spec)
     return Index.of(model, Features(found.names, whitening(found.features)), store)

@@ -11,10 +11,10 @@ from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side
 from fewlabel.data.scan import first
-from fewlabel.features.extract import Features, Views, encoder_inputs, prepared_encoder
+from fewlabel.features.extract import Features, Views
 from fewlabel.features.pacing import chunk_size, in_chunks
 from fewlabel.features.store import FeatureStore
-from fewlabel.index.patterns import learn_patterns
+from fewlabel.index.patterns import learn_patterns, patches_of
 from fewlabel.index.planner import FEWEST_IMAGES, FIRST_VIEWS, Plan, seconds_after_reading
 from fewlabel.index.whitening import VIEWED_IMAGES, learn_whitening
 from fewlabel.models.bundle import Bundle
@@ -78,7 +78,7 @@ def extract_layers(
     return Layers(ensemble, plain, Features.joined(changed), reached)
 
 
-def whitening_of(ensemble: Bundle, images: Features, views: Features) -> Representation:
+def whitening_of_layers(ensemble: Bundle, images: Features, views: Features) -> Representation:
     assert isinstance(ensemble.encoder, Ensemble)
     rows = {name: row for row, name in enumerate(images.names)}
     owners = [rows[name] for name in views.names]
@@ -95,7 +95,7 @@ def whitened_rows(
     plain = store.read(ensemble, images)
     viewed = {name: images[name] for name in plain.names[:FIRST_VIEWS]}
     views = store.read(ensemble, viewed, views=_views(ensemble, plan, seed, 0))
-    rows = whitening_of(ensemble, plain, views).whitened(plain.features)
+    rows = whitening_of_layers(ensemble, plain, views).whitened(plain.features)
     found = Features(plain.names, rows).by_name()
     return torch.stack([found.get(name, torch.zeros(rows.shape[1])) for name in images])
 
@@ -125,14 +125,9 @@ def _with_patches(
 @on_first
 @torch.no_grad()
 def _learn_layout(ensemble: Bundle, images: Images, store: FeatureStore) -> Layout | None:
-    hardware, batches = store.hardware_for(ensemble), []
-    encoder = prepared_encoder(ensemble, hardware)
-    assert isinstance(encoder, Ensemble)
-    for _, pixels in encoder_inputs(ensemble, images, hardware, {}):
-        with hardware.autocast():
-            batches.append(encoder.patches(pixels).nan_to_num(0, 0, 0).cpu())
-    shape = encoder.shape(ensemble.image_size)
-    return Layout.of(in_rows(torch.cat(batches), *shape)) if batches else None
+    if not (patches := [each for _, each in patches_of(ensemble, images, store)]):
+        return None
+    return Layout.of(in_rows(torch.stack(patches), *ensemble.encoder.shape(ensemble.image_size)))
 
 
 def reading_order(names: list[str], view_count: int) -> list[Reading]:

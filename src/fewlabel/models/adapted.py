@@ -81,6 +81,9 @@ class Adapted(PixelMaskedEncoder):
             output, (own, layers) = self.frozen(images), self.adapted.forward_intermediates(images)
         return output, layers | {_ADAPTED_OUTPUT: own}
 
+    def patches(self, images: Tensor) -> Tensor:
+        return self.adapted.patches(images)
+
     def stages(self) -> list[list[nn.Parameter]]:
         stem, *blocks = self.adapted.stages()
         return [[*stem, *self.frozen.parameters()], *blocks]

@@ -123,6 +123,10 @@ class Encoder(nn.Module, ABC):
         """The output [B, D] and each of `layers`, whose widths may differ, from one pass."""
         return self(images), {}
 
+    def patches(self, images: Tensor) -> Tensor:
+        """`PATCHES` alone, which may need only the first blocks."""
+        return self.forward_intermediates(images)[1][PATCHES]
+
     def with_patterns(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and how far each patch [B, rows, columns, K] stands out in any patterns."""
         return self(images), None

@@ -92,7 +92,7 @@ class Ensemble(PixelMaskedEncoder):
 
     def patches(self, images: Tensor) -> Tensor:
         """The first member's, [B, N, D]."""
-        return self.networks[0].forward_intermediates(self._in_shape(images))[1][PATCHES]
+        return self.networks[0].patches(self._in_shape(images))
 
     @torch.no_grad()
     def layer_widths(self, image_size: int) -> Widths:

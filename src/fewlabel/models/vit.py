@@ -167,10 +167,15 @@ class ViT(Encoder):
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         return self.pool(self.block_outputs(images))
 
-    def block_outputs(self, images: Tensor) -> list[Tensor]:
+    def patches(self, images: Tensor) -> Tensor:
+        depths = [layer.depth for layer in spread_layers(self.spec.depth)[:PATCH_LAYERS]]
+        outputs, first = self.block_outputs(images, depths[-1]), 1 + self.spec.registers
+        return torch.cat([normed_tokens(outputs[depth][:, first:]) for depth in depths], dim=2)
+
+    def block_outputs(self, images: Tensor, blocks: int | None = None) -> list[Tensor]:
         """The tokens [B, N, D] before the first block, and after each."""
         outputs = [self.embed(images)]
-        for block in self.blocks:
+        for block in [*self.blocks][:blocks]:
             outputs.append(self._run(block, outputs[-1]))
         return outputs
 
