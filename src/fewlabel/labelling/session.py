@@ -422,7 +422,8 @@ def open_session(options: LabelOptions) -> Iterator[LabellingSession]:
     columns, own = columns_for(options.model, options.columns), None
     if options.names_model:  # the default is left to load behind the page
         bundle = ready_for(load_bundle(options.model), every, options.bands, options.stack)
-        own = bundle if bundle.classifier and bundle.classifier.syntax == columns.syntax else None
+        syntax = bundle.classifier and bundle.classifier.syntax
+        own = bundle if syntax and syntax.is_exclusive == columns.syntax.is_exclusive else None
         bands = bundle.bands
     else:
         bands = measure_bands(every, options.bands, stack=options.stack)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from fewlabel.classify.advice import check_first
+from fewlabel.classify.advice import check_first, is_like_guessing
 from fewlabel.classify.estimate import area_under_roc, found_of_each, recall_intervals
 from fewlabel.classify.final import FittedClassifier
 from fewlabel.data.label_syntax import ANOMALOUS, NORMAL_OR_NOT
@@ -63,11 +63,13 @@ class Novelty(SingleLabel):
         if ANOMALOUS in found:
             caught = "The model caught {:,} of the {:,} anomalous test images."
             caught, advice = caught.format(*found[ANOMALOUS]), Advice("use", "Use the model.")
-        if labels < _ENOUGH_LABELS:
+        if is_like_guessing(recall := recall_intervals(checks.tested)):
+            advice = Advice("label", f"Do not use this model yet. {_LABEL_FAULTS}")
+        elif labels < _ENOUGH_LABELS:
             advice = Advice("label", f"Label {_ENOUGH_LABELS} of {name!r}, for a surer threshold.")
         return replace(
             result,
-            recall_intervals=recall_intervals(checks.tested),
+            recall_intervals=recall,
             verdict=f"{caught} {false_alarms}",
             advice=replace(advice, text=check_first(checks.doubts) + advice.text),
         )

@@ -35,7 +35,7 @@ export function drawControls() {
     clear: { hidden: !reviewing, disabled: !item },
     deselect: { hidden: !reviewing, disabled: !item },
     zoom: { disabled: !item, ariaPressed: String(Boolean(page.zoomed)) },
-    evidence: { hidden: !state.can_confirm || (view !== "one" && !page.zoomed), disabled: finished, ariaPressed: String(page.evidence) },
+    evidence: { hidden: !(state.can_confirm || item?.guesses?.length) || (view !== "one" && !page.zoomed), disabled: finished, ariaPressed: String(page.evidence) },
     again: { hidden: !state.skipped || reviewing || finished },
     undo: { disabled: finished || !(state.can_undo || page.unsaved) },
     redo: { disabled: finished || !state.can_redo },
