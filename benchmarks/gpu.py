@@ -1,4 +1,4 @@
-"""All that should run on a GPU, with no network: the device's tests, a default `fit`, and speeds.
+"""All that should run on a GPU, with no network: the device's tests, a `fit`, and speeds.
 
 python benchmarks/gpu.py OUT [--collection FOLDER] [--only PART ...] [--rehearse]
 
@@ -67,7 +67,7 @@ def fit(setting: Setting) -> dict:
     with labels.open("w", newline="") as file:
         csv.writer(file).writerows([("path", "label"), *Collection(train, []).draw(0).items()])
     options = [f"--init={each}" for each in setting.stand_ins]
-    options += ["--budget=40s"] * setting.is_rehearsal
+    options.append("--budget=40s" if setting.is_rehearsal else "--budget=4m")
     done = command(
         "fit", train, "--labels", labels, "--test", test, "--out", run, "--overwrite", *options
     )

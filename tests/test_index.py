@@ -267,6 +267,7 @@ def test_a_regression_finds_a_faint_direction_but_not_an_images_own_group():
     classes, rows = torch.arange(200) % 2, torch.randn(200, 40)
     labels, faint = [*map(str, classes.tolist())], rows + 3 * classes[:, None] * torch.eye(40)[0]
     assert regression_map(faint, labels) > 0.95 > 0.75 > retrieval_map(faint, labels)
+    assert regression_map(rows[:3], [(), (), ()]) is None  # a fold may hold only `none`
     copies, groups = torch.randn(40, 100).repeat(5, 1), [*range(40)] * 5
     assert regression_map(copies, labels) > 0.95 > 0.7 > regression_map(copies, labels, groups)
 

@@ -15,16 +15,13 @@ Classes = Sequence[str | tuple[str, ...]]  # each image's class, or all of its c
 _MOST_REGRESSED, _RIDGE = 450, 0.5
 
 
-def retrieval_map(
-    features: Tensor, labels: Classes, groups: Groups = None, *, queries: Tensor | None = None
-) -> float | None:
+def retrieval_map(features: Tensor, labels: Classes, groups: Groups = None) -> float | None:
     """Mean average precision of finding each image's classmates, outside its group, by similarity.
 
     It uses every pair of images, so it ranks encoders with less noise than an accuracy does.
     An image searches once for each of its classes.
-    `queries` are other features of the same images, to search with.
     """
-    precisions = _average_precisions(features, labels, groups, queries)
+    precisions = _average_precisions(features, labels, groups)
     return float(precisions.mean()) if len(precisions) else None
 
 
@@ -34,6 +31,8 @@ def regression_map(features: Tensor, labels: Classes, groups: Groups = None) -> 
     Unlike a similarity, it finds the few directions that matter among many. It needs more labels.
     """
     has, related = memberships(labels), numbered(groups or range(len(labels)))
+    if not has.numel():
+        return None
     # An even share of every class, since the time grows with the cube of their number.
     rows = has.int().argmax(dim=1).argsort(stable=True)[:: 1 + len(labels) // _MOST_REGRESSED]
     has, related, centred = has[rows], related[rows], features[rows] - features.mean(dim=0)
@@ -62,15 +61,12 @@ def is_clearly_better(
     return len(gains) < 2 or bool(gains.mean() > (2 * gains.var() / len(gains)).sqrt())
 
 
-def _average_precisions(
-    features: Tensor, labels: Classes, groups: Groups, queries: Tensor | None = None
-) -> Tensor:
+def _average_precisions(features: Tensor, labels: Classes, groups: Groups) -> Tensor:
     has, related = memberships(labels), numbered(groups or range(len(labels)))
     searches = (has & (has.sum(dim=0) > 1)).nonzero()
     rows, classes = searches[:: 1 + len(searches) // HELD_OUT_ENOUGH].unbind(1)
-    mean, apart = features.mean(dim=0), related[rows, None] != related
-    asking = (features if queries is None else queries)[rows]
-    similarity = (unit(asking - mean) @ unit(features - mean).T).where(apart, -2.0)
+    directions, apart = unit(features - features.mean(dim=0)), related[rows, None] != related
+    similarity = (directions[rows] @ directions.T).where(apart, -2.0)
     order = similarity.argsort(dim=1, descending=True, stable=True)  # its own group comes last
     hits = (has[:, classes].T & apart).gather(1, order)
     return _precisions(hits[hits.any(dim=1)])

@@ -12,7 +12,7 @@ from fewlabel.data.scan import first
 from fewlabel.errors import Collapsed, Diverged
 from fewlabel.index.backbones import Backbones
 from fewlabel.index.extract import whitened_rows
-from fewlabel.index.planner import Plan, learnt_size
+from fewlabel.index.planner import Plan, learnt_size, trainable
 from fewlabel.index.training_images import require_two_images, training_images
 from fewlabel.methods.base import Setup
 from fewlabel.models.bundle import Bundle, save_bundle
@@ -42,9 +42,13 @@ class TuningSetup:
     hardware: Hardware
     _costs: dict[tuple[int, int], Cost] = field(default_factory=dict, init=False)
 
+    @property
+    def _count(self) -> int:
+        return trainable(len(self.images), self.recipe)
+
     def check(self) -> None:
         """Build the method once, so that settings it cannot use are refused before long work."""
-        count, backbones = len(self.images), self.backbones
+        count, backbones = self._count, self.backbones
         require_two_images(count)
         batch_size = min(self.recipe.batch_size or SMALLEST_BATCH, count)
         smallest = backbones.first(backbones.sizes[0])
@@ -57,7 +61,7 @@ class TuningSetup:
             self._costs[image_size, batch_size] = count_cost(
                 self.recipe,
                 self.backbones.spec_at(image_size),
-                Setup(image_size, batch_size, len(self.images), self.recipe.augment),
+                Setup(image_size, batch_size, self._count, self.recipe.augment),
                 bfloat16=self.hardware.dtype != torch.float32,
                 recomputes=self.hardware.checkpoint_activations,
             )
@@ -93,7 +97,7 @@ class TuningSetup:
             batch_size=batch_size,
             hardware=self.hardware_for(image_size, batch_size),
             seed=self.backbones.seed,
-            image_count=len(self.images),
+            image_count=self._count,
         )
         return trainer.seconds_per_step(patience=patience)
 
@@ -170,7 +174,7 @@ def _tune(
     if recipe.method_settings.starts_from_index:
         chosen = first(images, tuning.image_count)
         kept = {name: each for name, each in chosen.items() if name not in image_list.left_out}
-        frozen = backbones.frozen.at_size(backbones.long_edge(size))
+        frozen = backbones.frozen.at_size((plan.reading or tuning).image_size)
         rows = whitened_rows(frozen, kept, plan, run.store, backbones.seed)
         trainer.method.without_extras().start_from(rows)
     learnt = start.with_encoder(trainer.method.learnt_encoder()).at_size(

@@ -7,6 +7,7 @@ larger images, and last to adapting the backbone and to more images and views.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fewlabel.data.images.survey import Survey, cached_side
 from fewlabel.index.whitening import VIEWED_IMAGES
@@ -33,6 +34,7 @@ _ADAPTING_SHARE, _FROM_SCRATCH_SHARE = 0.5, 0.8
 _PREPARING_SHARE = 0.25  # of the time for tuning, to decode its images and make any first index
 LABELS_SHARE, TEST_SHARE = 0.5, 0.25  # the most of the budget for reading each
 _LEAST_ADAPTING = 6000  # images to see, or else all of the recipe's epochs
+_LEAST_ADAPTING_SIZE = 84
 _ADAPTED_COST = 1.3  # of reading with an adapted backbone, whose frozen last blocks run too
 _READINGS = 3  # of each image, that adapting leaves time for: itself, a view, and its patches
 _FLOAT_COST = 1.5  # of reading a test image, which is not done in 8-bit integers
@@ -67,6 +69,7 @@ class Workload:
     from_scratch: bool
     must_tune: bool  # whether the user asked for it. Otherwise it is done where it pays.
     gpu_bytes: int = 0
+    processes: int = 1
     # The rest is for a run that goes on to read the images.
     width: int = 0  # of an image's layers
     patch_size: int = 0  # of the first backbone, if it gives its patches
@@ -107,18 +110,30 @@ class Plan:
         return replace(self, reading=self.reading.model_copy(update=counts | others))
 
 
+class _Allowance(NamedTuple):
+    """What a tuning may take."""
+
+    seconds: float
+    sizes: Sequence[int]  # to choose among
+    reading_size: int | None = None  # if the images are not read at the size that is chosen
+
+
 def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | None:
     """None if the run takes no steps, or if reading more images is a better use of its time."""
     if not work.length.trains:
         return None
     if not work.length.timed:
         return untimed_tuning(work, recipe)
-    seconds, sizes = _time_for_tuning(work, rates)
+    seconds, sizes, reading_size = _time_for_tuning(work, rates)
     for size in reversed(sizes):  # the largest at which enough images can be seen
-        reading = _seconds_each(work, rates, size) * recipe.method_settings.starts_from_index
+        reading = (
+            _seconds_each(work, rates, reading_size or size)
+            * recipe.method_settings.starts_from_index
+        )
         each = work.survey.decode_seconds + reading
         count = min(
-            _trainable(work, recipe), max(int(_PREPARING_SHARE * seconds / each), SMALLEST_BATCH)
+            trainable(work.images, recipe),
+            max(int(_PREPARING_SHARE * seconds / each), SMALLEST_BATCH),
         )
         preparing, most = (
             count * each + min(count, FIRST_VIEWS) * reading,
@@ -137,7 +152,7 @@ def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | No
 def untimed_tuning(work: Workload, recipe: Recipe) -> TuningPlan:
     """For a stated number of steps or epochs. No timing counts, so a seed repeats the run."""
     size, length = work.sizes[-1 if work.gpu_bytes else 0], work.length
-    count = _trainable(work, recipe)
+    count = trainable(work.images, recipe)
     batch_size = _batch_size(work, recipe, size, count, math.inf)
     steps = length.steps or (length.epochs or 0) * (count // batch_size)
     return _tuning_plan(work, recipe, size, count, batch_size, steps)
@@ -159,12 +174,17 @@ def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> Rea
             pattern_images=patterns,
         )
     views = min(work.most_views * count, _MOST_VIEWS, most)
-    seconds = rates.seconds_left - (_time_for_tuning(work, rates)[0] if tuning else 0)
-    if tuning and (work.from_scratch or not work.must_tune):
-        size = tuning.image_size
+    if tuning:
+        allowed = _time_for_tuning(work, rates)
+        seconds, size = (
+            rates.seconds_left - allowed.seconds,
+            allowed.reading_size or tuning.image_size,
+        )
     else:
-        size = _reading_size(work, rates, seconds, adapted=tuning is not None)
-    affordable = _PATTERNS_SHARE * seconds / _seconds_each(work, rates, size)
+        seconds = rates.seconds_left
+        size = _reading_size(work, rates, seconds, adapted=False)
+    # One process finds the patterns, while the others wait.
+    affordable = _PATTERNS_SHARE * seconds / _seconds_each(work, rates, size) / work.processes
     return ReadingPlan(
         image_size=size,
         image_count=count,
@@ -190,7 +210,7 @@ def learnt_size(work: Workload, tuning_size: int) -> int:
 
 
 def seconds_for_tuning(work: Workload, rates: Rates) -> float:
-    return _time_for_tuning(work, rates)[0]
+    return _time_for_tuning(work, rates).seconds
 
 
 def seconds_after_reading(
@@ -219,13 +239,14 @@ def report_seconds(budget_seconds: float) -> float:
     return min(REPORT_SECONDS, _REPORT_SHARE * budget_seconds)
 
 
-def _time_for_tuning(work: Workload, rates: Rates) -> tuple[float, Sequence[int]]:
-    """The seconds, and the sizes to choose among: the size of the reading, or the one below."""
+def _time_for_tuning(work: Workload, rates: Rates) -> _Allowance:
     if not work.width:  # nothing is read afterwards but any images to measure the result on
         later = work.afterwards
         each = 2 * _FLOAT_COST * _seconds_each(work, rates, learnt_size(work, work.sizes[0]))
         measuring = min((later.labels + later.test_images) * each, TEST_SHARE * rates.seconds_left)
-        return rates.seconds_left - measuring - _SAVING_SECONDS * rates.slowness, work.sizes
+        return _Allowance(
+            rates.seconds_left - measuring - _SAVING_SECONDS * rates.slowness, work.sizes
+        )
     if not work.must_tune:
         return _spare_time(work, rates)
     share = _FROM_SCRATCH_SHARE if work.from_scratch else _ADAPTING_SHARE
@@ -235,17 +256,22 @@ def _time_for_tuning(work: Workload, rates: Rates) -> tuple[float, Sequence[int]
     after = seconds_after_reading(work, min(work.images, _ENOUGH_IMAGES), 0, each, rates.slowness)
     left = rates.seconds_left - after
     seconds = max(share * left, left - (work.images + min(views, _MOST_VIEWS)) * each, 0)
-    below = [each for each in work.sizes if each <= size][-2:]
-    return seconds, work.sizes if work.from_scratch else below
+    if work.from_scratch:
+        return _Allowance(seconds, work.sizes)
+    size = _reading_size(work, rates, rates.seconds_left - seconds, adapted=True)
+    return _Allowance(seconds, [each for each in work.sizes if each <= size][-2:], size)
 
 
-def _spare_time(work: Workload, rates: Rates) -> tuple[float, Sequence[int]]:
+def _spare_time(work: Workload, rates: Rates) -> _Allowance:
     """For adapting that nobody asked for. Pixels gain more, so it never costs the images any."""
     size = _reading_size(work, rates, rates.seconds_left, adapted=False)
     count, each = _enough_images(work, size), _ADAPTED_COST * _seconds_each(work, rates, size)
     left = rates.seconds_left - seconds_after_reading(work, count, count, each, rates.slowness)
     after_enough, after_all = left - 2 * count * each, left - _READINGS * work.images * each
-    return max(min(_ADAPTING_SHARE * left, after_enough), after_all, 0), [size]
+    seconds = max(min(_ADAPTING_SHARE * left, after_enough), after_all, 0)
+    # What is learnt at half the size holds at the full one, and takes a quarter of the time.
+    least = max(size / 2, min(size, _LEAST_ADAPTING_SIZE))
+    return _Allowance(seconds, [min(each for each in work.sizes if each >= least)], size)
 
 
 def _enough_images(work: Workload, size: int) -> int:
@@ -287,9 +313,9 @@ def _batch_size(work: Workload, recipe: Recipe, size: int, count: int, to_see: f
     return max(2, min(chosen, count))
 
 
-def _trainable(work: Workload, recipe: Recipe) -> int:
+def trainable(images: int, recipe: Recipe) -> int:
     is_limited = recipe.method_settings.starts_from_index
-    return min(work.images, _MOST_INDEXED) if is_limited else work.images
+    return min(images, _MOST_INDEXED) if is_limited else images
 
 
 def _tuning_plan(

@@ -73,6 +73,7 @@ def describe_work(
         from_scratch=backbones.pretrained is None,
         must_tune=settings.must_tune,
         gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
+        processes=current_group().size,
         width=backbones.width if settings.makes_index else 0,
         patch_size=backbones.pattern_patch_size,
         most_views=settings.most_views,
