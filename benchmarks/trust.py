@@ -1,4 +1,4 @@
-"""How often the intervals, error rates, doubts and novelty detector are right.
+"""How often the intervals, error rates and doubts are right.
 
 python benchmarks/trust.py RUN ... [--draws N] [--images N]
 
@@ -18,7 +18,6 @@ import numpy as np
 import torch
 
 from fewlabel.classify import shares
-from fewlabel.classify.alarm import with_alarm
 from fewlabel.classify.selective import least_confidence
 from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
@@ -236,20 +235,6 @@ def check_doubts(draw: Draw, tables: Tables) -> None:
     tables.add("Faults that are found", "wrong labels", np.isin(planted, listed).mean())
 
 
-def check_novelty(draw: Draw, tables: Tables) -> None:
-    """One class is left out of the labels and the images. The whitening was fitted with it."""
-    left_out = draw.truth.unique()[draw.seed % len(draw.truth.unique())]
-    rest = (draw.classes != left_out).nonzero()[:, 0].tolist()
-    rows = [row for row in five_a_class(draw) if row in rest]
-    order = [*rows, *(row for row in rest if row not in rows)]
-    spaces = [Space.of(space.rows[order]) for space in draw.spaces]
-    learner = SINGLE_LABEL.learner(spaces, [*map(str, draw.classes[rows].tolist())])
-    flagged = with_alarm(learner.fit(), learner.features).unfamiliar(draw.others).double()
-    is_new = draw.truth == left_out
-    cell = float(flagged[is_new].mean()), float(flagged[~is_new].mean())
-    tables.add("Faults that are found", "a new class; false alarms", *cell)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("runs", type=Path, nargs="+", help="each named by its parent folder")
@@ -265,8 +250,6 @@ def main() -> None:
                 draw = Draw(parts, classes, most=args.images, cut=cut, seed=seed)
                 check_estimates(draw, tables)
             check_doubts(draw, tables)
-            if draw.count > 2:
-                check_novelty(draw, tables)
         print(f"Finished {run}, with {len(classes):,} images.", file=sys.stderr)
     tables.print()
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from fewlabel.classify.shares import rows_to_audit
-from fewlabel.classify.space import Space
 from fewlabel.classify.suggest import rows_to_label
 from fewlabel.commands.summaries import skipped_summary
 from fewlabel.data.columns import AUDIT, RANDOM, SUGGESTED
@@ -121,13 +120,12 @@ def _among_images(
 @on_first
 def _chosen(every: Features, labelled: Labelled, options: SuggestOptions) -> list[str]:
     known = {name: row for row, name in enumerate(every.names) if name in labelled.labels}
-    learner = task_for(labelled.syntax).learner
     rows = rows_to_label(
         every.features,
         labelled.of(known),
         options.n,
         seed=options.seed,
-        probe=lambda features, labels: learner([Space.of(features)], labels).fit(),
+        probe=task_for(labelled.syntax).probe,
         labelled=[*known.values()],
     )
     return [every.names[row] for row in rows]

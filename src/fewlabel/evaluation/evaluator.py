@@ -69,5 +69,5 @@ class Evaluator:
             tested,
             bundle.image_size,
             skipped_list(store.skipped),
-            bundle.uses_labels,
+            bundle.uses_labels or bundle.encoder.learnt_from_labels,
         )

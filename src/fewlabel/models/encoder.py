@@ -99,6 +99,7 @@ class Encoder(nn.Module, ABC):
     takes_embeddings = False  # in place of images
     gives_patches = False  # whether `forward_intermediates` has `PATCHES`
     pattern_count = 0  # of its last features, that are the strengths of small patterns
+    learnt_from_labels = False  # whether labels picked its patterns, which then flatter them
     has_one_size = False  # whether it resizes images of any other, so that those save no time
     _recomputes = _compiles = False
 

@@ -168,6 +168,7 @@ class Joined(PixelMaskedEncoder):
         self.spec = JoinedSpec(ensemble=ensemble.spec, representation=representation.spec)
         self.width, self.pattern_count = sum(representation.widths), representation.spec.patterns
         self.channels, self.patch_size = ensemble.channels, ensemble.patch_size
+        self.learnt_from_labels = bool(ensemble.patterns and ensemble.patterns.spec.from_labels)
         self.finetuning_rate = self._backbone.finetuning_rate
         self.finetuning_layer_decay = self._backbone.finetuning_layer_decay
 
@@ -189,12 +190,6 @@ class Joined(PixelMaskedEncoder):
             (each.spec.adapted, each.adapted) if isinstance(each, Adapted) else (spec, each)
             for spec, each in pairs
         ]
-
-    @property
-    def learnt_from_labels(self) -> bool:
-        """Whether labels picked its patterns. It would flatter those labels, so it is no index."""
-        patterns = self.spec.ensemble.patterns
-        return bool(patterns and patterns.from_labels)
 
     @property
     def _backbone(self) -> Encoder:

@@ -73,6 +73,10 @@ class Comparing(PixelMaskedEncoder):
     def heat_layers(self) -> list[nn.Module]:
         return self.ensemble.networks[0].heat_layers()
 
+    def in_int8(self, pictures: Tensor) -> "Comparing":
+        """It stays in floats, since rounding would move distances across its threshold."""
+        return self
+
     def at_fixed_size(self, height: int, width: int | None = None) -> Encoder:
         return Comparing(self.ensemble.at_fixed_size(height), self.memory, self.spec).eval()
 

@@ -6,7 +6,6 @@ image's do, and cross-validation does not see an image recognise itself.
 """
 
 import copy
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -27,6 +26,7 @@ from fewlabel.models.patterns import Patterns, in_best_patches
 from fewlabel.models.representation import Departure
 from fewlabel.runtime.process_group import on_first
 from fewlabel.runtime.progress import say
+from fewlabel.storage.plan import ReadingPlan
 
 _MOST_CLASSES, _TEACHERS = 9, 12  # images of each class that the directions come from
 _LEAST_SAMPLE, _MOST_SAMPLE = 32, 600  # of the collection, that are read again
@@ -49,14 +49,18 @@ class _Found:
     strengths: Features  # [N, K] of the labelled images, and of a sample of the others
 
 
-def with_class_patterns(index: Index, images: Images, labelled: Labelled, deadline: float) -> Index:
+def with_class_patterns(
+    index: Index, images: Images, labelled: Labelled, reading: ReadingPlan | None
+) -> Index:
     """The `index` of `images`, or else a smaller one whose patterns these labels picked."""
     joined = index.model.encoder
     if not (isinstance(joined, Joined) and joined.pattern_count and images_to_read(labelled)):
         return index
     known = index.read(labelled.images)
-    sample = {name: images[name] for name in index.names[:_MOST_SAMPLE]}
-    if not (found := _search(index, known, labelled.only(known.names), sample, deadline)):
+    # Half of what the plan could afford for its own patterns keeps the run near its budget.
+    count = max(_LEAST_SAMPLE, reading.pattern_images // 2) if reading else _MOST_SAMPLE
+    sample = {name: images[name] for name in index.names[: min(count, _MOST_SAMPLE)]}
+    if not (found := _search(index, known, labelled.only(known.names), sample)):
         return index
     say("The classes differ in small parts of the images, so the model looks for those.")
     strengths, representation = found.strengths, copy.deepcopy(joined.representation)
@@ -74,9 +78,7 @@ def with_class_patterns(index: Index, images: Images, labelled: Labelled, deadli
 
 @on_first
 @torch.no_grad()
-def _search(
-    index: Index, known: Features, labelled: Labelled, sample: Images, deadline: float
-) -> _Found | None:
+def _search(index: Index, known: Features, labelled: Labelled, sample: Images) -> _Found | None:
     assert isinstance(index.model.encoder, Joined)
     ensemble = index.model.encoder.ensemble
     bundle, folds = index.model.with_encoder(ensemble, ensemble.spec), _folds(labelled)
@@ -116,8 +118,6 @@ def _search(
         return None
     for name, own in read({n: every[n] for n in (*labelled.images, *sample) if n not in found}):
         found[name] = strengths(own)
-        if name not in labelled.images and time.monotonic() > deadline:
-            break
     names = [name for name in every if name in found]
     patterns = Patterns.of(centre, directions[-1, kept].T, from_labels=True)
     return _Found(patterns, departure, Features(names, held_out(names)[:, kept]))

@@ -49,8 +49,7 @@ def fit(run: Run, labels: Labelled, options: FitOptions) -> Finished:
     else:
         index = _index(run, labels, options)
         labelled = _within_budget(index, labels, ends, has_test=bool(inputs.test))
-        soon = time.monotonic() + (ends - time.monotonic()) / (4 if inputs.test else 2)
-        index = with_class_patterns(index, inputs.images, labelled, soon)
+        index = with_class_patterns(index, inputs.images, labelled, run.folder.record.reading)
         say(f"Fitting the classifier on {len(labelled):,} labels.")
         fitted = fit_labels(index, labelled, weights=options.class_weights, seed=options.seed)
         model, collection = _saved(run, index.model, fitted), Features(index.names, index.features)

@@ -87,9 +87,9 @@ class Task(ABC):
     ) -> FittedClassifier:
         """The calibrated classifier, with all that cross-validation says of it."""
 
-    @abstractmethod
     def probe(self, features: Tensor, labels: Sequence[str]) -> Classifier:
         """A quick classifier on the labels alone."""
+        return self.learner([Space.of(features)], labels).fit()
 
     @abstractmethod
     def measure(

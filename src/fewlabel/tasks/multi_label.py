@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from fewlabel.classify.advice import advise, weak_classes
 from fewlabel.classify.final import FittedClassifier
@@ -17,7 +16,7 @@ from fewlabel.classify.space import Space
 from fewlabel.data.label_syntax import NO_CLASS, SEVERAL_CLASSES
 from fewlabel.data.labels.labelled import Labelled
 from fewlabel.errors import InputError, some_of
-from fewlabel.models.classifier import Classifier, MultiLabelClassifier
+from fewlabel.models.classifier import MultiLabelClassifier
 from fewlabel.options.values import ClassWeights
 from fewlabel.results import (
     Advice,
@@ -73,9 +72,6 @@ class MultiLabel(Task):
         groups: Groups = None,
     ) -> BlendedRidge:
         return BlendedRidge(spaces, labels, groups)
-
-    def probe(self, features: Tensor, labels: Sequence[str]) -> Classifier:
-        return BlendedRidge([Space.of(features)], labels).fit()
 
     def measure(
         self, predictions: Predictions, truth: Sequence[str]

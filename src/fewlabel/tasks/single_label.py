@@ -6,7 +6,6 @@ from dataclasses import replace
 from fewlabel.classify.advice import advise, headline, is_like_guessing
 from fewlabel.classify.estimate import measure, recall, recall_intervals
 from fewlabel.classify.final import FittedClassifier, fit_and_estimate
-from fewlabel.classify.probe import fit_probe
 from fewlabel.classify.self_training import SelfTraining
 from fewlabel.data.label_syntax import ONE_CLASS
 from fewlabel.data.labels.labelled import Labelled
@@ -27,7 +26,6 @@ class SingleLabel(Task):
     )
     learner = staticmethod(SelfTraining)
     fit_and_estimate = staticmethod(fit_and_estimate)
-    probe = staticmethod(fit_probe)
 
     def require(self, feature: str) -> None:
         """Everything serves it."""
