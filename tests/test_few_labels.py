@@ -127,10 +127,13 @@ def test_the_learning_curve_rises():
 
 
 def test_the_saved_classifier_knows_a_stranger():
-    learner = self_training(*blobs([20] * 4, noise=0.4))
-    classifier = with_alarm(fit_and_estimate(learner, seed=0).classifier, learner.features)
-    assert classifier.unfamiliar(blobs([100] * 4, noise=0.4)[0]).float().mean() < 0.06
-    assert classifier.unfamiliar(blobs([0] * 9 + [100], noise=0.4)[0]).all()
+    false_alarms = []
+    for _ in range(40):  # a threshold from 80 images varies by about 2.5 points
+        learner = self_training(*blobs([20] * 4, noise=0.4))
+        classifier = with_alarm(learner.fit(), learner.features)
+        false_alarms.append(classifier.unfamiliar(blobs([100] * 4, noise=0.4)[0]).float().mean())
+        assert classifier.unfamiliar(blobs([0] * 9 + [100], noise=0.4)[0]).all()
+    assert torch.stack(false_alarms).mean() < 0.06
 
 
 def test_a_learnt_encoder_must_win_by_more_than_luck():

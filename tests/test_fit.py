@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from samples import CLASSES
 
 import fewlabel
-from fewlabel.methods.msn import MSN
+from fewlabel.methods.msn_nn import FromIndex
 from fewlabel.train.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("five_folds")
@@ -112,7 +112,7 @@ def test_the_labels_fall_back_on_the_frozen_output_if_adapting_harms(
         return encoder
 
     fewlabel.pretrain(data / "train", tmp_path / "start", steps=80, init=None)
-    monkeypatch.setattr(MSN, "learnt_encoder", ruined)
+    monkeypatch.setattr(FromIndex, "learnt_encoder", ruined)
     result = fit(init=tmp_path / "start", steps=2, image_size=16, test=data / "test")
     assert result.test.accuracy >= result.start.test.accuracy > 0.5 and not result.votes[0]
     assert fewlabel.load(tmp_path / "run" / "learnt").classes is None
@@ -215,7 +215,7 @@ def test_pretraining_can_be_measured_and_then_given_labels(fit, data, dinov2, tm
     )
     assert (result.steps, result.images_seen, result.start.test.count) == (6, 96, 18)
     fitted = fit(init=tmp_path / "encoder", steps=0, test=data / "test")
-    assert (fitted.unlabelled_used, len(fitted.votes), fitted.steps) == (36, 2, 0)
+    assert (fitted.unlabelled_used, len(fitted.votes), fitted.steps) == (36, 3, 0)
 
 
 def test_the_demo_learns(cli, tmp_path):
