@@ -12,6 +12,7 @@ import csv
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
@@ -68,9 +69,8 @@ def fit(setting: Setting) -> dict:
         csv.writer(file).writerows([("path", "label"), *Collection(train, []).draw(0).items()])
     options = [f"--init={each}" for each in setting.stand_ins]
     options.append("--budget=40s" if setting.is_rehearsal else "--budget=4m")
-    done = command(
-        "fit", train, "--labels", labels, "--test", test, "--out", run, "--overwrite", *options
-    )
+    shutil.rmtree(run, ignore_errors=True)  # an earlier call's, which would be resumed
+    done = command("fit", train, "--labels", labels, "--test", test, "--out", run, *options)
     record = json.loads((run / "run.json").read_text())
     return {
         "images": done.result["images"],
