@@ -141,3 +141,16 @@ def test_version_4_keeps_a_joined_model_and_one_of_several_labels(run):
     expected.sort(key=lambda row: found.paths.index(row["path"]))
     assert found.confidences == pytest.approx([float(r["confidence"]) for r in expected], abs=5e-3)
     assert sum(a != row["label"] for a, row in zip(found.labels, expected, strict=True)) <= 1
+
+
+@pytest.mark.parametrize("run", ["patterns", "one-class"])
+def test_version_5_keeps_a_model_with_every_space_and_one_of_one_class(run, tmp_path):
+    samples = Path(__file__).parent / "formats" / "v5"
+    expected = list(csv.DictReader((samples / f"{run}.csv").read_text().splitlines()))
+    found = fewlabel.predict(samples / run, samples / "images", precision="float32")
+    for column, values in (
+        ("confidence", found.confidences),
+        ("anomaly_score", found.anomaly_scores),
+    ):
+        assert values == pytest.approx([float(row[column]) for row in expected], abs=5e-3)
+    assert fewlabel.report(samples / run, tmp_path / "report.html").bytes
