@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from importlib import import_module
 from inspect import signature
 from types import ModuleType
@@ -28,7 +28,7 @@ class Command:
     options: Any  # a subclass of Options
     distributed: bool  # whether a launcher's processes share its work
 
-    @property
+    @cached_property
     def module(self) -> ModuleType:
         """Imported only when needed, since PyTorch takes seconds."""
         with collector_paused():
