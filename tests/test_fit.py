@@ -114,7 +114,7 @@ def test_the_labels_fall_back_on_the_frozen_output_if_adapting_harms(
     fewlabel.pretrain(data / "train", tmp_path / "start", steps=80, init=None)
     monkeypatch.setattr(FromIndex, "learnt_encoder", ruined)
     result = fit(init=tmp_path / "start", steps=2, image_size=16, test=data / "test")
-    assert result.test.accuracy >= result.start.test.accuracy > 0.5 and not result.votes[0]
+    assert result.test.accuracy >= result.start.test.accuracy > 0.5 and result.votes[1] > 0.8
     assert fewlabel.load(tmp_path / "run" / "learnt").classes is None
 
 
