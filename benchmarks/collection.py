@@ -19,15 +19,15 @@ class Collection:
     train: Path  # class folders, whose names only `draw` reads
     test: list[Path]
 
-    def draw(self, number: int) -> dict[str, str]:
-        """Five random labels of each class, by the image's name within `train`."""
+    def draw(self, number: int, shots: int = SHOTS) -> dict[str, str]:
+        """So many random labels of each class, by the image's name within `train`."""
         by_class, generator = defaultdict(list), random.Random(number)
         for path in sorted(self.train.glob("*/*")):
             by_class[path.parent.name].append(f"{path.parent.name}/{path.name}")
         return {
             name: label
             for label, names in by_class.items()
-            for name in generator.sample(names, SHOTS)
+            for name in generator.sample(names, min(shots, len(names)))
         }
 
 
@@ -35,13 +35,13 @@ def open_collection(data: Path, name: str, scratch: Path, *, test_images: int) -
     """`data` holds a folder for each collection. What must be made of it goes into `scratch`."""
     folder = data / name
     if name == "long-tail":
-        folder = _linked(_long_tail(data / "eurosat"), scratch / name)
+        folder = linked(_long_tail(data / "eurosat"), scratch / name)
     elif any(folder.glob("*-ubyte.gz")):
         folder = _unpacked(folder, scratch / name)
     elif not (folder / "train").is_dir():
         images = sorted(folder.glob("*/*"))
         train = [path for number, path in enumerate(images) if number % 3]
-        folder = _linked({"train": train, "test": images[::3]}, scratch / name)
+        folder = linked({"train": train, "test": images[::3]}, scratch / name)
     test = sorted((folder / "test").glob("*/*"))
     return Collection(folder / "train", random.Random(0).sample(test, min(test_images, len(test))))
 
@@ -58,7 +58,7 @@ def _long_tail(folder: Path) -> dict[str, list[Path]]:
     }
 
 
-def _linked(parts: dict[str, list[Path]], folder: Path) -> Path:
+def linked(parts: dict[str, list[Path]], folder: Path) -> Path:
     for part, paths in parts.items():
         for path in paths:
             if not (link := folder / part / path.parent.name / path.name).exists():

@@ -1,16 +1,15 @@
-"""What each part of `fit` adds, from the runs and cached features that accuracy.py left.
+"""What each part of `fit` adds, and what more labels add, on the runs that accuracy.py left.
 
 python benchmarks/parts.py DATA WORK [--only NAME ...]
 """
 
 import argparse
-import csv
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import torch
-from collection import DEVELOPMENT, UNSEEN, open_collection
+from collection import DEVELOPMENT, UNSEEN, Collection, open_collection
 from indexes import index_of
 
 from fewlabel.classify.self_training import SelfTraining
@@ -19,14 +18,11 @@ from fewlabel.classify.suggest import rows_to_label
 from fewlabel.data.scan import scan
 
 
-def accuracies(work: Path, train: Path) -> dict[str, list[float]]:
-    index = index_of(work / "run-0", train)
-    stored, images = np.load(work / "test.npz"), scan(train)
+def accuracies(work: Path, collection: Collection) -> dict[str, list[float]]:
+    index = index_of(work / "run-0", collection.train)
+    stored, images = np.load(work / "test.npz"), scan(collection.train)
     tests = torch.tensor(stored["test"]).split(index.model.encoder.voting_widths, dim=1)
-    draws = [
-        [row["path"] for row in csv.DictReader(path.read_text().splitlines())]
-        for path in sorted(work.glob("labels-*.csv"))
-    ]
+    draws, all_parts = [collection.draw(number) for number in range(5)], range(len(tests))
     found = defaultdict(list)
 
     def score(title: str, draws, parts, *, taught: bool = True) -> None:
@@ -37,14 +33,18 @@ def accuracies(work: Path, train: Path) -> dict[str, list[float]]:
             answers = classifier.predict(torch.cat([tests[n] for n in parts], dim=1))
             found[title].append(np.mean(answers == stored["test_labels"]))
 
-    for title, part in (("DINOv2's output", 1), ("whitened layers", 0)):
-        score(title, draws, [part], taught=False)
-        score(f"{title}, self-trained", draws, [part])
-    score("with the outputs' votes: `fit`", draws, range(len(tests)))
+    score("DINOv2's output", draws, [1], taught=False)
+    score("whitened layers", draws, [0], taught=False)
+    score("all spaces", draws, all_parts, taught=False)
+    score("self-trained", draws, all_parts)
     count, seeds = len(draws[0]), range(len(draws))
     chosen = [rows_to_label(index.features, [], count, seed=seed) for seed in seeds]
     suggested = [[index.names[row] for row in rows] for rows in chosen]
-    score("as many labels, suggested", suggested, range(len(tests)))
+    score("suggested labels", suggested, all_parts)
+    for shots, draw_count in ((20, 3), (100, 1)):
+        more = [collection.draw(number, shots) for number in range(draw_count)]
+        score(f"{shots} a class, not self-trained", more, all_parts, taught=False)
+        score(f"{shots} a class", more, all_parts)
     return found
 
 
@@ -54,14 +54,15 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", nargs="+", default=[*DEVELOPMENT, *UNSEEN])
     args = parser.parse_args()
-    table = defaultdict(list)
+    table = {}
     for name in args.only:
-        train = open_collection(args.data, name, args.work.parent / "data", test_images=0).train
-        for row, values in accuracies(args.work / name, train).items():
-            table[row].append(100 * np.mean(values))
-    print("| |", *(f"{name} |" for name in [*args.only, "mean"]))
-    for row, values in table.items():
-        print(f"| {row} |", *(f"{value:.1f} |" for value in [*values, np.mean(values)]))
+        collection = open_collection(args.data, name, args.work.parent / "data", test_images=0)
+        found = accuracies(args.work / name, collection)
+        table[name] = [100 * np.mean(values) for values in found.values()]
+    table["mean"] = np.mean([*table.values()], axis=0)
+    print("| |", *(f"{title} |" for title in found))
+    for name, values in table.items():
+        print(f"| {name} |", *(f"{value:.1f} |" for value in values))
 
 
 if __name__ == "__main__":

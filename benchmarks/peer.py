@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
@@ -15,6 +16,7 @@ from lightly.loss import MSNLoss, NTXentLoss
 from lightly.models import modules, utils
 from lightly.transforms import MSNTransform, SimCLRTransform, byol_transform
 from lightly.utils.lars import LARS
+from lightly.utils.scheduler import CosineWarmupScheduler
 from torch import nn
 
 
@@ -58,18 +60,12 @@ def nnclr_example() -> tuple[NNCLR, torch.optim.Optimizer, SimCLRTransform]:
 
 
 class MSN(nn.Module):
-    def __init__(self, recipe) -> None:
+    def __init__(self, settings, vit: nn.Module) -> None:
         super().__init__()
-        self.settings = settings = recipe.method_settings
-        size, patch = recipe.architecture.removeprefix("vit-").split("/")
-        vit = timm.create_model(
-            f"vit_{size}_patch16_224",
-            img_size=recipe.image_size,
-            patch_size=int(patch),
-            num_classes=0,
-            dynamic_img_size=True,
+        self.settings = settings
+        self.backbone = modules.MaskedVisionTransformerTIMM(
+            vit, weight_initialization="skip", antialias=False, pos_embed_initialization="skip"
         )
-        self.backbone = modules.MaskedVisionTransformerTIMM(vit, antialias=False)
         self.head = modules.heads.MSNProjectionHead(
             vit.embed_dim, settings.head[0], settings.head[-1]
         )
@@ -87,12 +83,23 @@ class MSN(nn.Module):
             targets = self.targets[1](self.targets[0](whole))
         shape = (len(anchor), self.backbone.sequence_length)
         keep, _ = utils.random_token_mask(shape, self.settings.mask_ratio, device=anchor.device)
-        features = [self.backbone(anchor, idx_keep=keep), self.backbone(torch.cat(focal))]
+        features = [self.backbone(anchor, idx_keep=keep)]
+        if focal:
+            features.append(self.backbone(torch.cat(focal)))
         return self.criterion(self.head(torch.cat(features)), targets, self.prototypes)
 
 
 def _msn(recipe):
-    model, augment = MSN(recipe), recipe.augment
+    size, patch = recipe.architecture.removeprefix("vit-").split("/")
+    vit = timm.create_model(
+        f"vit_{size}_patch16_224",
+        img_size=recipe.image_size,
+        patch_size=int(patch),
+        num_classes=0,
+        dynamic_img_size=True,
+    )
+    vit.pos_embed.requires_grad_(False)  # as lightly's own set-up leaves it
+    model, augment = MSN(recipe.method_settings, vit), recipe.augment
     transform = MSNTransform(
         random_size=recipe.image_size,
         focal_size=model.settings.focal_size or 96,
@@ -142,3 +149,39 @@ def workload(recipe, folder: Path, *, bfloat16: bool, workers: int):
         optimizer.zero_grad()
 
     return step, lambda: next(view_stream)
+
+
+def adapt(recipe, vit: nn.Module, folder: Path, *, steps: int, bfloat16: bool) -> None:
+    """Train the last blocks of a public `vit` by MSN, with the recipe's views, rates and head."""
+    augment, rates = recipe.augment, recipe.optimizer
+    vit.requires_grad_(False)
+    for part in (*vit.blocks[round(recipe.frozen_fraction * len(vit.blocks)) :], vit.norm):
+        part.requires_grad_(True)
+    model = MSN(recipe.method_settings, vit)
+    model.backbone.mask_token.requires_grad_(False)
+    transform = MSNTransform(
+        random_size=recipe.image_size,
+        focal_views=0,
+        cj_bright=augment.brightness,
+        cj_contrast=augment.contrast,
+        cj_sat=augment.saturation,
+        cj_hue=augment.hue,
+        gaussian_blur=augment.blur,
+        random_gray_scale=augment.grey,
+        vf_prob=augment.vertical_flip,
+    )
+    groups = [
+        {"params": [*model.head.parameters(), model.prototypes]},
+        {"params": vit.parameters(), "lr": rates.learning_rate * rates.encoder_rate_factor},
+    ]
+    optimizer = torch.optim.AdamW(groups, rates.learning_rate, weight_decay=0.05, fused=True)
+    schedule = CosineWarmupScheduler(optimizer, round(rates.warmup_fraction * steps), steps)
+    stream = batches(folder, transform, batch_size=recipe.batch_size, workers=0)
+    for views in islice(stream, steps):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            loss = model(views)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), rates.clip_gradient_norm)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
