@@ -74,8 +74,8 @@ def lightly(start: Bundle, images: Path, steps: int, seed: int) -> torch.nn.Modu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("collection", type=Path)
-    parser.add_argument("--ours", type=int, nargs="*", default=[20, 60])
-    parser.add_argument("--theirs", type=int, nargs="*", default=[60, 200])
+    parser.add_argument("--ours", type=int, nargs="*", default=[40, 70])
+    parser.add_argument("--theirs", type=int, nargs="*", default=[200])
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     start, found = load_bundle(DEFAULT_START), defaultdict(list)
@@ -91,11 +91,12 @@ def main() -> None:
             for trainer, steps in runs:
                 began = time.monotonic()
                 network = trainer(start, collection.train, steps, seed)
-                own = time.monotonic() - began, five_shot(network, start, collection)
-                found[trainer.__name__, steps].append(own)
-                report(trainer=trainer.__name__, steps=steps, seconds=own[0], accuracy=own[1])
-    for (name, steps), own in found.items():
-        (seconds, accuracy), spread = np.mean(own, axis=0), np.std(own, axis=0)[1]
+                seconds = time.monotonic() - began
+                accuracy = five_shot(network, start, collection)
+                found[trainer.__name__, steps].append((seconds, accuracy))
+                report(trainer=trainer.__name__, steps=steps, seconds=seconds, accuracy=accuracy)
+    for (name, steps), by_seed in found.items():
+        (seconds, accuracy), spread = np.mean(by_seed, axis=0), np.std(by_seed, axis=0)[1]
         print(f"| {name} | {steps} | {seconds:.0f} s | {accuracy:.1f} ± {spread:.1f} |")
 
 

@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 USUAL = {"torch", "torchvision", "numpy", "scipy", "scikit-learn", "matplotlib", "pillow"}
+# lightly imports lightning-utilities, but lists only pytorch-lightning, which we leave out.
 _FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis", "lightly", "lightning-utilities")
 _NEVER_IMPORTED = {"pytorch-lightning", "hydra-core"}  # by the parts of lightly that we time
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014")

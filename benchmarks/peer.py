@@ -125,6 +125,16 @@ def _nnclr(recipe):
     return model, LARS(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-6), transform
 
 
+def _take_step(model, optimizer, views: list[torch.Tensor], recipe, *, bfloat16: bool) -> None:
+    with torch.autocast(views[0].device.type, torch.bfloat16, enabled=bfloat16):
+        loss = model(views)
+    loss.backward()
+    if limit := recipe.optimizer.clip_gradient_norm:
+        nn.utils.clip_grad_norm_(model.parameters(), limit)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def workload(recipe, folder: Path, *, bfloat16: bool, workers: int):
     """Functions that take a step, and that make one batch's views with a worker on every core."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -140,13 +150,7 @@ def workload(recipe, folder: Path, *, bfloat16: bool, workers: int):
 
     def step() -> None:
         views = [view.to(device, non_blocking=True) for view in next(stream)]
-        with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
-            loss = model(views)
-        loss.backward()
-        if limit := recipe.optimizer.clip_gradient_norm:
-            nn.utils.clip_grad_norm_(model.parameters(), limit)
-        optimizer.step()
-        optimizer.zero_grad()
+        _take_step(model, optimizer, views, recipe, bfloat16=bfloat16)
 
     return step, lambda: next(view_stream)
 
@@ -178,10 +182,5 @@ def adapt(recipe, vit: nn.Module, folder: Path, *, steps: int, bfloat16: bool) -
     schedule = CosineWarmupScheduler(optimizer, round(rates.warmup_fraction * steps), steps)
     stream = batches(folder, transform, batch_size=recipe.batch_size, workers=0)
     for views in islice(stream, steps):
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
-            loss = model(views)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), rates.clip_gradient_norm)
-        optimizer.step()
-        optimizer.zero_grad()
+        _take_step(model, optimizer, views, recipe, bfloat16=bfloat16)
         schedule.step()
