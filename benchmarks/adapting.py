@@ -31,6 +31,8 @@ from fewlabel.runtime.hardware import select_hardware
 
 SIZE, IMAGES, TEST_IMAGES, DRAWS = 84, 2000, 600, 10
 KEYS = {"image_size": SIZE, "batch_size": 64, "augment.vertical_flip": 0.5}
+KEYS |= {"frozen_fraction": 0.67, "optimizer.encoder_rate_factor": 0.1, "optimizer.layer_decay": 1}
+MASK_RATIO = 0.5
 
 
 @torch.no_grad()
@@ -56,7 +58,8 @@ def five_shot(network: torch.nn.Module, start: Bundle, collection: Collection) -
 def ours(start: Bundle, images: Path, steps: int, seed: int) -> torch.nn.Module:
     with TemporaryDirectory() as scratch:
         os.environ["FEWLABEL_CACHE"], run = f"{scratch}/cache", f"{scratch}/run"
-        fewlabel.pretrain(images, run, recipe="last-blocks", steps=steps, seed=seed, set=KEYS)
+        keys = KEYS | {"msn-nn.mask_ratio": MASK_RATIO}
+        fewlabel.pretrain(images, run, recipe="from-index", steps=steps, seed=seed, set=keys)
         return load_bundle(run).encoder
 
 
@@ -65,7 +68,9 @@ def lightly(start: Bundle, images: Path, steps: int, seed: int) -> torch.nn.Modu
     plain = start.encoder.to_timm(SIZE)
     vit = timm.create_model(plain.name, **plain.arguments | {"num_classes": 0})
     vit.load_state_dict(plain.weights)
-    stated = stated_settings("last-blocks", KEYS)
+    stated = stated_settings(
+        "msn-adapt", KEYS | {"msn.mask_ratio": MASK_RATIO, "msn.prototypes": 64}
+    )
     recipe = complete_recipe(stated, method=None, from_scratch=False)
     peer.adapt(recipe, vit, images, steps=steps, bfloat16=select_hardware().bfloat16)
     return vit

@@ -22,7 +22,7 @@ from fewlabel.data.scan import first, in_sample_order, scan
 from fewlabel.features.extract import Features
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.backbones import load_backbones
-from fewlabel.index.build import _NOTHING, _frozen, _scratch_run, _whitened
+from fewlabel.index.build import _NOTHING, _frozen, _frozen_index, _scratch_run, _whitened
 from fewlabel.index.extract import Layers, extract_layers
 from fewlabel.index.planning import make_plan
 from fewlabel.pipeline.label_step import fit_labels
@@ -56,8 +56,9 @@ def trials(train: Path, layers: Layers, classes: int, store: FeatureStore) -> It
         new = [name for name in pooled if every.labels[name] == left_out]
         known = [name for name in pooled if every.labels[name] != left_out]
         held, used = known[: len(known) // 4], known[len(known) // 4 :]
-        parts = (Features(used, torch.stack([own[n] for n in used])) for own in (pooled, views))
-        index = _whitened(Layers(layers.ensemble, *parts, layers.plan), store)
+        parts = [Features(used, torch.stack([own[n] for n in used])) for own in (pooled, views)]
+        model = _whitened(Layers(layers.ensemble, *parts, layers.plan))
+        index = _frozen_index(model, parts[0], store)
         labels = every.only(used).interleaved().first(SHOTS * len({*every.of(used)}))
         whiten = index.model.encoder.representation
         yield index, labels, *(whiten(torch.stack([pooled[n] for n in own])) for own in (held, new))

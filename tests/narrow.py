@@ -18,7 +18,7 @@ def narrow_networks():
 
     def read(name, **where):
         flat = plain(name, **where)
-        if name.endswith(("-scratch", "-adapt", "last-blocks")):
+        if name.endswith(("-scratch", "-adapt", "from-index")):
             flat |= {k: _narrowed(v) for k, v in flat.items() if k.rpartition(".")[2] in _HEADS}
         return flat
 

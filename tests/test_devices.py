@@ -48,6 +48,20 @@ def test_the_main_commands_run_on_a_second_device(data, dinov2, tmp_path, monkey
     np.testing.assert_allclose(result.confidences, here.confidences, atol=1e-3)
 
 
+@pytest.mark.usefixtures("five_folds")
+def test_a_fit_with_time_for_every_stage_runs_on_a_second_device(
+    data, dinov2, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fewlabel.recipes.settings.DEFAULT_START", str(dinov2))
+    for name in ("COMPANION", "LARGER_ENCODER"):
+        monkeypatch.setattr(f"fewlabel.index.backbones.{name}", str(dinov2))
+    monkeypatch.setattr("fewlabel.index.planner._MOST_VIEWS", 48)
+    options = {"budget": "99h", "set": {"max_epochs": 1}, "compile": "off", "report": False}
+    with second_device():
+        result = fewlabel.fit(data / "train", data / "labels.csv", tmp_path, **options)
+    assert result.steps == 3 and len(result.votes) == 5
+
+
 def test_a_gpu_that_is_counted_but_does_not_work_is_passed_over(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     if torch.cuda.is_available():  # elsewhere, the trial fails by itself

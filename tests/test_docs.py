@@ -72,6 +72,7 @@ def test_the_first_steps_and_the_uses_of_a_model_run(cli, data, dinov2, tmp_path
     """With a tiny start and two steps. The page's own tests run `label`, and the demo has one."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fewlabel.recipes.settings.DEFAULT_START", str(dinov2))
+    monkeypatch.setattr("fewlabel.index.backbones.LARGER_ENCODER", "no/such-model")
     shutil.copytree(data / "train", "images")
     monkeypatch.setattr("fewlabel.commands.export._LEAST_AGREEMENT", 0.5)  # of random weights
     shutil.copytree(data / "test", "new-images")

@@ -103,9 +103,7 @@ def test_a_run_stopped_while_scoring_does_not_train_again(steps, taken, fit, dat
     assert fit(test=data / "test", steps=steps).steps == taken
 
 
-def test_the_labels_fall_back_on_the_frozen_output_if_adapting_harms(
-    fit, data, tmp_path, monkeypatch
-):
+def test_an_adapted_encoder_that_tells_nothing_does_no_harm(fit, data, tmp_path, monkeypatch):
     def ruined(self):
         encoder = copy.deepcopy(self.encoder)
         encoder.blocks[0][0].weight.data.zero_()
@@ -113,8 +111,11 @@ def test_the_labels_fall_back_on_the_frozen_output_if_adapting_harms(
 
     fewlabel.pretrain(data / "train", tmp_path / "start", steps=80, init=None)
     monkeypatch.setattr(FromIndex, "learnt_encoder", ruined)
-    result = fit(init=tmp_path / "start", steps=2, image_size=16, test=data / "test")
-    assert result.test.accuracy >= result.start.test.accuracy > 0.5 and result.votes[1] > 0.8
+    monkeypatch.setattr("fewlabel.index.planner._MOST_VIEWS", 48)  # as many as after --steps
+    options = {"init": tmp_path / "start", "image_size": 16, "test": data / "test"}
+    result, frozen = fit(steps=2, **options), fit("frozen", steps=0, **options)
+    assert result.test.accuracy >= max(frozen.test.accuracy, result.start.test.accuracy) > 0.5
+    assert result.votes == pytest.approx(frozen.votes, abs=0.05)
     assert fewlabel.load(tmp_path / "run" / "learnt").classes is None
 
 

@@ -22,7 +22,6 @@ from fewlabel.data.scan import scan
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.whitening import learn_whitening
 from fewlabel.models.bundle import identify, load_bundle, save_bundle
-from fewlabel.models.encoder import PATCHES
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.remixed import remixed
 from fewlabel.models.representation import Widths
@@ -108,7 +107,7 @@ def index_weights(run):
     return {name: each for name, each in weights.items() if name.startswith("encoder.")}
 
 
-def test_the_default_adapts_the_last_blocks_with_both_methods_and_resumes(
+def test_the_default_adapts_a_copy_with_both_methods_and_resumes(
     fit, dinov2, tints, tmp_path, signal_at, capsys
 ):
     unbroken = fit("unbroken")
@@ -121,14 +120,74 @@ def test_the_default_adapts_the_last_blocks_with_both_methods_and_resumes(
     torch.testing.assert_close(index_weights(fit("run")), index_weights(unbroken), atol=0, rtol=0)
 
     model, start = load_bundle(tmp_path / "run"), load_bundle(dinov2).encoder.eval()
-    (member,) = model.encoder.ensemble.eval().networks
-    assert member.spec.shared_blocks == 1
-    assert not torch.equal(member.adapted.blocks[1].mlp.fc1.weight, start.blocks[1].mlp.fc1.weight)
-    images = torch.randn(3, 3, 16, 16)
-    torch.testing.assert_close(member(images), start(images))
-    torch.testing.assert_close(
-        member.patches(images), member.forward_intermediates(images)[1][PATCHES]
+    (frozen,), adapted = model.encoder.ensemble.networks, model.encoder.adapted.network
+    torch.testing.assert_close(frozen.state_dict(), start.state_dict(), atol=0, rtol=0)
+    for own, public in zip(adapted.blocks, start.blocks, strict=True):
+        assert not torch.equal(own.mlp.fc1.weight, public.mlp.fc1.weight)
+    assert model.plain.encoder is adapted and model.backbone.encoder is frozen
+    stored = FeatureStore(select_hardware(**CPU)).read(model, scan(tints / "test"))
+    whole = fewlabel.embed(tmp_path / "run", tints / "test", **CPU)
+    np.testing.assert_allclose(stored.features, whole.embeddings, atol=2e-3)
+
+
+def test_adapting_leaves_the_frozen_spaces_as_they_were(fit, tints):
+    """So it cannot make the model forget a small fault, or a side."""
+    with frozen_by_default():
+        frozen = fit("frozen")
+    runs = [load_bundle(each.model) for each in (frozen, fit("adapted", set={"max_epochs": 1}))]
+    store, images = FeatureStore(select_hardware(**CPU)), scan(tints / "test")
+    before, after = (
+        store.read(run, images).features.split(run.encoder.voting_widths, dim=1) for run in runs
     )
+    assert [own.shape[1] - old.shape[1] for own, old in zip(after, before, strict=True)] == [
+        23,
+        0,
+        23,
+    ]
+    for own, old in zip(after, before, strict=True):
+        assert torch.cosine_similarity(own[:, : old.shape[1]], old).min() > 0.999
+        torch.testing.assert_close(own.norm(dim=1), old.norm(dim=1))
+
+
+def test_a_refit_at_another_size_keeps_the_adapted_encoder(fit):
+    first = fit("first", steps=1)
+    again = fit("again", init=first.model, steps=0, image_size=12)
+    before, after = (load_bundle(run.model).encoder.adapted for run in (first, again))
+    torch.testing.assert_close(before.state_dict(), after.state_dict(), atol=0, rtol=0)
+
+
+def test_the_adapted_copy_sees_a_long_image_in_its_shape_and_size(dinov2, tmp_path, narrow):
+    images = np.random.default_rng(0).integers(0, 255, (24, 16, 64, 3), np.uint8)
+    labels = [*"abab", *[None] * 20]
+    fewlabel.fit(images, labels, tmp_path, init=dinov2, steps=1, report=False, **CPU)
+    model = load_bundle(tmp_path)
+    assert model.encoder.adapted.spec.shape == (16, 64)
+    assert model.plain.image_size == load_bundle(tmp_path / "learnt").image_size == 32
+
+
+@pytest.mark.parametrize("can_be_had", [True, False])
+def test_a_larger_encoder_joins_if_the_budget_allows(
+    can_be_had, tints, dinov2, tmp_path, monkeypatch
+):
+    def fit(name, **options):
+        run = fewlabel.fit(
+            tints / "train", LABELS, tmp_path / name, steps=0, report=False, **options
+        )
+        return len(load_bundle(run.model).members)
+
+    monkeypatch.setattr("fewlabel.recipes.settings.DEFAULT_START", str(dinov2))
+    monkeypatch.setattr("fewlabel.index.backbones.COMPANION", str(tints / "convnet"))
+    larger = str(dinov2) if can_be_had else "no/such-model"
+    monkeypatch.setattr("fewlabel.index.backbones.LARGER_ENCODER", larger)
+    monkeypatch.setattr("fewlabel.index.planner._MOST_VIEWS", 90)
+    monkeypatch.setattr("fewlabel.index.backbones.seconds_per_image", lambda *_: 0.1)
+    assert fit("short") == fit("small", budget="9h", image_size=16) == 2
+    assert fit("long", budget="9h") == 2 + can_be_had
+    # The saved plan holds, whatever the machine's pace is when the labels change.
+    fewlabel.cache(clear=True)
+    monkeypatch.setattr("fewlabel.index.backbones.seconds_per_image", lambda *_: 100)
+    monkeypatch.setitem(LABELS, "0/9.png", "0")
+    assert fit("long", budget="9h") == 2 + can_be_had
 
 
 def test_no_label_enters_the_index(fit):

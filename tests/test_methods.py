@@ -90,6 +90,25 @@ def test_other_ways_to_keep_the_support_set(kind, changed):
     assert differs.sum() == changed and differs[32:].any()
 
 
+def test_anchors_must_find_their_nearest_in_an_index_which_then_follows_them():
+    keys = {"msn-nn.support": "index", "msn-nn.top_k": 2, "msn-nn.target_momentum": 0.75}
+    trainer = trainer_for("msn-nn", "vit-mini/8", **keys, **{"msn-nn.focal_views": 0})
+    method, found = trainer.method, []
+    pairs = torch.randn(48, 20, generator=seeded()).repeat_interleave(2, dim=0)
+    features = pairs + 0.01 * torch.randn(96, 20, generator=seeded())
+    method.start_from(features)
+    before, centred = method.entries.clone(), F.normalize(features - features.mean(dim=0))
+    torch.testing.assert_close(before @ before.T, centred @ centred.T, atol=1e-4, rtol=0)
+
+    method.head.register_forward_hook(lambda *call: found.append(F.normalize(call[-1].detach())))
+    loss, rows = method.loss(batch_for(trainer)).total, torch.arange(32)
+    log_p = (found[0] @ before.T / method.settings.temperature).log_softmax(dim=1)
+    torch.testing.assert_close(loss, -(log_p[rows, rows] + log_p[rows, rows ^ 1]).mean() / 2)
+    method.after_step(0.5)
+    torch.testing.assert_close(method.entries[:32], F.normalize(3 * before[:32] + found[0]))
+    assert torch.equal(method.entries[32:], before[32:])
+
+
 def test_nnclr_searches_first_and_then_adds_only_the_first_view():
     trainer = trainer_for("nnclr", **{"nnclr.queue_size": 80})
     nnclr, projections = trainer.method, []

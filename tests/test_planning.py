@@ -17,14 +17,14 @@ from fewlabel.index.planner import Afterwards, Rates, Workload, plan_reading, pl
 from fewlabel.models.bundle import load_bundle
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.recipe import complete_recipe, recipe_from, stated_settings
-from fewlabel.recipes.sizes import scratch_ladder, size_ladder
+from fewlabel.recipes.sizes import adapting_ladder, scratch_ladder, size_ladder
 from fewlabel.runtime import hardware
 from fewlabel.runtime.budget import Budget, Length, parse_duration
 from fewlabel.runtime.hardware import select_hardware
 
 TILES, PHOTOS = Survey(64, 2e-4, 64, 1.0), Survey(300, 2e-3, 400, 0.75)
 HUGE = Survey(3000, 0.05, 4000, 0.75)
-RECIPE = complete_recipe(stated_settings("last-blocks", {}), method=None, from_scratch=False)
+RECIPE = complete_recipe(stated_settings("from-index", {}), method=None, from_scratch=False)
 
 
 def ladder(short_edge):
@@ -33,6 +33,7 @@ def ladder(short_edge):
 
 def workload(survey, images, seconds, **facts):
     usual = {"from_scratch": False, "must_tune": False, "width": 7600, "most_views": 7}
+    usual["adapting_sizes"] = [70, 98, 140, 224] if facts.get("width", 1) else []
     usual["afterwards"] = Afterwards(labels=50, classes=10, report=True)
     length, sizes = Length(Budget(seconds, 0.0)), ladder(survey.short_edge)
     return Workload(length=length, survey=survey, images=images, sizes=sizes, **usual | facts)
@@ -84,7 +85,7 @@ def test_more_time_buys_larger_images_and_then_adapting():
         planned(TILES, 21_600, s) for s in (15, 120, 1800)
     )
     assert (short.image_size, longer.image_size, longest.image_size) == (112, 154, 224)
-    assert none is None and tuning.steps * tuning.batch_size >= 4000
+    assert none is None and tuning.steps * tuning.batch_size >= 10_000
 
 
 @given(st.sampled_from([TILES, PHOTOS]), st.integers(64, 10**5), st.integers(60, 3600))
@@ -94,7 +95,20 @@ def test_adapting_never_costs_the_images_their_size(survey, images, seconds):
         plan_reading(work, machine(40, work), None),
         planned(survey, images, seconds),
     )
-    assert reading.image_size == frozen.image_size <= 2 * (tuning or frozen).image_size
+    assert reading.image_size == frozen.image_size
+    if tuning:  # nor the first 4,000 images their reading, each with a view
+        each = survey.decode_seconds + (reading.image_size / 224) ** 2 / 40
+        assert reading.seconds >= 2 * min(images, 4000) * each
+
+
+def test_more_compute_buys_more_steps_then_more_pixels_and_then_a_larger_encoder():
+    plans = [planned(TILES, 21_600, seconds)[0] for seconds in (400, 600, 3600, 36_000)]
+    assert [plan.image_size for plan in plans] == [70, 70, 140, 140]
+    assert [plan.steps for plan in plans] == sorted({plan.steps for plan in plans})
+    for images in (300, 21_600):
+        for seconds, speed, is_larger in ((600, 60, False), (3600, 60, True), (600, 4000, True)):
+            work = workload(TILES, images, seconds)
+            assert planner.affords_larger_encoder(work, machine(speed, work)) == is_larger
 
 
 @pytest.mark.parametrize(("speed", "images"), [(12, 200), (70, 3500), (70, 21_600)])
@@ -103,13 +117,24 @@ def test_the_default_budget_adapts_on_a_laptop(speed, images):
     assert planned(TILES, images, 600, speed)[0]
 
 
+def test_the_reading_gets_the_time_that_adapting_cannot_use():
+    tuning, reading = planned(TILES, 2000, 600, speed=4000)
+    assert tuning.steps == RECIPE.max_epochs * (2000 // tuning.batch_size) and reading.seconds > 500
+
+
+def test_a_slow_reading_borrows_from_adapting_until_it_has_enough_images():
+    for images, enough in ((2700, 2700), (21_600, 4000)):
+        plan = planner.Plan(workload(TILES, images, 600), RECIPE, None, None, 590, 200, 150)
+        assert [plan.reading_deadline(count) for count in (enough - 1, enough)] == [350, 200]
+
+
 def test_a_count_of_steps_needs_no_timing():
     work = workload(TILES, 5000, math.inf)
     work = replace(work, length=replace(work.length, steps=7))
     tuning = plan_tuning(work, RECIPE, Rates())
     reading = plan_reading(work, Rates(), tuning)
-    assert (tuning.steps, tuning.image_size) == (7, 56)
-    assert (reading.image_size, reading.image_count, reading.seconds) == (84, 2000, None)
+    assert (tuning.steps, tuning.image_size) == (7, 70)
+    assert (reading.image_size, reading.image_count, reading.seconds) == (154, 2000, None)
 
 
 def test_a_slower_machine_leaves_more_time_for_the_later_steps():
@@ -138,6 +163,12 @@ def test_two_counts_say_what_was_read_wherever_the_reading_stopped(images, views
 def test_ladders(dinov2):
     assert ladder(32) == ladder(64) == [56, 84, 112, 154, 224]
     assert ladder(3000) == [112, 154, 224]
+    assert adapting_ladder(random_start("vit-mini/14", image_size=224, seed=0)) == [
+        70,
+        98,
+        140,
+        224,
+    ]
     assert scratch_ladder(1, 8) == [16]
     assert scratch_ladder(1, 64) == [32, 48, 64]
     assert scratch_ladder(16, 32) == [64]

@@ -7,7 +7,7 @@ from functools import cache
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.adapt import TuningSetup
 from fewlabel.index.backbones import load_backbones
-from fewlabel.index.planner import Afterwards, Rates, plan_tuning, trial_batch_size, untimed_tuning
+from fewlabel.index.planner import Afterwards, Rates, plan_tuning, trial_sizes, untimed_tuning
 from fewlabel.index.planning import describe_work
 from fewlabel.index.training_images import require_two_images
 from fewlabel.options.learning import DryRunOptions
@@ -46,7 +46,7 @@ def run(options: DryRunOptions) -> DryRunResult:
     work = describe_work(start, inputs.images, settings, FeatureStore(hardware), Afterwards())
     rates, budget = Rates(), settings.length.budget
     if settings.length.timed:
-        size, batch_size = work.sizes[0], trial_batch_size(work, settings.recipe)
+        size, batch_size = trial_sizes(work, settings.recipe)
         tuning = step(size, batch_size)[0] / batch_size / size**2
         rates = processes.from_first(Rates(budget.seconds - budget.spent(), tuning=tuning))
     plan = plan_tuning(work, settings.recipe, rates)

@@ -39,7 +39,7 @@ def run(options: ExportOptions) -> ExportResult:
     if original.classifier and not bundle.classifier:
         bundle, agreement = _distilled(original, bundle, record, options)
         notes.append(
-            "It is the first of the model's joined encoders, with a classifier of its own. On "
+            "It is one of the model's joined encoders, with a classifier of its own. On "
             f"images that this did not learn from, it gave the model's answer for "
             f"{interval(agreement)}. --format onnx holds the whole model."
         )
@@ -51,7 +51,7 @@ def run(options: ExportOptions) -> ExportResult:
         agreement = record.result.agreement
         notes.append(f"It is a student, and gave its teacher's answer for {interval(agreement)}.")
     elif original.members and options.format != "onnx":
-        notes.append("It is the first of the joined encoders. --format onnx holds them all.")
+        notes.append("It is one of the joined encoders. --format onnx holds them all.")
     return export(
         bundle, options.format, options.out, notes=notes, agreement=agreement, int8_by=int8_by
     )
@@ -78,7 +78,7 @@ def _distilled(
     if options.format == "transformers":  # which takes only a ViT
         words += ["--student", options.run]
     raise InputError(
-        f"--format {options.format} takes one network, and this model's first encoder gives its "
+        f"--format {options.format} takes one network, and this model's main encoder gives its "
         f"answer for only {interval(agreement)} of the images, where {_LEAST_AGREEMENT:.0%} is "
         "needed. Use --format onnx, which holds the whole model, or train a student and export "
         f"that: {shell_command(words)}"

@@ -37,7 +37,7 @@ def require_new_folder(out: Path, model: Path, *, overwrite: bool) -> None:
 
 
 def require_exportable(original: Bundle, format: str, image_size: int | None) -> Bundle:
-    """What is to be written. Only ONNX holds a joined model; the others get its first encoder."""
+    """What is to be written. Only ONNX holds a joined model; the others get one of its encoders."""
     if original.encoder.takes_embeddings:
         raise InputError(
             "This model was fitted on embeddings, so it has no encoder to export. Fit on images."

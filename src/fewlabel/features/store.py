@@ -29,7 +29,8 @@ _BLOCK = 1000  # images whose layers are whitened at once
 class FeatureStore:
     """Features by the encoder's weights, the preprocessing, the precision and the image.
 
-    Of a joined model it keeps the ensemble's layers, which serve any whitening of them.
+    Of a joined model it keeps the ensemble's layers, which serve any whitening of them, and apart
+    from those the adapted encoder's output.
     Do not give it an encoder that is still training, since it hashes the weights only once.
     A `quick` store reads in 8-bit integers where that pays, unless the user named a precision.
     """
@@ -51,7 +52,7 @@ class FeatureStore:
         """How this store computes this model's features."""
         if not self._quick or self.hardware.int8:
             return self.hardware
-        stored = _stored_part(bundle)
+        stored = _stored_parts(bundle)[0]
         if stored.encoder not in self._int8_pays:
             self._int8_pays[stored.encoder] = int8_pays(stored)
         return replace(self.hardware, int8=self._int8_pays[stored.encoder])
@@ -66,19 +67,20 @@ class FeatureStore:
         may_be_empty: bool = False,
     ) -> Features:
         """The features of the readable images, in order, or of one augmented view of each."""
-        found = self._find_or_compute(_stored_part(bundle), images, views)
-        if not (names := [name for name in images if name in found]):
+        parts = [self._find_or_compute(part, images, views) for part in _stored_parts(bundle)]
+        if not (names := [name for name in images if all(name in part for part in parts)]):
             if may_be_empty:
                 return Features([], torch.empty(0, 0))
             raise none_readable(images, self.skipped)
-        blocks = (
-            torch.stack([found[name] for name in names[start : start + _BLOCK]])
-            for start in range(0, len(names), _BLOCK)
-        )
-        if isinstance(joined := bundle.encoder, Joined):
+
+        def block(start: int) -> Tensor:
+            own = [torch.stack([part[n] for n in names[start : start + _BLOCK]]) for part in parts]
+            if not isinstance(joined := bundle.encoder, Joined):
+                return own[0]
             device = joined.representation.output_centres.device
-            blocks = (joined.representation(block.to(device)).cpu() for block in blocks)
-        return Features(names, torch.cat([*blocks]))
+            return joined.representation(*(each.to(device) for each in own)).cpu()
+
+        return Features(names, torch.cat([*map(block, range(0, len(names), _BLOCK))]))
 
     def _find_or_compute(
         self, bundle: Bundle, images: Images, views: Views | None
@@ -115,10 +117,10 @@ class FeatureStore:
         return hashlib.sha256(repr((database.LAYOUT, *parts)).encode()).hexdigest()[:32]
 
 
-def _stored_part(bundle: Bundle) -> Bundle:
+def _stored_parts(bundle: Bundle) -> list[Bundle]:
     if isinstance(joined := bundle.encoder, Joined):
-        return bundle.with_encoder(joined.ensemble, joined.ensemble.spec)
-    return bundle
+        return [bundle.with_encoder(each, each.spec) for each in joined.readers]
+    return [bundle]
 
 
 @on_first  # only the first process's cache is used, so that all agree on what is left to compute

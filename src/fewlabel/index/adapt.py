@@ -10,6 +10,7 @@ from fewlabel.data.images.origins import Images
 from fewlabel.data.images.survey import cached_side, decode_sample
 from fewlabel.data.scan import first
 from fewlabel.errors import Collapsed, Diverged
+from fewlabel.features.extract import Features
 from fewlabel.index.backbones import Backbones
 from fewlabel.index.extract import whitened_rows
 from fewlabel.index.planner import Plan, learnt_size, trainable
@@ -102,12 +103,18 @@ class TuningSetup:
         return trainer.seconds_per_step(patience=patience)
 
 
-def adapt(backbones: Backbones, images: Images, plan: Plan, run: TrainingRun) -> Bundle | None:
-    """The first backbone after the plan's steps. None if there are none, or if they failed."""
+def adapt(
+    backbones: Backbones,
+    images: Images,
+    plan: Plan,
+    run: TrainingRun,
+    indexed: Features | None = None,
+) -> Bundle | None:
+    """A copy of the first backbone after the plan's steps, if there are any and they succeed."""
     if not plan.tuning or run.has_given_up:
         return None
     try:
-        return _unless_collapsed(tune(backbones, images, plan, run))
+        return _unless_collapsed(tune(backbones, images, plan, run, indexed=indexed))
     except (Collapsed, Diverged) as error:
         # Settings that the user chose, and that diverge, are theirs to mend.
         if not backbones.pretrained or (isinstance(error, Diverged) and plan.work.must_tune):
@@ -131,9 +138,10 @@ def tune(
     *,
     classes: Mapping[str, int] | None = None,  # of any labelled images; an index is given none
     monitor: Callable[[Bundle], Monitor | None] = lambda _: None,  # for the model as it learns
+    indexed: Features | None = None,  # for a method that starts from an index, if there is one
 ) -> Learnt:
     """Train the first backbone, unless an earlier command finished that."""
-    return run.once(lambda: _tune(backbones, images, plan, run, classes or {}, monitor))
+    return run.once(lambda: _tune(backbones, images, plan, run, classes or {}, monitor, indexed))
 
 
 def _tune(
@@ -143,6 +151,7 @@ def _tune(
     run: TrainingRun,
     classes: Mapping[str, int],
     monitor: Callable[[Bundle], Monitor | None],
+    indexed: Features | None,
 ) -> Training:
     recipe, tuning = plan.recipe, plan.tuning
     assert tuning
@@ -174,9 +183,12 @@ def _tune(
     if recipe.method_settings.starts_from_index:
         chosen = first(images, tuning.image_count)
         kept = {name: each for name, each in chosen.items() if name not in image_list.left_out}
-        frozen = backbones.frozen.at_size((plan.reading or tuning).image_size)
-        rows = whitened_rows(frozen, kept, plan, run.store, backbones.seed)
-        trainer.method.without_extras().start_from(rows)
+        indexed = indexed or whitened_rows(
+            backbones.frozen.at_size(size), kept, plan, run.store, backbones.seed
+        )
+        rows, unreadable = indexed.by_name(), torch.zeros(indexed.features.shape[1])
+        own = torch.stack([rows.get(name, unreadable) for name in kept])
+        trainer.method.without_extras().start_from(own)
     learnt = start.with_encoder(trainer.method.learnt_encoder()).at_size(
         learnt_size(plan.work, size)
     )

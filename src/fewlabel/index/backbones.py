@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,9 @@ from fewlabel.data.images.survey import Survey, survey
 from fewlabel.data.scenes.grid import tiling_of
 from fewlabel.data.scenes.tiling import Tiling
 from fewlabel.errors import InputError
-from fewlabel.models.adapted import beside_frozen
+from fewlabel.features.extract import seconds_per_image
+from fewlabel.features.store import FeatureStore
+from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.encoder import PATCH_LAYERS, Architecture
@@ -20,19 +22,21 @@ from fewlabel.models.joined import Ensemble, Joined, Member
 from fewlabel.models.layout import layout_width
 from fewlabel.models.remixed import remixed
 from fewlabel.models.spectrum import SpectrumSpec
-from fewlabel.options.learning import COMPANION, DEFAULT_START
+from fewlabel.options.learning import COMPANION, DEFAULT_START, LARGER_ENCODER
 from fewlabel.recipes.build import random_start
 from fewlabel.recipes.settings import RunSettings
-from fewlabel.recipes.sizes import scratch_ladder, size_ladder
+from fewlabel.recipes.sizes import adapting_ladder, scratch_ladder, size_ladder
+from fewlabel.runtime.hardware import Hardware
 from fewlabel.runtime.progress import say
 from fewlabel.storage.record import read_record
 
 _TRIAL_SIZE = 112  # px, at most
+_LARGER_LAYERS = 6  # of the larger encoder: its last two depths. All would crowd out images.
 
 
 @dataclass(frozen=True)
 class Backbones:
-    """The first is the one that may be adapted. The others take the images as it does."""
+    """A copy of the first may be adapted. The others take the images as it does."""
 
     pretrained: Bundle | None  # None for random weights
     others: Sequence[Member]
@@ -42,14 +46,18 @@ class Backbones:
     tiling: Tiling | None
     survey: Survey  # of the images, as these encoders read them
     sizes: list[int]  # that suit them and the images, smallest first; or the user's
+    adapting_sizes: list[int]  # likewise for an index's copy of pretrained weights; or else none
     is_size_stated: bool
     patch_size: int  # that every size is a multiple of
     pattern_patch_size: int  # of the first one's patches, for patterns; 0 if it gives none
     aspect: float  # the height over the width at which an index sees the images
     whitened: Bundle | None  # an earlier fit's model, if it is to be used as it is
     whole: bool  # whether they see the whole of each image, as in an index, or the papers' crop
+    has_larger_encoder: bool = False
+    _timings: dict[Hardware, float] = field(default_factory=dict, init=False)
 
     def first(self, image_size: int) -> Bundle:
+        """What a tuning starts from. Of an earlier fit's model, that is any adapted encoder."""
         start = self.pretrained or random_start(
             self.architecture, image_size=image_size, seed=self.seed, bands=self.bands
         )
@@ -63,17 +71,41 @@ class Backbones:
     @cached_property
     def frozen(self) -> Bundle:
         """All the encoders as one, at the size for trials."""
-        first = self.first(self.long_edge(self.trial_size))
-        return self._joined_to_others(first, (first.spec, first.encoder))
+        size = self.long_edge(self.trial_size)
+        return self.ensemble(
+            self.pretrained.backbone if self.pretrained else self.first(size), size
+        )
 
-    def ensemble(self, adapted: Bundle | None) -> Bundle:
-        """All the encoders as one, with any `adapted` copy of the first."""
-        if not adapted:
-            return self.frozen
-        member: Member = adapted.spec, adapted.encoder
-        if self.pretrained:
-            member = beside_frozen(*member, self.pretrained.plain.encoder)
-        return self._joined_to_others(self._for_images(adapted, adapted.image_size), member)
+    def ensemble(self, first: Bundle, image_size: int) -> Bundle:
+        ensemble = Ensemble([(first.spec, first.encoder), *self.others], self.aspect)
+        return self._for_images(first, image_size).with_encoder(ensemble, ensemble.spec)
+
+    @property
+    def adapted_earlier(self) -> Bundle | None:
+        """The adapted encoder of an earlier fit's model, if that is the start."""
+        start = self.pretrained
+        has_one = start and isinstance(start.encoder, Joined) and start.encoder.adapted
+        return start.plain if start and has_one else None
+
+    def beside_frozen(self, learnt: Bundle) -> Adapted:
+        """An adapted copy of the first, which sees the images in the shape that the others do."""
+        size = self.long_edge(learnt.image_size, learnt.encoder.patch_size)
+        shape = Ensemble([(learnt.spec, learnt.encoder)], self.aspect).shape(size)
+        described = {"encoder": learnt.spec, "image_size": learnt.image_size, "shape": shape}
+        return Adapted(AdaptedSpec.model_validate(described), learnt.encoder)
+
+    def with_larger_encoder(self) -> "Backbones":
+        say(f"Loading {LARGER_ENCODER}, since the budget allows it.")
+        first, larger = self.first(self.trial_size), load_bundle(LARGER_ENCODER)
+        member = _for_images_of(first, larger, last_layers=_LARGER_LAYERS)
+        member[1].to(next(first.encoder.parameters()).device)  # timing the others has moved them
+        return replace(self, others=[*self.others, member], has_larger_encoder=True)
+
+    def seconds_per_pixel(self, store: FeatureStore) -> float:
+        """Of reading. It is timed only once."""
+        if (hardware := store.hardware_for(self.frozen)) not in self._timings:
+            self._timings[hardware] = seconds_per_image(self.frozen, hardware) / self.trial_size**2
+        return self._timings[hardware]
 
     @property
     def trial_size(self) -> int:
@@ -87,14 +119,13 @@ class Backbones:
         first = self.frozen.encoder.networks[0]
         return layers + first.gives_patches * layout_width(PATCH_LAYERS * first.width)
 
-    def long_edge(self, size: int) -> int:
+    def long_edge(self, size: int, patch_size: int | None = None) -> int:
         """Of an image in its own shape with as many pixels as a square of this `size`."""
-        longer = size * max(self.aspect, 1 / self.aspect) ** 0.5
-        return size if self.is_size_stated else round(longer / self.patch_size) * self.patch_size
-
-    def _joined_to_others(self, first: Bundle, member: Member) -> Bundle:
-        ensemble = Ensemble([member, *self.others], self.aspect)
-        return first.with_encoder(ensemble, ensemble.spec)
+        longer, patch = (
+            size * max(self.aspect, 1 / self.aspect) ** 0.5,
+            patch_size or self.patch_size,
+        )
+        return size if self.is_size_stated else round(longer / patch) * patch
 
     def _for_images(self, bundle: Bundle, image_size: int) -> Bundle:
         sized = replace(bundle.at_size(image_size), tiling=self.tiling)
@@ -122,7 +153,9 @@ def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backb
             ):
                 whitened = loaded
     found = survey(images, bands)
-    first = (pretrained or random_start(recipe.architecture, image_size=1, seed=0)).plain.encoder
+    start = pretrained or random_start(recipe.architecture, image_size=1, seed=0)
+    start = start.backbone if settings.makes_index else start.plain
+    first = start.encoder
     encoders = [first, *(encoder for _, encoder in others)]
     patch = math.lcm(*(each.patch_size for each in encoders))
     # A network that only gives its output may have been traced for squares alone.
@@ -132,10 +165,11 @@ def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backb
             each.require_size(recipe.image_size)
         sizes = [recipe.image_size]
     elif pretrained:
-        ladder = size_ladder(pretrained.plain, found.short_edge)
+        ladder = size_ladder(start, found.short_edge)
         sizes = sorted({max(1, round(size / patch)) * patch for size in ladder})
     else:
         sizes = scratch_ladder(first.patch_size, found.short_edge)
+    adapting_sizes = sizes if recipe.image_size else adapting_ladder(start)
     return Backbones(
         pretrained,
         others,
@@ -145,6 +179,7 @@ def load_backbones(settings: RunSettings, images: Images, bands: Bands) -> Backb
         tiling_of(images),
         found,
         sizes,
+        adapting_sizes if pretrained and settings.makes_index else [],
         is_size_stated=bool(recipe.image_size),
         patch_size=patch,
         pattern_patch_size=first.patch_size if first.gives_patches else 0,
@@ -165,7 +200,10 @@ def _load_others(settings: RunSettings, loaded: Bundle, first: Bundle) -> list[M
         bundles.append(load_bundle(name))
     if _takes_companion(settings) and first.encoder.channels <= 3 and not first.members:
         bundles.append(_load_companion())
-    others = [*first.encoder.members[1:], *(_for_images_of(first, each.plain) for each in bundles)]
+    others = [
+        *first.encoder.members[1:],
+        *(_for_images_of(first, each.backbone) for each in bundles),
+    ]
     spectrum = SpectrumSpec(channels=first.encoder.channels)
     return [*others, (spectrum, spectrum.build())] if has_more_bands else others
 
@@ -190,7 +228,7 @@ def _load_companion() -> Bundle:
         ) from error
 
 
-def _for_images_of(first: Bundle, other: Bundle) -> Member:
+def _for_images_of(first: Bundle, other: Bundle, last_layers: int = 0) -> Member:
     if other.encoder.takes_embeddings or other.encoder.channels not in (3, first.encoder.channels):
         raise InputError("One --init was made for other inputs than these images. Leave it out.")
-    return remixed(other.spec, other.encoder, other.preprocessing, first.preprocessing)
+    return remixed(other.spec, other.encoder, other.preprocessing, first.preprocessing, last_layers)

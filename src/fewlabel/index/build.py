@@ -14,12 +14,13 @@ from fewlabel.features.extract import Features
 from fewlabel.features.pacing import read_until
 from fewlabel.features.store import FeatureStore
 from fewlabel.index.adapt import adapt
-from fewlabel.index.backbones import load_backbones
+from fewlabel.index.backbones import Backbones, load_backbones
 from fewlabel.index.cache import index_key, load_index, save_index
 from fewlabel.index.extract import Layers, extract_layers, whitening_of_layers
 from fewlabel.index.index import Index
-from fewlabel.index.planner import FEWEST_IMAGES, LABELS_SHARE, Afterwards
-from fewlabel.index.planning import make_plan
+from fewlabel.index.planner import FEWEST_IMAGES, LABELS_SHARE, Afterwards, Plan
+from fewlabel.index.planning import make_plan, with_affordable_encoders
+from fewlabel.index.whitening import with_adapted_output
 from fewlabel.models.bundle import Bundle, for_embeddings
 from fewlabel.models.joined import Ensemble, Joined
 from fewlabel.options.shared import BandOptions, RuntimeOptions
@@ -57,12 +58,14 @@ def build_index(
     if model := backbones.whitened:
         return _index_with(model, first(images, _earlier_count(model)), settings, store)
 
+    backbones = with_affordable_encoders(backbones, images, settings, store, folder)
     plan = make_plan(backbones, images, settings, store, folder, afterwards)
-    adapted = adapt(backbones, images, plan, run)
-    layers = extract_layers(backbones.ensemble(adapted), images, plan, store, settings.seed)
-    folder.save_stage(reading=layers.plan)
-    say(f"Whitening {len(layers.images.names):,} images, by {len(layers.views.names):,} views.")
-    index = _whitened(layers, store)
+    if backbones.pretrained:
+        index = _frozen_then_adapted(backbones, images, plan, run)
+    else:  # random weights are worth nothing frozen, so they learn first
+        learnt = adapt(backbones, images, plan, run)
+        ensemble = backbones.ensemble(learnt, learnt.image_size) if learnt else backbones.frozen
+        index = _frozen_index(*_read(ensemble, images, plan, run, settings.seed), store)
     if key:
         save_index(key, index, folder, budget)
     return index
@@ -98,21 +101,55 @@ def growing_indexes(
             plan = make_plan(backbones, images, early, store, run.folder, _NOTHING)
             for count in counts:
                 part = plan.with_counts(count, count, layout_images=0, pattern_images=0)
-                yield _whitened(
-                    extract_layers(backbones.frozen, images, part, store, early.seed), store
-                )
+                layers = extract_layers(backbones.frozen, images, part, store, early.seed)
+                yield _frozen_index(_whitened(layers), layers.images, store)
     with _scratch_run(store) as run:
         length = Length.of(budget, settings.length.steps, None)  # its clock starts now
         yield build_index(images, measured, replace(settings, length=length), run)
 
 
-def _whitened(layers: Layers, store: FeatureStore) -> Index:
-    bundle, found = layers.ensemble, layers.images
+def _read(
+    ensemble: Bundle, images: Images, plan: Plan, run: TrainingRun, seed: int
+) -> tuple[Bundle, Features]:
+    """The model of frozen encoders, and the layers of the images that there was time for."""
+    layers = extract_layers(ensemble, images, plan, run.store, seed)
+    run.folder.save_stage(reading=layers.plan)
+    say(f"Whitening {len(layers.images.names):,} images, by {len(layers.views.names):,} views.")
+    return _whitened(layers), layers.images
+
+
+def _whitened(layers: Layers) -> Bundle:
+    bundle = layers.ensemble
     assert isinstance(bundle.encoder, Ensemble)
-    whitening = whitening_of_layers(bundle, found, layers.views)
-    joined = Joined(bundle.encoder, whitening)
-    model = bundle.with_encoder(joined, joined.spec)
-    return Index.of(model, Features(found.names, whitening(found.features)), store)
+    joined = Joined(bundle.encoder, whitening_of_layers(bundle, layers.images, layers.views))
+    return bundle.with_encoder(joined, joined.spec)
+
+
+def _frozen_index(model: Bundle, layers: Features, store: FeatureStore) -> Index:
+    assert isinstance(model.encoder, Joined)
+    rows = model.encoder.representation(layers.features)
+    return Index.of(model, Features(layers.names, rows), store)
+
+
+def _frozen_then_adapted(
+    backbones: Backbones, images: Images, plan: Plan, run: TrainingRun
+) -> Index:
+    """The frozen encoders' neighbours teach a copy of the first, whose output then joins them."""
+    model, layers = _read(backbones.frozen, images, plan, run, backbones.seed)
+    frozen, store, reached = model.encoder, run.store, run.folder.record.reading
+    assert isinstance(frozen, Joined) and reached
+    if plan.tuning and plan.recipe.method_settings.starts_from_index:
+        count = min(plan.tuning.image_count, reached.image_count)
+        plan = replace(plan, tuning=plan.tuning.model_copy(update={"image_count": count}))
+        run.folder.save_stage(tuning=plan.tuning)
+    indexed = Features(layers.names, frozen.representation.for_neighbours(layers.features))
+    if not (learnt := adapt(backbones, images, plan, run, indexed) or backbones.adapted_earlier):
+        return _frozen_index(model, layers, store)
+    adapted, own = backbones.beside_frozen(learnt), {name: images[name] for name in layers.names}
+    outputs = store.read(model.with_encoder(adapted, adapted.spec), own).features
+    joined = Joined(frozen.ensemble, with_adapted_output(frozen.representation, outputs), adapted)
+    model = model.with_encoder(joined, joined.spec)
+    return Index.of(model, store.read(model, own), store)
 
 
 def _index_with(model: Bundle, images: Images, settings: RunSettings, store: FeatureStore) -> Index:
@@ -138,9 +175,9 @@ def _cached(
 
 
 def _frozen(settings: RunSettings, seconds: float) -> RunSettings:
-    """For an index that is wanted soon: no adapting, and one view of each image."""
+    """For an index that is wanted soon: no adapting or larger encoder, and one view an image."""
     budget = replace(settings.length.budget, seconds=seconds)
-    return replace(settings, length=Length(budget, steps=0), most_views=1)
+    return replace(settings, length=Length(budget, steps=0), most_views=1, may_add_encoder=False)
 
 
 @contextmanager

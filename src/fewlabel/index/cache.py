@@ -34,7 +34,7 @@ from fewlabel.runtime.run_files import MODEL_DESCRIPTION
 from fewlabel.storage.plan import ReadingPlan, TuningPlan
 from fewlabel.storage.record import RunFolder, RunRecord, Training
 
-_LAYOUT = 2  # part of the key: raise it when anything that makes an index changes
+_LAYOUT = 3  # part of the key: raise it when anything that makes an index changes
 _DESCRIPTIONS = (MODEL_DESCRIPTION, "config.json", "preprocessor_config.json")
 _STAGES = ("recipe", "tuning", "reading", "training")  # of a run's record
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import torch
-from torch import Tensor
 
 from fewlabel.data.images.decode import none_readable
 from fewlabel.data.images.origins import Images
@@ -49,15 +48,12 @@ def extract_layers(
     order = reading_order([*images][: reading.image_count], reading.view_count)
     read: dict[int, list[Features]] = {}
     image_count = view_count = 0
-    ends = work.length.budget.at(1)
-    if plan.is_resumed and reading.seconds:  # it gets the time that it was planned with
-        ends = time.monotonic() + reading.seconds
 
     def seconds_left(done: int, seconds_each: float) -> float:
         if reading.seconds is None or not any(part.names for part in read[_AS_IT_IS]):
             return float("inf")
         after = seconds_after_reading(work, image_count, view_count, seconds_each, cpu_slowness())
-        return ends - time.monotonic() - after
+        return plan.reading_deadline(image_count) - time.monotonic() - after
 
     height, width = ensemble.encoder.shape(reading.image_size)
     say(f"Reading the images, and augmented views of them, at {width} by {height} px.")
@@ -89,15 +85,15 @@ def whitening_of_layers(ensemble: Bundle, images: Features, views: Features) -> 
 
 def whitened_rows(
     ensemble: Bundle, images: Images, plan: Plan, store: FeatureStore, seed: int
-) -> Tensor:
-    """A first index [N, D], for adapting to start from. An unreadable image gets zeros."""
+) -> Features:
+    """A quick index, for a method to start from in a run that makes no other."""
     say(f"Finding the neighbours of {len(images):,} images.")
     plain = store.read(ensemble, images)
     viewed = {name: images[name] for name in plain.names[:FIRST_VIEWS]}
     views = store.read(ensemble, viewed, views=_views(ensemble, plan, seed, 0))
-    rows = whitening_of_layers(ensemble, plain, views).whitened(plain.features)
-    found = Features(plain.names, rows).by_name()
-    return torch.stack([found.get(name, torch.zeros(rows.shape[1])) for name in images])
+    return Features(
+        plain.names, whitening_of_layers(ensemble, plain, views).whitened(plain.features)
+    )
 
 
 def _views(ensemble: Bundle, plan: Plan, seed: int, number: int) -> Views:

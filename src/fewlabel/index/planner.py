@@ -1,13 +1,13 @@
-"""The one planner: from a run's facts and measured rates to its sizes and counts.
+"""Turning a budget and measured rates into sizes and counts. Nothing here reads a clock or a file.
 
-It reads no clock, no file and no label. The time goes first to reading enough images, then to
-larger images, and last to adapting the backbone and to more images and views.
+More compute buys, in this order: enough images, larger images, adapting, more images and views,
+and a larger encoder. A CPU and a GPU differ only in their rates and memory.
 """
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from fewlabel.data.images.survey import Survey, cached_side
 from fewlabel.index.whitening import VIEWED_IMAGES
@@ -21,22 +21,23 @@ FEWEST_IMAGES = 64  # are read, each with a view, however short the budget
 # two thirds of the size that they know, and gain little above it.
 _ENOUGH_IMAGES, _ENOUGH_BELOW_KNEE, _KNEE = 4000, 500, 0.7
 _UNTIMED_IMAGES = 2000  # are read after a stated number of steps, or as many as those saw
+_UNTIMED_SIZE = 154  # px, at which they are read then
 _TRIAL_PIXELS = 16 * 64**2
 _MOST_VIEWS = 12_000
-FIRST_VIEWS, _MOST_INDEXED = 1500, 12_000  # for the first index, that adapting starts from
+FIRST_VIEWS, _MOST_INDEXED = 1500, 14_000  # for an index that a method starts from
 # Patterns are sought where an image has enough pixels, and enough patches, to hold a small thing.
 _PATTERN_IMAGES, _PATTERNS_SHARE = (64, 256, 1024, 4096), 0.15
+_PATTERN_COST = 0.75  # beside reading an image, since only the first blocks run
 _LEAST_PATTERN_EDGE, _LEAST_PATTERN_PATCHES = 96, 64
 _MOST_NUMBERS = 130_000_000  # of the images' layers, and again of the views': 520 MB each
 
 # Shares of the time. Random weights are worth nothing until they are trained.
-_ADAPTING_SHARE, _FROM_SCRATCH_SHARE = 0.5, 0.8
-_PREPARING_SHARE = 0.25  # of the time for tuning, to decode its images and make any first index
+_ADAPTING_SHARE, _FROM_SCRATCH_SHARE = 0.6, 0.8
+_PREPARING_SHARE = 0.25  # of the time for tuning, to decode and read its images
 LABELS_SHARE, TEST_SHARE = 0.5, 0.25  # the most of the budget for reading each
-_LEAST_ADAPTING = 6000  # images to see, or else all of the recipe's epochs
-_LEAST_ADAPTING_SIZE = 84
-_ADAPTED_COST = 1.3  # of reading with an adapted backbone, whose frozen last blocks run too
-_READINGS = 3  # of each image, that adapting leaves time for: itself, a view, and its patches
+_LEAST_ADAPTING = 10_000  # images to see, or else all of the recipe's epochs
+_LARGER_COST, _LARGER_SHARE = 4.0, 0.5  # of reading once the larger encoder joins; of the time
+_MARGIN = 1.5  # on the time that a tuning is expected to take
 _FLOAT_COST = 1.5  # of reading a test image, which is not done in 8-bit integers
 
 # Compiling takes about a minute, which a run of 20 minutes regains if it becomes 5% faster.
@@ -72,6 +73,7 @@ class Workload:
     processes: int = 1
     # The rest is for a run that goes on to read the images.
     width: int = 0  # of an image's layers
+    adapting_sizes: Sequence[int] = ()  # for a copy of public weights, which learns after that
     patch_size: int = 0  # of the first backbone, if it gives its patches
     most_views: int = 1  # of each image
     afterwards: Afterwards = Afterwards()
@@ -93,8 +95,16 @@ class Plan:
     recipe: Recipe
     tuning: TuningPlan | None  # None if no step is taken
     reading: ReadingPlan | None  # None in `pretrain`
-    tuning_ends: float | None = None  # on the monotonic clock, if there is a budget
-    is_resumed: bool = False
+    # On the monotonic clock, if there is a budget. The reading leaves time for the later steps.
+    tuning_ends: float | None = None
+    reading_ends: float | None = None
+    grace_seconds: float = 0.0  # that a slow reading may take from adapting, to have enough images
+
+    def reading_deadline(self, images_read: int) -> float:
+        if self.reading_ends is None:
+            return math.inf
+        is_short = images_read < min(self.work.images, _ENOUGH_IMAGES)
+        return self.reading_ends + is_short * self.grace_seconds
 
     @property
     def compiles(self) -> bool:
@@ -110,35 +120,16 @@ class Plan:
         return replace(self, reading=self.reading.model_copy(update=counts | others))
 
 
-class _Allowance(NamedTuple):
-    """What a tuning may take."""
-
-    seconds: float
-    sizes: Sequence[int]  # to choose among
-    reading_size: int | None = None  # if the images are not read at the size that is chosen
-
-
 def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | None:
     """None if the run takes no steps, or if reading more images is a better use of its time."""
     if not work.length.trains:
         return None
     if not work.length.timed:
         return untimed_tuning(work, recipe)
-    seconds, sizes, reading_size = _time_for_tuning(work, rates)
-    for size in reversed(sizes):  # the largest at which enough images can be seen
-        reading = (
-            _seconds_each(work, rates, reading_size or size)
-            * recipe.method_settings.starts_from_index
-        )
-        each = work.survey.decode_seconds + reading
-        count = min(
-            trainable(work.images, recipe),
-            max(int(_PREPARING_SHARE * seconds / each), SMALLEST_BATCH),
-        )
-        preparing, most = (
-            count * each + min(count, FIRST_VIEWS) * reading,
-            recipe.max_epochs * count,
-        )
+    seconds = seconds_for_tuning(work, rates)
+    for size in reversed(_tuning_sizes(work, rates)):  # the largest at which enough can be seen
+        count, preparing = _images_to_tune_on(work, recipe, rates, size)
+        most = recipe.max_epochs * count
         to_see = min(max(0, seconds - preparing) / (rates.tuning * size**2), most)
         if to_see >= min(recipe.enough_images, most):
             break
@@ -151,7 +142,8 @@ def plan_tuning(work: Workload, recipe: Recipe, rates: Rates) -> TuningPlan | No
 
 def untimed_tuning(work: Workload, recipe: Recipe) -> TuningPlan:
     """For a stated number of steps or epochs. No timing counts, so a seed repeats the run."""
-    size, length = work.sizes[-1 if work.gpu_bytes else 0], work.length
+    sizes = work.adapting_sizes[:-1] or work.adapting_sizes or work.sizes
+    size, length = sizes[-1 if work.gpu_bytes else 0], work.length
     count = trainable(work.images, recipe)
     batch_size = _batch_size(work, recipe, size, count, math.inf)
     steps = length.steps or (length.epochs or 0) * (count // batch_size)
@@ -160,11 +152,12 @@ def untimed_tuning(work: Workload, recipe: Recipe) -> TuningPlan:
 
 def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> ReadingPlan:
     """With a budget, its counts are upper limits. Its size is that of a square."""
-    most = max(FEWEST_IMAGES, _MOST_NUMBERS // work.width)
-    count, layout = min(work.images, most), FEWEST_IMAGES if work.patch_size else 0
+    count, layout = _most_images(work), FEWEST_IMAGES if work.patch_size else 0
     if tuning and not work.length.timed:
         count = min(count, max(_UNTIMED_IMAGES, tuning.steps * tuning.batch_size))
-        size, views = learnt_size(work, tuning.image_size), min(count, VIEWED_IMAGES)
+        size, views = tuning.image_size, min(count, VIEWED_IMAGES)
+        if work.adapting_sizes:
+            size = work.sizes[max(0, bisect(work.sizes, max(_UNTIMED_SIZE, 2 * size)) - 1)]
         patterns = _pattern_images(work, size, affordable=count)
         return ReadingPlan(
             image_size=size,
@@ -173,44 +166,70 @@ def plan_reading(work: Workload, rates: Rates, tuning: TuningPlan | None) -> Rea
             layout_images=layout,
             pattern_images=patterns,
         )
-    views = min(work.most_views * count, _MOST_VIEWS, most)
-    if tuning:
-        allowed = _time_for_tuning(work, rates)
-        seconds, size = (
-            rates.seconds_left - allowed.seconds,
-            allowed.reading_size or tuning.image_size,
-        )
-    else:
-        seconds = rates.seconds_left
-        size = _reading_size(work, rates, seconds, adapted=False)
-    # One process finds the patterns, while the others wait.
-    affordable = _PATTERNS_SHARE * seconds / _seconds_each(work, rates, size) / work.processes
+    size = tuning.image_size if tuning and work.from_scratch else _reading_size(work, rates)
+    seconds = rates.seconds_left - (seconds_reserved(work, rates, tuning) if tuning else 0)
     return ReadingPlan(
         image_size=size,
         image_count=count,
-        view_count=views,
+        view_count=min(work.most_views * count, _MOST_VIEWS, _MOST_NUMBERS // work.width),
         layout_images=layout,
-        pattern_images=_pattern_images(work, size, affordable),
+        pattern_images=_affordable_patterns(work, rates, size),
         seconds=seconds,
     )
 
 
-def trial_batch_size(work: Workload, recipe: Recipe) -> int:
-    """For timing a step at the smallest size: large enough to be efficient, and no larger."""
-    usual = _batch_size(work, recipe, work.sizes[0], work.images, math.inf)
+def affords_larger_encoder(work: Workload, rates: Rates) -> bool:
+    """It depends on the compute alone, so that a small collection does not get a slow model."""
+    seconds = 2 * _ENOUGH_IMAGES * _LARGER_COST * rates.reading * work.sizes[-1] ** 2
+    return seconds <= _LARGER_SHARE * rates.seconds_left
+
+
+def trial_sizes(work: Workload, recipe: Recipe) -> tuple[int, int]:
+    """For timing a step: the smallest images, in a batch that is just large enough to be quick."""
+    size = (work.adapting_sizes or work.sizes)[0]
+    usual = _batch_size(work, recipe, size, work.images, math.inf)
     if work.gpu_bytes or recipe.batch_size:
-        return usual
-    return min(usual, max(SMALLEST_BATCH, _TRIAL_PIXELS // work.sizes[0] ** 2))
+        return size, usual
+    return size, min(usual, max(SMALLEST_BATCH, _TRIAL_PIXELS // size**2))
 
 
 def learnt_size(work: Workload, tuning_size: int) -> int:
     """The size to use a tuned encoder at. Pretrained weights gain from one size up."""
-    larger = [] if work.from_scratch else [size for size in work.sizes if size > tuning_size]
-    return min(larger, default=tuning_size)
+    sizes = [] if work.from_scratch else work.adapting_sizes or work.sizes
+    return min((size for size in sizes if size > tuning_size), default=tuning_size)
 
 
 def seconds_for_tuning(work: Workload, rates: Rates) -> float:
-    return _time_for_tuning(work, rates).seconds
+    """With the decoding and any reading that it needs of its own."""
+    if not work.width:  # nothing is read afterwards but any images to measure the result on
+        later = work.afterwards
+        each = 2 * _FLOAT_COST * _seconds_each(work, rates, learnt_size(work, work.sizes[0]))
+        measuring = min((later.labels + later.test_images) * each, TEST_SHARE * rates.seconds_left)
+        return rates.seconds_left - measuring - _SAVING_SECONDS * rates.slowness
+    size, count = _reading_size(work, rates), min(work.images, _ENOUGH_IMAGES)
+    size = work.sizes[0] if work.from_scratch else size
+    each = _seconds_each(work, rates, size)
+    left = rates.seconds_left - seconds_after_reading(work, count, count, each, rates.slowness)
+    patterns = _affordable_patterns(work, rates, size) * _PATTERN_COST
+    after_enough, after_all = (left - (2 * n + patterns) * each for n in (count, work.images))
+    share = (_FROM_SCRATCH_SHARE if work.from_scratch else _ADAPTING_SHARE) * left
+    # Adapting that nobody asked for gets only spare time, since the first images gain more.
+    return max(share if work.must_tune else min(share, after_enough), after_all, 0)
+
+
+def seconds_reserved(work: Workload, rates: Rates, tuning: TuningPlan) -> float:
+    """That the reading must leave. A tuning that runs out of epochs needs less than it may take."""
+    seconds = tuning.steps * tuning.batch_size * rates.tuning * tuning.image_size**2
+    each = _seconds_each(work, rates, learnt_size(work, tuning.image_size))
+    seconds += _most_images(work) * (work.survey.decode_seconds + each)
+    return min(seconds_for_tuning(work, rates), _MARGIN * seconds)
+
+
+def seconds_after_tuning(work: Workload, rates: Rates, tuning: TuningPlan) -> float:
+    """For adapting that follows the reading. It may learn from fewer images than were read."""
+    each, count = _seconds_each(work, rates, _reading_size(work, rates)), _indexed(work, rates)
+    reading = count * _seconds_each(work, rates, learnt_size(work, tuning.image_size))
+    return reading + seconds_after_reading(work, count, 0, each, rates.slowness)
 
 
 def seconds_after_reading(
@@ -239,55 +258,59 @@ def report_seconds(budget_seconds: float) -> float:
     return min(REPORT_SECONDS, _REPORT_SHARE * budget_seconds)
 
 
-def _time_for_tuning(work: Workload, rates: Rates) -> _Allowance:
-    if not work.width:  # nothing is read afterwards but any images to measure the result on
-        later = work.afterwards
-        each = 2 * _FLOAT_COST * _seconds_each(work, rates, learnt_size(work, work.sizes[0]))
-        measuring = min((later.labels + later.test_images) * each, TEST_SHARE * rates.seconds_left)
-        return _Allowance(
-            rates.seconds_left - measuring - _SAVING_SECONDS * rates.slowness, work.sizes
-        )
-    if not work.must_tune:
-        return _spare_time(work, rates)
-    share = _FROM_SCRATCH_SHARE if work.from_scratch else _ADAPTING_SHARE
-    size = _reading_size(work, rates, (1 - share) * rates.seconds_left, adapted=True)
-    size = work.sizes[0] if work.from_scratch else size
-    each, views = _ADAPTED_COST * _seconds_each(work, rates, size), work.most_views * work.images
-    after = seconds_after_reading(work, min(work.images, _ENOUGH_IMAGES), 0, each, rates.slowness)
-    left = rates.seconds_left - after
-    seconds = max(share * left, left - (work.images + min(views, _MOST_VIEWS)) * each, 0)
-    if work.from_scratch:
-        return _Allowance(seconds, work.sizes)
-    size = _reading_size(work, rates, rates.seconds_left - seconds, adapted=True)
-    return _Allowance(seconds, [each for each in work.sizes if each <= size][-2:], size)
+def _tuning_sizes(work: Workload, rates: Rates) -> Sequence[int]:
+    if not work.adapting_sizes:
+        return work.sizes
+    # The largest is left for using the encoder at, which is one size up.
+    return work.adapting_sizes[
+        : max(1, bisect(work.adapting_sizes, _reading_size(work, rates)) - 1)
+    ]
 
 
-def _spare_time(work: Workload, rates: Rates) -> _Allowance:
-    """For adapting that nobody asked for. Pixels gain more, so it never costs the images any."""
-    size = _reading_size(work, rates, rates.seconds_left, adapted=False)
-    count, each = _enough_images(work, size), _ADAPTED_COST * _seconds_each(work, rates, size)
-    left = rates.seconds_left - seconds_after_reading(work, count, count, each, rates.slowness)
-    after_enough, after_all = left - 2 * count * each, left - _READINGS * work.images * each
-    seconds = max(min(_ADAPTING_SHARE * left, after_enough), after_all, 0)
-    # What is learnt at half the size holds at the full one, and takes a quarter of the time.
-    least = max(size / 2, min(size, _LEAST_ADAPTING_SIZE))
-    return _Allowance(seconds, [min(each for each in work.sizes if each >= least)], size)
+def _images_to_tune_on(
+    work: Workload, recipe: Recipe, rates: Rates, size: int
+) -> tuple[int, float]:
+    """How many, and the seconds that they take apart from the steps."""
+    decoding, needs_index = work.survey.decode_seconds, recipe.method_settings.starts_from_index
+    reading = _seconds_each(work, rates, size) if needs_index and not work.adapting_sizes else 0
+    count = int(_PREPARING_SHARE * seconds_for_tuning(work, rates) / (decoding + reading))
+    count = min(trainable(work.images, recipe), max(count, SMALLEST_BATCH))
+    if not work.adapting_sizes:
+        return count, count * decoding + (count + min(count, FIRST_VIEWS)) * reading
+    indexed = _indexed(work, rates)
+    count = min(count, indexed) if needs_index else count
+    return count, count * decoding + indexed * _seconds_each(work, rates, learnt_size(work, size))
 
 
-def _enough_images(work: Workload, size: int) -> int:
-    is_below_knee = size <= _KNEE * work.sizes[-1]
-    return min(work.images, _ENOUGH_BELOW_KNEE if is_below_knee else _ENOUGH_IMAGES)
+def _most_images(work: Workload) -> int:
+    return min(work.images, max(FEWEST_IMAGES, _MOST_NUMBERS // work.width))
 
 
-def _reading_size(work: Workload, rates: Rates, seconds: float, *, adapted: bool) -> int:
+def _indexed(work: Workload, rates: Rates) -> int:
+    """About how many images the reading will reach, if there is adapting too."""
+    seconds = rates.seconds_left - seconds_for_tuning(work, rates)
+    readings = seconds / _seconds_each(work, rates, _reading_size(work, rates))
+    return min(_most_images(work), int(max(FEWEST_IMAGES, readings / 2, readings - VIEWED_IMAGES)))
+
+
+def _reading_size(work: Workload, rates: Rates) -> int:
     """The largest size that leaves time for enough images, each with a view; or the smallest."""
+    must_share = work.must_tune and work.length.trains
+    seconds = rates.seconds_left * (1 - _ADAPTING_SHARE if must_share else 1)
     for size in reversed(work.sizes):
-        count = _enough_images(work, size)
-        each = _seconds_each(work, rates, size) * (_ADAPTED_COST if adapted else 1)
+        is_below_knee = size <= _KNEE * work.sizes[-1]
+        count = min(work.images, _ENOUGH_BELOW_KNEE if is_below_knee else _ENOUGH_IMAGES)
+        each = _seconds_each(work, rates, size)
         after = seconds_after_reading(work, count, count, each, rates.slowness)
         if 2 * count * each + after <= seconds:
             break
     return size
+
+
+def _affordable_patterns(work: Workload, rates: Rates, size: int) -> int:
+    # One process finds the patterns, while the others wait.
+    each = _seconds_each(work, rates, size) * work.processes
+    return _pattern_images(work, size, _PATTERNS_SHARE * rates.seconds_left / each)
 
 
 def _pattern_images(work: Workload, size: int, affordable: float) -> int:
@@ -323,9 +346,11 @@ def _tuning_plan(
 ) -> TuningPlan:
     if recipe.method_settings.starts_from_index or not work.survey.is_quick(count):
         count = min(count, max(steps, 1) * batch_size)  # the rest would never be seen
+    # An index sees the whole of each image, and half of them are larger than the median.
+    edge = max(size, work.survey.long_edge) if work.adapting_sizes else work.survey.short_edge
     return TuningPlan(
         image_size=size,
-        cached_side=cached_side(size, work.survey.short_edge),
+        cached_side=cached_side(size, edge),
         image_count=count,
         batch_size=batch_size,
         steps=steps,

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from fewlabel.data.images.origins import Images
-from fewlabel.features.extract import seconds_per_image
+from fewlabel.errors import InputError
 from fewlabel.features.store import FeatureStore
 from fewlabel.index import planner
 from fewlabel.index.adapt import TuningSetup
@@ -36,7 +36,10 @@ def make_plan(
     record, recipe = folder.record, settings.recipe
     work = describe_work(backbones, images, settings, store, afterwards)
     if record.recipe and (record.reading or not settings.makes_index):
-        return Plan(work, recipe_from(record.recipe), record.tuning, record.reading, None, True)
+        # An unfinished reading gets the time that it was planned with.
+        seconds = record.reading and record.reading.seconds
+        ends = time.monotonic() + seconds if seconds else None
+        return Plan(work, recipe_from(record.recipe), record.tuning, record.reading, None, ends)
     if record.recipe:
         recipe = recipe_from(record.recipe)
     elif settings.chooses_augmentations:
@@ -46,15 +49,48 @@ def make_plan(
         setup.check()
     rates = _measure_rates(work, setup, store)
     tuning = record.tuning or planner.plan_tuning(work, recipe, rates)
-    ends = reading = None
+    tuning_ends, reading_ends, reading, grace = None, work.length.budget.at(1), None, 0.0
     if tuning and work.length.timed:
-        ends = time.monotonic() + planner.seconds_for_tuning(work, rates)
+        tuning_ends = time.monotonic() + planner.seconds_for_tuning(work, rates)
+        if work.adapting_sizes:  # the reading comes first
+            seconds = 0 if record.training else planner.seconds_reserved(work, rates, tuning)
+            tuning_ends = reading_ends - planner.seconds_after_tuning(work, rates, tuning)
+            reading_ends, grace = reading_ends - seconds, 0 if work.must_tune else seconds / 2
     if settings.makes_index:
         reading = planner.plan_reading(work, rates, tuning)
-        reading = reading.model_copy(update={"image_size": backbones.long_edge(reading.image_size)})
+        size = backbones.long_edge(reading.image_size)
+        reading = reading.model_copy(
+            update={"image_size": size, "larger_encoder": backbones.has_larger_encoder}
+        )
         _warn_if_late(work, rates)
     folder.save_stage(recipe=recipe.flat(), tuning=tuning, reading=reading)
-    return Plan(work, recipe, tuning, reading, ends)
+    return Plan(work, recipe, tuning, reading, tuning_ends, reading_ends, grace)
+
+
+def with_affordable_encoders(
+    backbones: Backbones,
+    images: Images,
+    settings: RunSettings,
+    store: FeatureStore,
+    folder: RunFolder,
+) -> Backbones:
+    """The default encoders are joined by a larger one if the budget allows, and it can be had."""
+    if reading := folder.record.reading:
+        return backbones.with_larger_encoder() if reading.larger_encoder else backbones
+    if (
+        not (settings.may_add_encoder and settings.length.budget.limited)
+        or backbones.bands.channels > 3
+    ):
+        return backbones
+    work = describe_work(backbones, images, settings, store, Afterwards())
+    if not planner.affords_larger_encoder(work, _reading_rates(work, backbones, store)):
+        return backbones
+    try:
+        larger = backbones.with_larger_encoder()
+    except InputError as error:
+        say(f"{error}\nGoing on without it.")
+        larger = backbones
+    return larger if all(current_group().gather(larger.has_larger_encoder)) else backbones
 
 
 def describe_work(
@@ -75,6 +111,7 @@ def describe_work(
         gpu_bytes=hardware.memory_bytes() if hardware.device.type == "cuda" else 0,
         processes=current_group().size,
         width=backbones.width if settings.makes_index else 0,
+        adapting_sizes=backbones.adapting_sizes,
         patch_size=backbones.pattern_patch_size,
         most_views=settings.most_views,
         afterwards=afterwards,
@@ -96,25 +133,28 @@ def _with_augmentations(
 
 def _measure_rates(work: Workload, setup: TuningSetup, store: FeatureStore) -> Rates:
     """The first process's. A run with a stated number of steps needs none."""
-    budget, processes, rates = work.length.budget, current_group(), Rates()
-
-    def now(rates: Rates) -> Rates:
-        return processes.from_first(replace(rates, seconds_left=budget.seconds - budget.spent()))
-
+    budget = work.length.budget
     if not budget.limited:
-        return rates
-    if work.width or work.afterwards.labels or setup.recipe.method_settings.starts_from_index:
-        model = setup.backbones.frozen
-        seconds = seconds_per_image(model, store.hardware_for(model)) / processes.size
-        reading = seconds / setup.backbones.trial_size**2
-        rates = Rates(reading=reading, tuning=_LEAST_STEP_COST * reading, slowness=cpu_slowness())
-    rates = now(rates)
+        return Rates()
+    reads = work.width or work.afterwards.labels or setup.recipe.method_settings.starts_from_index
+    rates = _reading_rates(work, setup.backbones, store) if reads else _now(work, Rates())
     if work.length.trains and (work.must_tune or planner.plan_tuning(work, setup.recipe, rates)):
-        size, patience = work.sizes[0], min(_TIMING_SECONDS, _TIMING_SHARE * budget.seconds)
-        batch_size = planner.trial_batch_size(work, setup.recipe)
+        size, batch_size = planner.trial_sizes(work, setup.recipe)
+        patience = min(_TIMING_SECONDS, _TIMING_SHARE * budget.seconds)
         seconds = setup.time_step(size, batch_size, patience=patience)
-        rates = now(replace(rates, tuning=seconds / batch_size / size**2))
+        rates = _now(work, replace(rates, tuning=seconds / batch_size / size**2))
     return rates
+
+
+def _reading_rates(work: Workload, backbones: Backbones, store: FeatureStore) -> Rates:
+    reading = backbones.seconds_per_pixel(store) / current_group().size
+    tuning = _LEAST_STEP_COST * reading
+    return _now(work, Rates(reading=reading, tuning=tuning, slowness=cpu_slowness()))
+
+
+def _now(work: Workload, rates: Rates) -> Rates:
+    budget = work.length.budget
+    return current_group().from_first(replace(rates, seconds_left=budget.seconds - budget.spent()))
 
 
 def _warn_if_late(work: Workload, rates: Rates) -> None:

@@ -5,6 +5,7 @@ stand in for a class, within each layer and then across an encoder's layers. The
 nearest neighbours do, across the encoders. N images and M views, of T numbers each.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fewlabel.classify.neighbours import nearest
-from fewlabel.losses.numerics import eigenpairs, unit
+from fewlabel.losses.numerics import eigenpairs, unit, with_fixed_signs
 from fewlabel.models.layout import principal_directions
 from fewlabel.models.representation import (
     Departure,
@@ -23,12 +24,14 @@ from fewlabel.models.representation import (
     RepresentationSpec,
     Widths,
 )
+from fewlabel.runtime.process_group import on_first
 
 # How many directions each step keeps, and what it adds to their variance within an image, as a
 # multiple of its mean, so that none is trusted without limit.
 _LAYER, _ENCODER, _JOINED = (64, 2.0), (128, 0.5), (128, 0.5)
 _FLATTENING = 0.2  # the power of its variance that each of an encoder's directions is divided by
 _LAYOUT, _IMAGES_A_DIRECTION = 384, 4
+_ADAPTED = 128
 _NEIGHBOURS, _ENOUGH_FOR_NEIGHBOURS = 5, 1000
 VIEWED_IMAGES = 6000  # more add little to the whitening
 
@@ -78,6 +81,21 @@ def learn_whitening(
     plain, changed = found.summarised(pooled), found.summarised(views)
     matrix = _by_neighbours(_centred(plain) * scale, _centred(changed) * scale, owner, trust)
     found.whitening = Projection.of(plain.mean(dim=0), scale[:, None] * matrix)
+    return found
+
+
+@on_first
+def with_adapted_output(whitening: Representation, outputs: Tensor) -> Representation:
+    """A copy that also takes an adapted encoder's `outputs` [N, D].
+
+    They need no views, since the encoder has learnt to ignore what those change.
+    """
+    found = copy.deepcopy(whitening)
+    kept = min(_ADAPTED, outputs.shape[1], math.ceil(len(outputs) / _IMAGES_A_DIRECTION))
+    found.spec = found.spec.model_copy(update={"adapted": (outputs.shape[1], kept)})
+    found.adapted = Projection.of(
+        outputs.mean(dim=0), principal_directions(_centred(outputs), kept)
+    )
     return found
 
 
@@ -132,9 +150,9 @@ def _discriminants(
     evened = whitening_matrix(within.double(), ridge)
     values, directions = eigenpairs(evened.T @ _second_moment(images).double() @ evened)
     values, directions = values[-count:], evened @ directions[:, -count:]
-    # An eigenvector's sign is arbitrary, and differs between machines.
-    signs = directions.gather(0, directions.abs().argmax(dim=0, keepdim=True)).sign()
-    return (signs * directions / values.clamp(min=0.1 * values.mean() + 1e-12) ** power).float()
+    return (
+        with_fixed_signs(directions) / values.clamp(min=0.1 * values.mean() + 1e-12) ** power
+    ).float()
 
 
 def whitening_matrix(covariance: Tensor, ridge: float) -> Tensor:

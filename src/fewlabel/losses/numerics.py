@@ -65,3 +65,8 @@ def eigenpairs(covariance: Tensor) -> tuple[Tensor, Tensor]:
         values, vectors = torch.linalg.eigh(covariance + torch.diag(lift.expand(len(covariance))))
         values = values - lift
     return values, vectors
+
+
+def with_fixed_signs(directions: Tensor) -> Tensor:
+    """Eigenvectors [D, K], whose signs are otherwise arbitrary and differ between machines."""
+    return directions * directions.gather(0, directions.abs().argmax(dim=0, keepdim=True)).sign()

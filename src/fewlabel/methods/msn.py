@@ -7,7 +7,6 @@ Departures: each image gets its own mask, where the authors share one across the
 convnet, which cannot drop patches, has the masked pixels set to the mean colour.
 """
 
-from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -60,9 +59,7 @@ class MSNSettings(MethodSettings):
 
 
 class MaskedAnchors(Method):
-    """MSN, but for where its targets come from."""
-
-    no_weight_decay = ("prototypes",)
+    """MSN's anchor views and head, whatever they must predict."""
 
     def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
         super().__init__()
@@ -72,11 +69,36 @@ class MaskedAnchors(Method):
         self.maskers = [masker for _, masker in anchors]
         self.encoder = encoder
         self.head = mlp_head((encoder.width, *settings.head), activation=nn.GELU)
-        self.prototypes = random_prototypes(settings.prototypes, settings.head[-1])
 
-    @abstractmethod
+    def anchor_features(self, batch: Batch) -> Tensor:
+        """The encoder's outputs [V * B, D], view-major."""
+        features, device = [], batch.rows.device
+        for view, masker in zip(batch.views[-len(self.maskers) :], self.maskers, strict=True):
+            keep = [masker(len(view), generator=batch.generator)] if masker else []
+            features.append(view.through(self.encoder, *(send(each, device) for each in keep)))
+        return torch.cat(features)
+
+    def describe(self) -> str:
+        settings, parts = self.settings, []
+        if settings.random_views:
+            parts.append(f"{settings.mask_ratio:.0%} masked")
+        if settings.focal_views:
+            parts.append(f"{settings.focal_views} focal views")
+        return ", ".join(parts)
+
+
+class MSN(MaskedAnchors):
+    no_weight_decay = ("prototypes",)
+
+    def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
+        super().__init__(settings, encoder, setup)
+        self.prototypes = random_prototypes(settings.prototypes, settings.head[-1])
+        self.views = [ViewSpec(setup.image_size, setup.augmentation), *self.views]
+        self.target_encoder, self.target_head = follower(encoder), follower(self.head)
+
     def to_predict(self, batch: Batch) -> Tensor:
         """The vectors [B, D] whose prototypes the anchors must find."""
+        return self.target_head(batch.views[0].through(self.target_encoder))
 
     def loss(self, batch: Batch) -> Loss:
         settings = self.settings
@@ -88,14 +110,9 @@ class MaskedAnchors(Method):
                 sinkhorn_iterations=settings.sinkhorn_iterations,
                 prior_exponent=settings.prior_exponent,
             )
-        features = []
-        for view, masker in zip(batch.views[-len(self.maskers) :], self.maskers, strict=True):
-            keep = [masker(len(view), generator=batch.generator)] if masker else []
-            features.append(view.through(self.encoder, *(send(k, targets.device) for k in keep)))
-        anchors = self.head(torch.cat(features))
-        self.first_anchors = anchors[: len(targets)].detach()
+        features = self.anchor_features(batch)
         terms = msn_loss(
-            anchors,
+            self.head(features),
             targets,
             self.prototypes,
             temperature=settings.temperature,
@@ -103,7 +120,7 @@ class MaskedAnchors(Method):
         )
         return Loss(
             terms.cross_entropy + settings.me_max_weight * terms.me_max,
-            features[0][: len(targets)],
+            features[: len(targets)],
             {"cross_entropy": terms.cross_entropy, "me_max": terms.me_max, **terms.use},
         )
 
@@ -119,23 +136,7 @@ class MaskedAnchors(Method):
         return super().collapse_advice()
 
     def describe(self) -> str:
-        settings = self.settings
-        parts = [f"{settings.prototypes:,} prototypes"]
-        if settings.random_views:
-            parts.append(f"{settings.mask_ratio:.0%} masked")
-        if settings.focal_views:
-            parts.append(f"{settings.focal_views} focal views")
-        return ", ".join(parts)
-
-
-class MSN(MaskedAnchors):
-    def __init__(self, settings: MSNSettings, encoder: Encoder, setup: Setup) -> None:
-        super().__init__(settings, encoder, setup)
-        self.views = [ViewSpec(setup.image_size, setup.augmentation), *self.views]
-        self.target_encoder, self.target_head = follower(encoder), follower(self.head)
-
-    def to_predict(self, batch: Batch) -> Tensor:
-        return self.target_head(batch.views[0].through(self.target_encoder))
+        return f"{self.settings.prototypes:,} prototypes, {super().describe()}"
 
     def after_step(self, progress: float) -> None:
         settings = self.settings

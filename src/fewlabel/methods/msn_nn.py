@@ -1,7 +1,7 @@
 """MSN's masked anchors, with NNCLR's neighbours as their targets. It is in neither paper.
 
-An anchor predicts the prototypes of another image that looks like its own. That image comes from
-a queue of the target network's projections, or from an index of the whole collection.
+An anchor must find another image that looks like its own: the prototypes of one from a queue of
+the target network's projections, or else that image itself in an index of the whole collection.
 """
 
 from typing import Literal
@@ -12,16 +12,13 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.errors import InputError
-from fewlabel.losses.numerics import unit
-from fewlabel.methods.base import Method, Setup
+from fewlabel.losses.nnclr import similarities
+from fewlabel.losses.numerics import cosine_logits, eigenpairs, unit, with_fixed_signs
+from fewlabel.methods.base import Loss, Method, Setup
 from fewlabel.methods.batch import Batch
 from fewlabel.methods.msn import MSN, MaskedAnchors, MSNSettings
 from fewlabel.methods.support import SupportSet, queue_size
 from fewlabel.models.encoder import Encoder
-from fewlabel.runtime.hardware import send
-
-_CLUSTERING_ROUNDS = 10
-_QUERIES = 1024  # whose neighbours are sought at once
 
 
 class MSNNNSettings(MSNSettings):
@@ -64,9 +61,10 @@ class FromQueue(MSN):
 
 
 class FromIndex(MaskedAnchors):
-    """Each image has an entry, which starts as its whitened features and then follows its anchors.
+    """Each image is a prototype, which starts as its features in the index and follows its anchors.
 
-    So the targets are good from the first step, and no target network has to compute them.
+    So the targets are good from the first step, and no target network has to compute them. They
+    cover all the images evenly, so they need no ME-MAX, and no prior for uneven classes.
     """
 
     def __init__(self, settings: MSNNNSettings, encoder: Encoder, setup: Setup) -> None:
@@ -75,35 +73,28 @@ class FromIndex(MaskedAnchors):
                 "With msn-nn.support=index there is no target view, so drop msn-nn.views_share."
             )
         super().__init__(settings, encoder, setup)
-        count = setup.image_count
-        self.entries = nn.Buffer(unit(torch.randn(count, settings.head[-1])))
-        # An image is its own nearest.
-        self.neighbours = nn.Buffer(
-            torch.arange(count)[:, None].repeat(1, min(settings.top_k, count))
-        )
+        self.entries = nn.Buffer(unit(torch.randn(setup.image_count, settings.head[-1])))
+        self.top_k = min(settings.top_k, setup.image_count)
 
     @torch.no_grad()
     def start_from(self, features: Tensor) -> None:
-        rows = unit(features - features.mean(dim=0)).to(self.entries)
-        nearest = [
-            (part @ rows.T).topk(self.neighbours.shape[1]).indices for part in rows.split(_QUERIES)
-        ]
-        self.neighbours.copy_(torch.cat(nearest))
-        # For a narrower head, this drops the first directions, which the whitening trusts least.
-        self.entries.copy_(unit(F.pad(rows, (self.entries.shape[1] - rows.shape[1], 0))))
-        centres = self.entries[torch.arange(len(self.prototypes)) % len(rows)]
-        for _ in range(_CLUSTERING_ROUNDS):
-            members = F.one_hot((self.entries @ centres.T).argmax(dim=1), len(centres)).float()
-            centres = unit(members.T @ self.entries + 1e-3 * centres)
-        self.prototypes.copy_(centres * self.prototypes.norm(dim=1, keepdim=True))
+        rows, width = features - features.mean(dim=0), self.entries.shape[1]
+        rows = rows @ with_fixed_signs(eigenpairs(rows.T @ rows)[1][:, -width:])
+        self.entries.copy_(unit(F.pad(rows, (width - rows.shape[1], 0))))
 
-    def to_predict(self, batch: Batch) -> Tensor:
-        self._rows = batch.rows
-        ranks = torch.randint(self.neighbours.shape[1], batch.rows.shape, generator=batch.generator)
-        return self.entries[self.neighbours[batch.rows, send(ranks, batch.rows.device)]]
+    def loss(self, batch: Batch) -> Loss:
+        features, count = self.anchor_features(batch), len(batch.rows)
+        anchors = self.head(features)
+        self._newest = batch.rows, unit(anchors[:count].detach())
+        # An image is its own nearest.
+        nearest = similarities(self.entries[batch.rows], self.entries).topk(self.top_k).indices
+        logits = cosine_logits(anchors, self.entries, temperature=self.settings.temperature)
+        log_p = logits.log_softmax(dim=1).gather(1, nearest.repeat(len(anchors) // count, 1))
+        return Loss(-log_p.mean(), features[:count])
 
     def after_step(self, progress: float) -> None:
-        self.entries[self._rows] = unit(self.entries[self._rows] + unit(self.first_anchors))
+        rows, anchors = self._newest
+        self.entries[rows] = unit(anchors.lerp(self.entries[rows], self.settings.target_momentum))
 
     def describe(self) -> str:
-        return f"{super().describe()}, one of {self.neighbours.shape[1]} neighbours"
+        return f"{super().describe()}, the {self.top_k} nearest of {len(self.entries):,} images"

@@ -1,106 +1,45 @@
-"""A public encoder beside its copy that was adapted to a collection, as one encoder.
+"""A copy of a public encoder that was adapted to a collection, at the small size that suits it.
 
-The layers come from the adapted copy, and the output from the frozen one. So where the public
-weights know the images already, the labels can fall back on them.
+It stands beside the frozen encoders, and replaces none of them. So it cannot make them forget.
 """
 
 from typing import Literal
 
-import torch
-from pydantic import NonNegativeInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fewlabel.models.architectures import SavedArchitecture
-from fewlabel.models.encoder import Architecture, Encoder, Layer, PixelMaskedEncoder
-from fewlabel.models.int8 import quantised_blocks
-from fewlabel.models.vit import ViT
-
-_ADAPTED_OUTPUT = Layer(depth=0, mean=False)
+from fewlabel.models.encoder import Architecture, Encoder, PixelMaskedEncoder
+from fewlabel.models.preprocessing import resized
 
 
 class AdaptedSpec(Architecture):
     kind: Literal["adapted"] = "adapted"
-    adapted: SavedArchitecture
-    frozen: SavedArchitecture
-    # A ViT's first blocks that adapting left alone. They run once, and `frozen` lacks them.
-    shared_blocks: NonNegativeInt = 0
+    encoder: SavedArchitecture
+    image_size: PositiveInt  # of a square, for the network alone
+    shape: tuple[PositiveInt, PositiveInt]  # the height and width at which it sees an image here
 
     def build(self) -> "Adapted":
-        return Adapted(self, self.adapted.build(), self.frozen.build())
-
-
-def beside_frozen(
-    spec: Architecture, adapted: Encoder, frozen: Encoder
-) -> tuple[AdaptedSpec, "Adapted"]:
-    """Both encoders have the architecture `spec`."""
-    frozen_spec, shared = spec, 0
-    if isinstance(frozen, ViT):
-        shared = min(max(_equal_stages(adapted, frozen) - 1, 0), frozen.spec.depth - 1)
-        frozen_spec = frozen.spec.model_copy(update={"depth": frozen.spec.depth - shared})
-        frozen = frozen.with_blocks(nn.ModuleList([*frozen.blocks][shared:]))
-        frozen.spec = frozen_spec
-    described = AdaptedSpec.model_validate(
-        {"adapted": spec, "frozen": frozen_spec, "shared_blocks": shared}
-    )
-    return described, Adapted(described, adapted, frozen)
-
-
-def _equal_stages(one: Encoder, other: Encoder) -> int:
-    """How many stages, from the stem on, have the same weights in both."""
-    stages = list(zip(one.stages(), other.stages(), strict=True))
-    for count, (ours, theirs) in enumerate(stages):
-        if not all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(ours, theirs, strict=True)):
-            return count
-    return len(stages)
+        return Adapted(self, self.encoder.build())
 
 
 class Adapted(PixelMaskedEncoder):
-    def __init__(self, spec: AdaptedSpec, adapted: Encoder, frozen: Encoder) -> None:
+    """Its input is the square that the frozen encoders take."""
+
+    def __init__(self, spec: AdaptedSpec, network: Encoder) -> None:
         super().__init__()
-        self.spec, self.adapted, self.frozen = spec, adapted, frozen
-        self.gives_patches = adapted.gives_patches
-        self.width, self.channels, self.patch_size = (
-            frozen.width,
-            frozen.channels,
-            frozen.patch_size,
-        )
+        self.spec, self.network = spec, network
+        self.width, self.channels = network.width, network.channels
+        self.patch_size = network.patch_size
 
     def features(self, images: Tensor) -> Tensor:
-        return self.forward_intermediates(images)[0]
-
-    @property
-    def layers(self) -> list[Layer]:
-        return [*self.adapted.layers, _ADAPTED_OUTPUT]
-
-    def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
-        if shared := self.spec.shared_blocks:
-            assert isinstance(self.adapted, ViT) and isinstance(self.frozen, ViT)
-            tokens = self.adapted.block_outputs(images)
-            output, (own, layers) = self.frozen.output(tokens[shared]), self.adapted.pool(tokens)
-        else:
-            output, (own, layers) = self.frozen(images), self.adapted.forward_intermediates(images)
-        return output, layers | {_ADAPTED_OUTPUT: own}
-
-    def patches(self, images: Tensor) -> Tensor:
-        return self.adapted.patches(images)
+        return self.network(resized(images, *self.spec.shape))
 
     def stages(self) -> list[list[nn.Parameter]]:
-        stem, *blocks = self.adapted.stages()
-        return [[*stem, *self.frozen.parameters()], *blocks]
+        return self.network.stages()
 
-    def in_int8(self, pictures: Tensor) -> "Adapted | None":
-        if not (isinstance(self.adapted, ViT) and isinstance(self.frozen, ViT)):
-            return None
-        shared = self.spec.shared_blocks
-        tokens = self.adapted.block_outputs(pictures)[shared]
-        blocks = quantised_blocks(
-            self.frozen.blocks, tokens if shared else self.frozen.embed(pictures)
-        )
-        return Adapted(self.spec, self.adapted.in_int8(pictures), self.frozen.with_blocks(blocks))
+    def in_int8(self, pictures: Tensor) -> "Adapted":
+        return Adapted(self.spec, self.network.in_int8(pictures) or self.network)
 
     def at_fixed_size(self, height: int, width: int | None = None) -> "Adapted":
-        fixed = (each.at_fixed_size(height, width) for each in (self.adapted, self.frozen))
-        return Adapted(self.spec, *fixed).eval()
-
-    def require_size(self, size: int, *, option: str = "--image-size") -> None:
-        self.adapted.require_size(size, option=option)
+        return Adapted(self.spec, self.network.at_fixed_size(*self.spec.shape)).eval()

@@ -25,7 +25,7 @@ from fewlabel.models.architectures import SavedArchitecture, load_encoder, with_
 from fewlabel.models.classifier import PREFIX, Classifier, MultiLabelClassifier, load_classifier
 from fewlabel.models.encoder import Architecture, Encoder
 from fewlabel.models.identity import IdentitySpec
-from fewlabel.models.joined import JoinedSpec
+from fewlabel.models.joined import Joined, JoinedSpec
 from fewlabel.models.memory import ComparingSpec
 from fewlabel.models.preprocessing import Preprocessing
 from fewlabel.models.public import load_public, read_tensors, weights_file
@@ -66,7 +66,15 @@ class Bundle:
 
     @property
     def plain(self) -> "Bundle":
-        """A single network: this model, or a joined model's first member."""
+        """A single network: a joined model's adapted one at its own size, or else the backbone."""
+        if isinstance(self.encoder, Joined) and (adapted := self.encoder.adapted):
+            spec = adapted.spec
+            return self.with_encoder(adapted.network, spec.encoder).at_size(spec.image_size)
+        return self.backbone
+
+    @property
+    def backbone(self) -> "Bundle":
+        """This model, or a joined model's first member."""
         return self.members[0] if self.members else self
 
     def for_bands(self, found: Bands, images: Images, stack: Stack | None = None) -> "Bundle":
@@ -76,7 +84,7 @@ class Bundle:
         is_same = self.bands == found and self.encoder.channels == found.channels
         if is_same or (self.size_is_settled and self.bands.suit(found)):
             return self
-        own = self if found.channels == self.encoder.channels else self.plain
+        own = self if found.channels == self.encoder.channels else self.backbone
         spec, encoder = with_channels(own.spec, own.encoder, found.channels)
         if encoder is not own.encoder:
             say(f"Adapting the first layer from RGB to {found.channels} bands.")

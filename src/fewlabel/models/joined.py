@@ -1,4 +1,4 @@
-"""The model that `fit` makes: an ensemble of encoders, and the whitening of all their layers."""
+"""The model that `fit` makes: frozen encoders, any adapted one, and the whitening of them all."""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +8,18 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from fewlabel.losses.numerics import full_precision
 from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import SavedArchitecture
 from fewlabel.models.encoder import PATCHES, Architecture, Encoder, PixelMaskedEncoder
 from fewlabel.models.layout import Layout, LayoutSpec
 from fewlabel.models.patterns import Patterns, PatternsSpec, in_best_patches
-from fewlabel.models.preprocessing import resizing
+from fewlabel.models.preprocessing import resized
 from fewlabel.models.remixed import RemixedSpec
 from fewlabel.models.representation import Representation, RepresentationSpec, Widths
 from fewlabel.models.spectrum import SpectrumSpec
 
 Member = tuple[Architecture, Encoder]
-MemberSpec = Annotated[
-    SavedArchitecture | AdaptedSpec | RemixedSpec | SpectrumSpec, Field(discriminator="kind")
-]
+MemberSpec = Annotated[SavedArchitecture | RemixedSpec | SpectrumSpec, Field(discriminator="kind")]
 
 
 class EnsembleSpec(Architecture):
@@ -105,14 +102,7 @@ class Ensemble(PixelMaskedEncoder):
         return Widths(encoders, self.layout.width if self.layout else 0)
 
     def _in_shape(self, images: Tensor) -> Tensor:
-        size = images.shape[-1]
-        height, width = self.shape(size)
-        with full_precision(images):
-            if height < size:
-                images = resizing(size, height).to(images) @ images
-            if width < size:
-                images = images @ resizing(size, width).to(images).T
-        return images
+        return resized(images, *self.shape(images.shape[-1]))
 
     def seeking(self, layout: Layout | None, patterns: Patterns | None) -> "Ensemble":
         members = list(zip(self.spec.members, self.networks, strict=True))
@@ -154,42 +144,51 @@ class JoinedSpec(Architecture):
     kind: Literal["joined"] = "joined"
     ensemble: EnsembleSpec
     representation: RepresentationSpec
+    adapted: AdaptedSpec | None = None
 
     def build(self) -> "Joined":
-        return Joined(self.ensemble.build(), Representation(self.representation))
+        adapted = self.adapted.build() if self.adapted else None
+        return Joined(self.ensemble.build(), Representation(self.representation), adapted)
 
 
 class Joined(PixelMaskedEncoder):
-    """The first member is the run's backbone, which stands in wherever one network is needed."""
+    """The first member is the run's backbone. Heat maps and fine-tuning work on its layers."""
 
-    def __init__(self, ensemble: Ensemble, representation: Representation) -> None:
+    def __init__(
+        self, ensemble: Ensemble, representation: Representation, adapted: Adapted | None = None
+    ) -> None:
         super().__init__()
-        self.ensemble, self.representation = ensemble, representation
-        self.spec = JoinedSpec(ensemble=ensemble.spec, representation=representation.spec)
+        self.ensemble, self.representation, self.adapted = ensemble, representation, adapted
+        self.spec = JoinedSpec(
+            ensemble=ensemble.spec,
+            representation=representation.spec,
+            adapted=adapted.spec if adapted else None,
+        )
         self.width, self.pattern_count = sum(representation.widths), representation.spec.patterns
         self.channels, self.patch_size = ensemble.channels, ensemble.patch_size
         self.learnt_from_labels = bool(ensemble.patterns and ensemble.patterns.spec.from_labels)
         self.finetuning_rate = self._backbone.finetuning_rate
         self.finetuning_layer_decay = self._backbone.finetuning_layer_decay
 
+    @property
+    def readers(self) -> list[Ensemble | Adapted]:
+        """What reads the pixels. The representation takes the features of each."""
+        return [self.ensemble, self.adapted] if self.adapted else [self.ensemble]
+
     def features(self, images: Tensor) -> Tensor:
-        return self.representation(self.ensemble(images))
+        return self.representation(*(each(images) for each in self.readers))
 
     def with_patterns(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         pooled, strengths = self.ensemble.with_strengths(images)
-        features, usual = self.representation(pooled), self.representation.patterns
+        features = self.representation(pooled, *(each(images) for each in self.readers[1:]))
+        usual = self.representation.patterns
         if strengths is None or usual is None:
             return features, None
         return features, in_rows(usual.excess(strengths), *self.shape(images.shape[-1]))
 
     @property
     def members(self) -> list[Member]:
-        """An adapted member is listed as its adapted network alone."""
-        pairs = zip(self.spec.ensemble.members, self.ensemble.networks, strict=True)
-        return [
-            (each.spec.adapted, each.adapted) if isinstance(each, Adapted) else (spec, each)
-            for spec, each in pairs
-        ]
+        return list(zip(self.spec.ensemble.members, self.ensemble.networks, strict=True))
 
     @property
     def _backbone(self) -> Encoder:
@@ -200,7 +199,12 @@ class Joined(PixelMaskedEncoder):
         return self.representation.widths
 
     def stages(self) -> list[list[nn.Parameter]]:
-        *early, last = self.ensemble.stages()
+        stages = self.ensemble.stages()
+        if self.adapted:  # a copy of the first member
+            stages = [
+                own + copied for own, copied in zip(stages, self.adapted.stages(), strict=True)
+            ]
+        *early, last = stages
         return [*early, [*last, *self.representation.parameters()]]
 
     def shape(self, image_size: int) -> tuple[int, int]:
@@ -210,17 +214,19 @@ class Joined(PixelMaskedEncoder):
         return self._backbone.heat_layers()
 
     def in_int8(self, pictures: Tensor) -> "Joined | None":
-        quick = self.ensemble.in_int8(pictures)
-        return Joined(quick, self.representation) if quick else None
+        if not (quick := self.ensemble.in_int8(pictures)):
+            return None
+        return Joined(quick, self.representation, self.adapted and self.adapted.in_int8(pictures))
 
     def at_fixed_size(self, height: int, width: int | None = None) -> "Joined":
-        return Joined(self.ensemble.at_fixed_size(height), self.representation).eval()
+        adapted = self.adapted and self.adapted.at_fixed_size(height)
+        return Joined(self.ensemble.at_fixed_size(height), self.representation, adapted).eval()
 
     def drop_paths(self, rate: float) -> None:
         self._backbone.drop_paths(rate)
 
     def checkpoint_activations(self) -> None:
-        for _, each in self.members:
+        for each in (*self.ensemble.networks, *([self.adapted.network] if self.adapted else [])):
             each.checkpoint_activations()
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:

@@ -9,7 +9,7 @@ from PIL import Image
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from fewlabel.losses.numerics import eigenpairs, full_precision
+from fewlabel.losses.numerics import eigenpairs, full_precision, with_fixed_signs
 from fewlabel.models.preprocessing import resizing
 from fewlabel.runtime.config import Settings
 
@@ -53,9 +53,9 @@ def principal_directions(centred: Tensor, count: int) -> Tensor:
     """The directions [D, count] in which rows [N, D] vary most, scaled to vary more alike."""
     values, directions = eigenpairs(centred.T @ centred / len(centred))
     values, directions = values[-count:], directions[:, -count:]
-    # An eigenvector's sign is arbitrary, and differs between machines.
-    signs = directions.gather(0, directions.abs().argmax(dim=0, keepdim=True)).sign()
-    return signs * directions / values.clamp(min=1e-3 * values.mean() + 1e-12) ** _FLATTENING
+    return (
+        with_fixed_signs(directions) / values.clamp(min=1e-3 * values.mean() + 1e-12) ** _FLATTENING
+    )
 
 
 def _cells(patches: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serialize
 from torch import Tensor
 
 from fewlabel.data.images.bands import PICTURES, Bands
+from fewlabel.losses.numerics import full_precision
 from fewlabel.runtime.config import Settings
 from fewlabel.runtime.hardware import send
 
@@ -58,6 +59,16 @@ def to_unit_range(pixels: Tensor, device: torch.device) -> Tensor:
         .to(torch.float32, memory_format=torch.contiguous_format)
         .div_(torch.iinfo(pixels.dtype).max)
     )
+
+
+def resized(images: Tensor, height: int, width: int) -> Tensor:
+    """`images` [B, C, H, W] in another shape."""
+    with full_precision(images):
+        if height != images.shape[2]:
+            images = resizing(images.shape[2], height).to(images) @ images
+        if width != images.shape[3]:
+            images = images @ resizing(images.shape[3], width).to(images).T
+    return images
 
 
 def resizing(before: int, after: int, how: Image.Resampling = Image.Resampling.BICUBIC) -> Tensor:

@@ -21,13 +21,18 @@ class RemixedSpec(Architecture):
     encoder: SavedArchitecture
     mix: tuple[tuple[float, ...], ...]  # [3 * G, C]
     shift: tuple[float, ...]  # [3 * G]
+    last_layers: int = 0  # if only so many are read
 
     def build(self) -> "Remixed":
         return Remixed(self, self.encoder.build())
 
 
 def remixed(
-    spec: Architecture, encoder: Encoder, own: Preprocessing, given: Preprocessing
+    spec: Architecture,
+    encoder: Encoder,
+    own: Preprocessing,
+    given: Preprocessing,
+    last_layers: int = 0,
 ) -> tuple[RemixedSpec, "Remixed"]:
     """`encoder`, which expects `own`, for images that were prepared as `given`."""
     own = own.model_copy(update={"bands": given.bands})
@@ -37,7 +42,7 @@ def remixed(
         groups = _band_groups(len(mean))
         mix, shift = groups @ mix, groups @ shift
     described = RemixedSpec.model_validate(
-        {"encoder": spec, "mix": mix.tolist(), "shift": shift.tolist()}
+        {"encoder": spec, "mix": mix.tolist(), "shift": shift.tolist(), "last_layers": last_layers}
     )
     return described, Remixed(described, encoder)
 
@@ -66,9 +71,10 @@ class Remixed(PixelMaskedEncoder):
     @property
     def layers(self) -> list[Layer]:
         """Of several groups, only the means, each group's beside the others'."""
+        layers = self.encoder.layers[-self.spec.last_layers :]
         if self.groups == 1:
-            return self.encoder.layers
-        return [each for each in self.encoder.layers if each.mean and not each.deviation]
+            return layers
+        return [each for each in layers if each.mean and not each.deviation]
 
     def forward_intermediates(self, images: Tensor) -> tuple[Tensor, dict[Layer, Tensor]]:
         output, found = self.encoder.forward_intermediates(self._pictures(images))

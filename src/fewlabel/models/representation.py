@@ -1,4 +1,4 @@
-"""What `fit` learns on frozen encoders: the map from their pooled layers to an image's features.
+"""The map from the encoders' pooled layers, and any adapted output, to an image's features.
 
 B images, T numbers in all the pooled layers.
 """
@@ -14,6 +14,8 @@ from fewlabel.losses.numerics import full_precision, unit
 from fewlabel.runtime.config import Settings
 
 _HEAD_SHARE = 1 / 6  # of the similarity between two images, for each head
+# The length of the adapted output beside the whitened features and beside the layout, of one each.
+_BESIDE_WHITENED, _BESIDE_LAYOUT = 1.0, 0.5
 
 
 class Projection(nn.Module):
@@ -92,11 +94,15 @@ class RepresentationSpec(Settings):
     whitened: PositiveInt
     layout: tuple[PositiveInt, PositiveInt] | None = None  # its numbers, and the directions kept
     patterns: NonNegativeInt = 0  # the last of the T numbers
+    adapted: tuple[PositiveInt, PositiveInt] | None = None  # its output, and the directions kept
     heads: dict[str, PositiveInt] = {}  # noqa: RUF012 (widths by method; pydantic copies defaults)
 
 
 class Representation(nn.Module):
-    """The whitened features, the encoders' outputs, and any layout and patterns, side by side."""
+    """The whitened features, the encoders' outputs, and any layout and patterns, side by side.
+
+    An adapted output joins the whitened features and the layout, which gains more than a vote.
+    """
 
     def __init__(self, spec: RepresentationSpec) -> None:
         super().__init__()
@@ -107,6 +113,7 @@ class Representation(nn.Module):
         self.output_centres = nn.Buffer(torch.zeros(sum(each.output for each in spec.encoders)))
         self.layout = Projection(*spec.layout) if spec.layout else None
         self.patterns = Departure(spec.patterns) if spec.patterns else None
+        self.adapted = Projection(*spec.adapted) if spec.adapted else None
         joined = sum(shape.whitened for shape in spec.encoders) + spec.encoders[0].output
         self.whitening = Projection(joined, spec.whitened)
         self.heads = nn.ModuleDict(
@@ -116,12 +123,13 @@ class Representation(nn.Module):
     @property
     def widths(self) -> list[int]:
         """Of the parts that the labels weigh: all that was learnt, and then the rest."""
-        learnt = self.spec.whitened + sum(self.spec.heads.values())
+        adapted = self.spec.adapted[1] if self.spec.adapted else 0
+        learnt = self.spec.whitened + adapted + sum(self.spec.heads.values())
         outputs = [shape.output for shape in self.spec.encoders]
         widths = [
             learnt,
             *outputs,
-            self.spec.layout[1] if self.spec.layout else 0,
+            self.spec.layout[1] + adapted if self.spec.layout else 0,
             self.spec.patterns,
         ]
         return [width for width in widths if width]
@@ -142,15 +150,25 @@ class Representation(nn.Module):
     def whitened(self, pooled: Tensor) -> Tensor:
         return self.whitening(self.summarised(pooled))
 
-    def forward(self, pooled: Tensor) -> Tensor:
+    def for_neighbours(self, pooled: Tensor) -> Tensor:
+        """The whitened features and any layout. Images near in both seldom differ in class."""
+        layout = [self.layout(self._parts(pooled)[-2])] if self.layout else []
+        return torch.cat([self.whitened(pooled), *layout], dim=-1)
+
+    def forward(self, pooled: Tensor, adapted: Tensor | None = None) -> Tensor:
         with full_precision(pooled):  # whitening magnifies rounding
             whitened = self.whitened(pooled)
+            learnt = self.adapted(adapted.float()) if self.adapted and adapted is not None else None
             heads = [_HEAD_SHARE**0.5 * head(whitened) for head in self.heads.values()]
             rest = (1 - _HEAD_SHARE * len(heads)) ** 0.5
-            parts = [rest * whitened, *heads, *self.outputs(pooled)]
+            parts = [
+                _beside(rest * whitened, learnt, _BESIDE_WHITENED),
+                *heads,
+                *self.outputs(pooled),
+            ]
             *_, layout, patterns = self._parts(pooled)
             if self.layout:
-                parts.append(self.layout(layout))
+                parts.append(_beside(self.layout(layout), learnt, _BESIDE_LAYOUT))
             if self.patterns:
                 parts.append(self.patterns(patterns))
             return torch.cat(parts, dim=-1)
@@ -163,3 +181,10 @@ class Representation(nn.Module):
         widths = [sum(shape.widths) for shape in self.spec.encoders]
         layout = self.spec.layout[0] if self.spec.layout else 0
         return pooled.split([*widths, layout, self.spec.patterns], dim=-1)
+
+
+def _beside(vectors: Tensor, others: Tensor | None, length: float) -> Tensor:
+    """Unit vectors, and then any `others` at this relative `length`, of length one together."""
+    if others is None:
+        return vectors
+    return torch.cat([vectors, length * others], dim=-1) / (1 + length**2) ** 0.5

@@ -12,6 +12,7 @@ DEFAULT_START = "facebook/dinov2-small"
 COMPANION = (
     "timm/resnet18.a1_in1k"  # a convnet errs on other images, and adds a quarter to the cost
 )
+LARGER_ENCODER = "facebook/dinov2-base"  # joins those two if the budget allows
 DEFAULT_STUDENT = "timm/mobilenetv3_small_100.lamb_in1k"
 _RUN_HELP = "Folder for the run. The same command again resumes it."
 _OF_AN_ENCODER = (

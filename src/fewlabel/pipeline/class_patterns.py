@@ -66,9 +66,8 @@ def with_class_patterns(
     strengths, representation = found.strengths, copy.deepcopy(joined.representation)
     departure = representation.patterns = found.departure
     representation.spec = representation.spec.model_copy(update={"patterns": len(departure.centre)})
-    encoder = Joined(
-        joined.ensemble.seeking(joined.ensemble.layout, found.patterns), representation
-    )
+    ensemble = joined.ensemble.seeking(joined.ensemble.layout, found.patterns)
+    encoder = Joined(ensemble, representation, joined.adapted)
     every = {**sample, **labelled.images}
     rest = index.read({name: every[name] for name in strengths.names}).features
     rows = torch.cat([rest[:, : -joined.pattern_count], departure(strengths.features)], dim=1)

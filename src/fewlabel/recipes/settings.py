@@ -20,7 +20,7 @@ from fewlabel.recipes.recipe import (
 from fewlabel.runtime.budget import Length
 from fewlabel.runtime.run_files import RUN_RECORD
 
-_INDEX_RECIPE = "last-blocks"
+_INDEX_RECIPE = "from-index"
 _MOST_VIEWS = 7
 
 
@@ -29,6 +29,7 @@ class RunSettings:
     init: str | None  # None: from scratch
     further_inits: list[str]  # that are joined to it
     is_default_init: bool
+    may_add_encoder: bool  # a larger one, if the budget allows
     stack: Stack | None  # None keeps the start's own
     seed: int
     length: Length
@@ -73,6 +74,7 @@ def resolve_settings(options: TrainingOptions) -> RunSettings:
         init=init,
         further_inits=further,
         is_default_init=options.init == ["auto"],
+        may_add_encoder=options.init == ["auto"] and bool(init) and recipe.image_size is None,
         stack=options.stack,
         seed=options.seed,
         length=length,

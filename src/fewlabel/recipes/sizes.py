@@ -8,7 +8,7 @@ SMALLEST_BATCH = 16  # that is chosen without being asked for
 _DETAIL_PIXELS = 112  # photos lose what tells their classes apart below this
 _SCRATCH_DETAIL_PIXELS = 64  # a network trained in minutes does not get as far as finer detail
 _SCRATCH_LARGEST = 224
-_FEWEST_PATCHES = 4  # along a side
+_FEWEST_PATCHES, _FEWEST_ADAPTING_PATCHES = 4, 5  # along a side
 _CONVNET_STRIDE = 16  # stands in for the patch size of a backbone that has none
 _GROWTH = 1.4  # between one size and the next: twice the cost
 _ENOUGH_STEPS = 150
@@ -23,6 +23,14 @@ def size_ladder(start: Bundle, short_edge: int) -> list[int]:
     visible = short_edge * start.preprocessing.crop_fraction
     smallest = max(_FEWEST_PATCHES * patch, min(visible, _DETAIL_PIXELS))
     return _ladder(smallest, start.image_size, patch)
+
+
+def adapting_ladder(start: Bundle) -> list[int]:
+    """Sizes for a copy that learns beside the frozen weights. Those keep the fine detail."""
+    if start.encoder.has_one_size:
+        return [start.image_size]
+    patch = start.encoder.patch_size if start.encoder.patch_size > 1 else _CONVNET_STRIDE
+    return _ladder(_FEWEST_ADAPTING_PATCHES * patch, start.image_size, patch)
 
 
 def scratch_ladder(patch_size: int, short_edge: int) -> list[int]:

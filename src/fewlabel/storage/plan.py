@@ -22,5 +22,6 @@ class ReadingPlan(Settings):
     # Whose patches the layout is set up on, and whose the patterns are learnt from.
     layout_images: int = 0
     pattern_images: int = 0
+    larger_encoder: bool = False  # whether it joins the default ones
     # The time for it, while the counts are only upper limits. None once they are final.
     seconds: float | None = None

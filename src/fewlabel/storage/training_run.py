@@ -44,7 +44,7 @@ class TrainingRun:
         return Learnt(load_bundle(self.destination), training)
 
     def keep_learnt(self, model: Bundle) -> None:
-        """Save the first encoder of a `model` that another command trained, if it took steps."""
+        """Save the encoder that another command trained for this `model`, if it took steps."""
         training = self.folder.record.training
         is_saved = on_first((self.destination / MODEL_DESCRIPTION).exists)()
         if training and training.steps and not is_saved:
