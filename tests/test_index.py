@@ -149,6 +149,20 @@ def test_adapting_leaves_the_frozen_spaces_as_they_were(fit, tints):
         torch.testing.assert_close(own.norm(dim=1), old.norm(dim=1))
 
 
+def test_the_alarm_ignores_the_adapted_output_which_knows_the_collections_images(fit):
+    model = load_bundle(fit("run", steps=1).model)
+    features = torch.randn(5, model.encoder.width)
+    changed = features.index_fill(1, torch.tensor(model.encoder.adapted_columns), 9.0)
+    alarm = model.classifier.alarm
+    torch.testing.assert_close(alarm.excess(changed), alarm.excess(features))
+
+    images = torch.randn(2, 3, 16, 16)
+    before = model.encoder.eval()(images)
+    model.encoder.adapted.network.norm.bias.data += 1
+    differs = (model.encoder(images) != before).any(dim=0)
+    assert differs.nonzero()[:, 0].tolist() == model.encoder.adapted_columns
+
+
 def test_a_refit_at_another_size_keeps_the_adapted_encoder(fit):
     first = fit("first", steps=1)
     again = fit("again", init=first.model, steps=0, image_size=12)

@@ -1,5 +1,6 @@
 """Fitting the alarm that tells a new kind of image. N images, D width, C classes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -34,11 +35,13 @@ def with_alarm(
     *,
     directions: int | None = None,
     measured: Tensor | None = None,
+    ignored: Sequence[int] = (),
 ) -> Classifier:
     """Add an alarm that rings for `FALSE_ALARMS` of new images like `features` [N, D].
 
     It is smaller if it measures distances along only so many `directions`.
     The distance from a class is in the features that are `measured` [D], or else in all.
+    The `ignored` features take no part, since they tell these images from all new ones.
     """
     features = features[:_ENOUGH_IMAGES]
     if len(features) < _FEWEST_IMAGES:
@@ -47,9 +50,12 @@ def with_alarm(
     # a regression of its own, and is set on what each image would get if it had been left out.
     in_class = _memberships(classifier.logits(features).argmax(dim=1))
     centre = features.mean(dim=0)
-    whitening, whitened = _whiten(features - centre, directions)
+    is_used = torch.ones(len(centre), dtype=torch.bool)
+    is_used[list(ignored)] = False
+    whitening, whitened = _whiten((features - centre)[:, is_used], directions)
+    whitening = torch.zeros(len(centre), whitening.shape[1]).index_put_((is_used,), whitening)
     means = in_class.T @ whitened / in_class.sum(dim=0)[:, None]
-    measured = torch.ones(len(centre), dtype=torch.bool) if measured is None else measured
+    measured = is_used if measured is None else measured & is_used
     matrix, centres, distances = _within_classes(
         features[:, measured] - centre[measured], in_class, directions
     )

@@ -142,6 +142,11 @@ class Encoder(nn.Module, ABC):
         """The parts of the output, side by side, that a classifier weighs by the labels."""
         return [self.width]
 
+    @property
+    def adapted_columns(self) -> list[int]:
+        """Of the output, from a network that was trained on the collection and knows its images."""
+        return []
+
     def heat_layers(self) -> list[nn.Module]:
         """The modules, in order, whose outputs may show where in an image the answer came from."""
         return [module for module in self.modules() if not any(module.children())]

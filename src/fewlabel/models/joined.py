@@ -198,6 +198,13 @@ class Joined(PixelMaskedEncoder):
     def voting_widths(self) -> list[int]:
         return self.representation.widths
 
+    @property
+    def adapted_columns(self) -> list[int]:
+        spec, widths = self.representation.spec, self.voting_widths
+        ends = [widths[0], *([sum(widths) - spec.patterns] if spec.layout else [])]
+        count = spec.adapted[1] if spec.adapted else 0
+        return [column for end in ends for column in range(end - count, end)]
+
     def stages(self) -> list[list[nn.Parameter]]:
         stages = self.ensemble.stages()
         if self.adapted:  # a copy of the first member

@@ -48,7 +48,9 @@ def fit_labels(
     measured = (columns < sum(encoder.voting_widths[:2])) | (
         columns.flip(0) < encoder.pattern_count
     )
-    classifier = on_first(with_alarm)(fitted.judged.classifier, rows[order], measured=measured)
+    classifier = on_first(with_alarm)(
+        fitted.judged.classifier, rows[order], measured=measured, ignored=encoder.adapted_columns
+    )
     return replace(fitted, judged=replace(fitted.judged, classifier=classifier))
 
 
