@@ -41,7 +41,8 @@ def with_alarm(
 
     It is smaller if it measures distances along only so many `directions`.
     The distance from a class is in the features that are `measured` [D], or else in all.
-    The `ignored` features take no part, since they tell these images from all new ones.
+    The `ignored` columns take no part. A network that was trained on these images gives them
+    other features than it gives new ones, so its columns would set off the alarm too often.
     """
     features = features[:_ENOUGH_IMAGES]
     if len(features) < _FEWEST_IMAGES:

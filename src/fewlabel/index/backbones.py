@@ -18,7 +18,7 @@ from fewlabel.models.adapted import Adapted, AdaptedSpec
 from fewlabel.models.architectures import named_spec
 from fewlabel.models.bundle import Bundle, load_bundle
 from fewlabel.models.encoder import PATCH_LAYERS, Architecture
-from fewlabel.models.joined import Ensemble, Joined, Member
+from fewlabel.models.joined import Ensemble, Joined, Member, shape_in_patches
 from fewlabel.models.layout import layout_width
 from fewlabel.models.remixed import remixed
 from fewlabel.models.spectrum import SpectrumSpec
@@ -89,8 +89,8 @@ class Backbones:
 
     def beside_frozen(self, learnt: Bundle) -> Adapted:
         """An adapted copy of the first, which sees the images in the shape that the others do."""
-        size = self.long_edge(learnt.image_size, learnt.encoder.patch_size)
-        shape = Ensemble([(learnt.spec, learnt.encoder)], self.aspect).shape(size)
+        patch = learnt.encoder.patch_size
+        shape = shape_in_patches(self.long_edge(learnt.image_size, patch), self.aspect, patch)
         described = {"encoder": learnt.spec, "image_size": learnt.image_size, "shape": shape}
         return Adapted(AdaptedSpec.model_validate(described), learnt.encoder)
 
@@ -102,7 +102,7 @@ class Backbones:
         return replace(self, others=[*self.others, member], has_larger_encoder=True)
 
     def seconds_per_pixel(self, store: FeatureStore) -> float:
-        """Of reading. It is timed only once."""
+        """How long the frozen encoders take to read an image, for each pixel. It is timed once."""
         if (hardware := store.hardware_for(self.frozen)) not in self._timings:
             self._timings[hardware] = seconds_per_image(self.frozen, hardware) / self.trial_size**2
         return self._timings[hardware]

@@ -200,7 +200,7 @@ def learnt_size(work: Workload, tuning_size: int) -> int:
 
 
 def seconds_for_tuning(work: Workload, rates: Rates) -> float:
-    """With the decoding and any reading that it needs of its own."""
+    """The most time that tuning may take, including the decoding and reading of its images."""
     if not work.width:  # nothing is read afterwards but any images to measure the result on
         later = work.afterwards
         each = 2 * _FLOAT_COST * _seconds_each(work, rates, learnt_size(work, work.sizes[0]))
@@ -218,7 +218,7 @@ def seconds_for_tuning(work: Workload, rates: Rates) -> float:
 
 
 def seconds_reserved(work: Workload, rates: Rates, tuning: TuningPlan) -> float:
-    """That the reading must leave. A tuning that runs out of epochs needs less than it may take."""
+    """The time that the reading must leave for tuning. It is less if the epochs run out first."""
     seconds = tuning.steps * tuning.batch_size * rates.tuning * tuning.image_size**2
     each = _seconds_each(work, rates, learnt_size(work, tuning.image_size))
     seconds += _most_images(work) * (work.survey.decode_seconds + each)
@@ -226,7 +226,7 @@ def seconds_reserved(work: Workload, rates: Rates, tuning: TuningPlan) -> float:
 
 
 def seconds_after_tuning(work: Workload, rates: Rates, tuning: TuningPlan) -> float:
-    """For adapting that follows the reading. It may learn from fewer images than were read."""
+    """The time to keep for the adapted copy to read the index's images, and for the later steps."""
     each, count = _seconds_each(work, rates, _reading_size(work, rates)), _indexed(work, rates)
     reading = count * _seconds_each(work, rates, learnt_size(work, tuning.image_size))
     return reading + seconds_after_reading(work, count, 0, each, rates.slowness)

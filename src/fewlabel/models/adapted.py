@@ -38,6 +38,9 @@ class Adapted(PixelMaskedEncoder):
     def stages(self) -> list[list[nn.Parameter]]:
         return self.network.stages()
 
+    def checkpoint_activations(self) -> None:
+        self.network.checkpoint_activations()
+
     def in_int8(self, pictures: Tensor) -> "Adapted":
         return Adapted(self.spec, self.network.in_int8(pictures) or self.network)
 

@@ -144,7 +144,7 @@ class Encoder(nn.Module, ABC):
 
     @property
     def adapted_columns(self) -> list[int]:
-        """Of the output, from a network that was trained on the collection and knows its images."""
+        """The columns of the output that come from a network trained on the collection."""
         return []
 
     def heat_layers(self) -> list[nn.Module]:

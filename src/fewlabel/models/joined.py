@@ -67,9 +67,7 @@ class Ensemble(PixelMaskedEncoder):
         self.patch_size = math.lcm(*(each.patch_size for each in self.networks))
 
     def shape(self, image_size: int) -> tuple[int, int]:
-        aspect, patch = self.spec.aspect, self.patch_size
-        short = max(1, round(image_size / max(aspect, 1 / aspect) / patch)) * patch
-        return (image_size, short) if aspect > 1 else (short, image_size)
+        return shape_in_patches(image_size, self.spec.aspect, self.patch_size)
 
     def features(self, images: Tensor) -> Tensor:
         return self.with_strengths(images)[0]
@@ -125,6 +123,10 @@ class Ensemble(PixelMaskedEncoder):
             [each.at_fixed_size(*self.shape(height)) for each in self.networks]
         ).eval()
 
+    def checkpoint_activations(self) -> None:
+        for each in self.networks:
+            each.checkpoint_activations()
+
     def require_size(self, size: int, *, option: str = "--image-size") -> None:
         super().require_size(size, option=option)
         for each in self.networks:
@@ -133,6 +135,12 @@ class Ensemble(PixelMaskedEncoder):
     def _with(self, networks: Sequence[Encoder]) -> "Ensemble":
         members = list(zip(self.spec.members, networks, strict=True))
         return Ensemble(members, self.spec.aspect, self.layout, self.patterns)
+
+
+def shape_in_patches(long_edge: int, aspect: float, patch_size: int) -> tuple[int, int]:
+    """The height and width, in whole patches, that are nearest to this height over width."""
+    short = max(1, round(long_edge / max(aspect, 1 / aspect) / patch_size)) * patch_size
+    return (long_edge, short) if aspect > 1 else (short, long_edge)
 
 
 def in_rows(patches: Tensor, height: int, width: int) -> Tensor:
@@ -200,10 +208,7 @@ class Joined(PixelMaskedEncoder):
 
     @property
     def adapted_columns(self) -> list[int]:
-        spec, widths = self.representation.spec, self.voting_widths
-        ends = [widths[0], *([sum(widths) - spec.patterns] if spec.layout else [])]
-        count = spec.adapted[1] if spec.adapted else 0
-        return [column for end in ends for column in range(end - count, end)]
+        return self.representation.adapted_columns
 
     def stages(self) -> list[list[nn.Parameter]]:
         stages = self.ensemble.stages()
@@ -233,7 +238,7 @@ class Joined(PixelMaskedEncoder):
         self._backbone.drop_paths(rate)
 
     def checkpoint_activations(self) -> None:
-        for each in (*self.ensemble.networks, *([self.adapted.network] if self.adapted else [])):
+        for each in self.readers:
             each.checkpoint_activations()
 
     def require_size(self, size: int, *, option: str = "--image-size") -> None:

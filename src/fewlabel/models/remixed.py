@@ -21,7 +21,7 @@ class RemixedSpec(Architecture):
     encoder: SavedArchitecture
     mix: tuple[tuple[float, ...], ...]  # [3 * G, C]
     shift: tuple[float, ...]  # [3 * G]
-    last_layers: int = 0  # if only so many are read
+    last_layers: int = 0  # how many of the encoder's last layers are read; 0 for all
 
     def build(self) -> "Remixed":
         return Remixed(self, self.encoder.build())

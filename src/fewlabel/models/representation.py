@@ -14,7 +14,7 @@ from fewlabel.losses.numerics import full_precision, unit
 from fewlabel.runtime.config import Settings
 
 _HEAD_SHARE = 1 / 6  # of the similarity between two images, for each head
-# The length of the adapted output beside the whitened features and beside the layout, of one each.
+# The whitened features and the layout have length one. The adapted output joins them at these.
 _BESIDE_WHITENED, _BESIDE_LAYOUT = 1.0, 0.5
 
 
@@ -101,7 +101,8 @@ class RepresentationSpec(Settings):
 class Representation(nn.Module):
     """The whitened features, the encoders' outputs, and any layout and patterns, side by side.
 
-    An adapted output joins the whitened features and the layout, which gains more than a vote.
+    An adapted encoder's output is appended to the whitened features and to the layout. That
+    classifies better than making it a part of its own.
     """
 
     def __init__(self, spec: RepresentationSpec) -> None:
@@ -133,6 +134,14 @@ class Representation(nn.Module):
             self.spec.patterns,
         ]
         return [width for width in widths if width]
+
+    @property
+    def adapted_columns(self) -> list[int]:
+        """The adapted output ends the first of the `widths`, and any layout's."""
+        spec, widths = self.spec, self.widths
+        ends = [widths[0], *([sum(widths) - spec.patterns] if spec.layout else [])]
+        count = spec.adapted[1] if spec.adapted else 0
+        return [column for end in ends for column in range(end - count, end)]
 
     def outputs(self, pooled: Tensor) -> list[Tensor]:
         """Each encoder's own output, centred and of length one."""
