@@ -1,6 +1,6 @@
-"""Fashion-MNIST in random colours, which say nothing of the class: the data of the studies.
+"""Fashion-MNIST in random colours, which say nothing of the class, for runs from scratch.
 
-python benchmarks/tinted.py FASHION_MNIST OUT [--grey]
+python benchmarks/tinted.py FASHION_MNIST OUT
 
 FASHION_MNIST holds the collection's four files. OUT gets train/ and test/ with class folders.
 """
@@ -25,15 +25,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--grey", action="store_true", help="the same images without the colours")
     args, generator = parser.parse_args(), np.random.default_rng(0)
     for part, count in COUNTS.items():
         images, labels = fashion_mnist(args.source, part)
         for number in range(count):
             path = args.out / part / str(labels[number]) / f"{number:05}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
-            pixels = images[number] if args.grey else tinted(images[number], generator)
-            Image.fromarray(pixels).save(path)
+            Image.fromarray(tinted(images[number], generator)).save(path)
 
 
 if __name__ == "__main__":
