@@ -18,7 +18,7 @@ from scipy import stats
 
 COLLECTIONS = ("eurosat", "blood", "plankton")
 POOL, HELD_OUT = 1500, 500
-NEGLIGIBLE = 1.0  # points of accuracy
+NEGLIGIBLE = 1.0  # points of accuracy; a gain that is surely smaller counts as none
 
 # The variants to add and to subtract. If the paper is right, the result is above zero.
 FINDINGS = {

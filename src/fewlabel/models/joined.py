@@ -138,7 +138,7 @@ class Ensemble(PixelMaskedEncoder):
 
 
 def shape_in_patches(long_edge: int, aspect: float, patch_size: int) -> tuple[int, int]:
-    """The height and width, in whole patches, that are nearest to this height over width."""
+    """The height and width for an `aspect` (height over width), rounded to whole patches."""
     short = max(1, round(long_edge / max(aspect, 1 / aspect) / patch_size)) * patch_size
     return (long_edge, short) if aspect > 1 else (short, long_edge)
 

@@ -14,7 +14,7 @@ from fewlabel.losses.numerics import full_precision, unit
 from fewlabel.runtime.config import Settings
 
 _HEAD_SHARE = 1 / 6  # of the similarity between two images, for each head
-# The whitened features and the layout have length one. The adapted output joins them at these.
+# The adapted output's weight when it is appended to the whitened features, and to the layout.
 _BESIDE_WHITENED, _BESIDE_LAYOUT = 1.0, 0.5
 
 
@@ -137,7 +137,7 @@ class Representation(nn.Module):
 
     @property
     def adapted_columns(self) -> list[int]:
-        """The adapted output ends the first of the `widths`, and any layout's."""
+        """The columns of the adapted output: after the whitened features, and after any layout."""
         spec, widths = self.spec, self.widths
         ends = [widths[0], *([sum(widths) - spec.patterns] if spec.layout else [])]
         count = spec.adapted[1] if spec.adapted else 0
